@@ -1,0 +1,1 @@
+"""C++ SIMD kernels: `_engine` runs language models and `_search` ranks codes."""
