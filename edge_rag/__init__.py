@@ -1,6 +1,37 @@
 """Ask questions of your own documents, offline, and get quick, cited answers."""
 
+from importlib import import_module
 from pkgutil import extend_path
+from typing import TYPE_CHECKING
 
 # Inside a clone this folder shadows the installed package, which holds the subpackages.
 __path__ = extend_path(__path__, __name__)
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from edge_rag.errors import ContextError as ContextError
+    from edge_rag.errors import DownloadError as DownloadError
+    from edge_rag.errors import EdgeRagError as EdgeRagError
+    from edge_rag.errors import InputError as InputError
+    from edge_rag.errors import LibraryError as LibraryError
+    from edge_rag.errors import ModelError as ModelError
+    from edge_rag.errors import StorageError as StorageError
+    from edge_rag.progress import Progress as Progress
+
+# The public names, by module. Each is imported on first use, so that a command loads only what it runs.
+_EXPORTS = {
+    "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
+    "progress": "Progress",
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_MODULES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})

@@ -1,0 +1,50 @@
+"""The `edge-rag` command: how it starts and how it ends. Commands import the heavy modules inside their bodies."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from edge_rag.cli.output import warn
+from edge_rag.errors import EdgeRagError, storage_error
+
+FAILED = 1
+SOME_FILES_SKIPPED = 3
+INTERRUPTED = 130  # what shells, and typer, use for Ctrl-C
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack a document's characters
+    # Unwinding on `kill`, as on Ctrl-C, lets partly written files be removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = _run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    except EdgeRagError as error:
+        warn(f"Error: {error}")
+        return FAILED
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has had enough
+            warn(f"Error: {storage_error(error, 'the output')}")
+        # Python flushes once more as it exits, and would report the same failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    if status == INTERRUPTED:
+        warn("Interrupted.")
+    return status
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    from edge_rag.cli.app import app
+
+    try:
+        app(arguments, prog_name="edge-rag")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    return 0

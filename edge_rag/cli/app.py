@@ -1,0 +1,31 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+import edge_rag
+from edge_rag.cli.output import say
+
+# Without rich, help is plain text and starts at once.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback(invoke_without_command=True)
+def start(
+    invocation: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Ask questions of your own documents, offline, and get quick, cited answers."""
+    if version:
+        say(f"edge-rag {edge_rag.__version__}")
+        raise typer.Exit
+
+
+for command in ():
+    app.command()(command)
