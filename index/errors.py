@@ -1,0 +1,17 @@
+"""What the index raises. Each message names the cause and the remedy, and is fit to show as it is."""
+
+
+class IndexFault(Exception):
+    """A library, embedder or reranker that cannot be read, written or run."""
+
+
+class EmbedderMismatch(IndexFault):
+    """An embedder other than the one which made the library's codes."""
+
+
+class Damage(IndexFault):
+    """Stored data that does not decode."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The library is damaged ({what}). Restore it from a backup, or delete it and ingest again.")
+        self.what = what
