@@ -1,0 +1,38 @@
+"""How byte-level vocabularies cut text into words before merging, by GGUF's name for the rule."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Splitter:
+    patterns: tuple[str, ...]  # each cuts what the one before it left; text between matches is a word too
+    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make
+    wants_bos: bool = False  # where the file does not say
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+def _gpt4(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+_FAMILIES = {
+    "gpt-2 mpt olmo": Splitter((_GPT2,)),
+    "smollm starcoder refact command-r minerva-7b": Splitter((r"\p{N}", _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3": Splitter((_gpt4(r"\p{N}{1,3}"),), whole_words=True, wants_bos=True),
+    "smaug-bpe dbrx": Splitter((_gpt4(r"\p{N}{1,3}"),)),
+    "qwen2 deepseek-r1-qwen megrez": Splitter((_gpt4(r"\p{N}"),)),
+    "qwen35": Splitter((_gpt4(r"\p{N}", letters=r"\p{L}\p{M}"),)),
+    "tekken": Splitter((_TEKKEN,), whole_words=True, wants_bos=True),
+    "deepseek-coder": Splitter(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
+    ),
+}
+SPLITTERS = {name: splitter for names, splitter in _FAMILIES.items() for name in names.split()}
