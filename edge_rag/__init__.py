@@ -9,6 +9,9 @@ __path__ = extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from edge_rag.chat import Answer as Answer
+    from edge_rag.chat import AnswerStream as AnswerStream
+    from edge_rag.chat import Chat as Chat
     from edge_rag.errors import ContextError as ContextError
     from edge_rag.errors import DownloadError as DownloadError
     from edge_rag.errors import EdgeRagError as EdgeRagError
@@ -16,12 +19,19 @@ if TYPE_CHECKING:
     from edge_rag.errors import LibraryError as LibraryError
     from edge_rag.errors import ModelError as ModelError
     from edge_rag.errors import StorageError as StorageError
+    from edge_rag.model import Model as Model
     from edge_rag.progress import Progress as Progress
+    from edge_rag.results import Generation as Generation
+    from edge_rag.results import Stats as Stats
+    from edge_rag.results import Stream as Stream
 
 # The public names, by module. Each is imported on first use, so that a command loads only what it runs.
 _EXPORTS = {
+    "chat": "Answer AnswerStream Chat",
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
+    "model": "Model",
     "progress": "Progress",
+    "results": "Generation Stats Stream",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)

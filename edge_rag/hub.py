@@ -24,6 +24,10 @@ class NotOnHub(DownloadError):
     """The hub answered, but does not offer this repository or file to this user. Another one may do."""
 
 
+class _FromCallback(BaseException):
+    """Carries what the caller's progress callback raised past the handlers for the client's failures."""
+
+
 @dataclass(frozen=True)
 class Listing:
     repository: str
@@ -99,14 +103,15 @@ def download(listing: Listing, files: Sequence[str], progress: ProgressCallback 
                 f"The disk is too full: {repository} needs {format_size(total)}, and {cache} has {format_size(free)} "
                 "free. Free some space, or set HF_HOME to another disk."
             )
-        notify(progress, f"Downloading {repository} ({format_size(total)}) from {client.endpoint} to {cache}.")
-        report = counter(progress, "download", f"Downloading {repository}", "bytes")
-        done = 0
-        report(done, total)
+    notify(progress, f"Downloading {repository} ({format_size(total)}) from {client.endpoint} to {cache}.")
+    report = counter(progress, "download", f"Downloading {repository}", "bytes")
+    done = 0
+    report(done, total)
+    with _client(repository):
         for name, size in sizes.items():
             request(name, tqdm_class=_reporting_bar(report, done, size, total))
             done += size
-        report(done, total)
+    report(done, total)
     return folder
 
 
@@ -120,7 +125,10 @@ def _reporting_bar(report: Callable[[int, int], None], before: int, size: int, t
 
         def update(self, n: float | None = 1) -> None:
             self.n += n
-            report(before + min(int(self.n), size), total)
+            try:
+                report(before + min(int(self.n), size), total)
+            except Exception as error:
+                raise _FromCallback(error) from error
 
         def update_transfer(self, n: int) -> None:
             """Its presence stops the client from making a second bar, for bytes on the wire."""
@@ -139,7 +147,9 @@ def _client(repository: str) -> Iterator[Any]:
     client = HfApi(endpoint=os.environ.get("HF_ENDPOINT") or None)
     try:
         yield client
-    except (StorageError, BrokenPipeError):
+    except _FromCallback as carrier:
+        raise carrier.args[0] from None
+    except StorageError:
         raise
     except Exception as error:
         # The client's failures share no base: they come from its HTTP library, from Xet's Rust and from the system.

@@ -7,6 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from edge_rag import paths
+from tests.support.mock_hub import MockHub
+
+pytest_plugins = ["tests.support.app_fixtures"]
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -64,3 +67,17 @@ def run_command():
         )
 
     return run
+
+
+@pytest.fixture
+def mock_hub(monkeypatch, tmp_path_factory):
+    """A hub on loopback, and an empty Hugging Face cache, for this process and those that it starts."""
+    server = MockHub()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    yield server
+    server.close()

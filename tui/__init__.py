@@ -1,1 +1,1 @@
-"""The chat app."""
+"""The chat app. It uses only what `edge_rag` exports."""

@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 
 import edge_rag
+from edge_rag.cli.answer_commands import ask, chat, generate, open_chat
+from edge_rag.cli.doctor import doctor
 from edge_rag.cli.output import say
 
 # Without rich, help is plain text and starts at once.
@@ -21,11 +23,16 @@ def start(
     invocation: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Ask questions of your own documents, offline, and get quick, cited answers."""
+    """Ask questions of your own documents, offline, and get quick, cited answers.
+
+    With no command, the chat opens.
+    """
     if version:
         say(f"edge-rag {edge_rag.__version__}")
         raise typer.Exit
+    if invocation.invoked_subcommand is None:
+        open_chat(None, [], {})
 
 
-for command in ():
+for command in (ask, chat, generate, doctor):
     app.command()(command)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-import time
+from time import monotonic
 
 from edge_rag.cli.output import printable, warn
 from edge_rag.progress import Progress
@@ -33,7 +33,7 @@ class ProgressDisplay:
             self.clear()
             warn(event.message)
             return
-        now, latest = time.monotonic(), self._latest
+        now, latest = monotonic(), self._latest
         if latest is None or (latest.stage, latest.total) != (event.stage, event.total) or event.done < latest.done:
             self.clear()
             self._started, self._next_draw, self._done_at_start = now, now + _QUIET_S, event.done
@@ -52,7 +52,7 @@ class ProgressDisplay:
     def _draw(self, event: Progress, elapsed: float) -> None:
         from tqdm import tqdm
 
-        columns = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1 if self._on_terminal else None
+        columns = _columns() if self._on_terminal else None
         bar = " |{bar}|" if columns else ""
         counts = "{percentage:3.0f}%" + bar + " {rate_noinv_fmt}, {remaining} left"
         message = " ".join(printable(event.message).split())
@@ -75,3 +75,11 @@ class ProgressDisplay:
             self._drawn_columns = columns
         else:
             warn(line)
+
+
+def _columns() -> int:
+    """One fewer than the terminal has, because some terminals wrap as soon as the last is written."""
+    try:
+        return (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+    except OSError:  # Windows calls NUL a terminal
+        return 79

@@ -1,0 +1,93 @@
+"""`edge-rag doctor`. It downloads nothing, and creates no library."""
+
+import sys
+from typing import Any
+
+from typer import Exit
+
+import edge_rag
+from edge_rag import paths
+from edge_rag.cli import FAILED
+from edge_rag.cli.options import AsJson, LibraryFile
+from edge_rag.cli.output import say, say_json
+from edge_rag.errors import EdgeRagError, translated
+from edge_rag.sizes import format_size
+
+
+def doctor(library_file: LibraryFile = None, as_json: AsJson = False) -> None:
+    """Say what this machine can do, and check the library."""
+    with translated():
+        findings = _examine_machine()
+    library = paths.library_path(library_file)
+    findings["library"] = {"path": library, "exists": library.exists()}
+    findings["problems"] = []
+    if library.exists():
+        try:
+            with edge_rag.Library(library, offline=True) as opened:
+                findings["problems"] = opened.check()
+        except EdgeRagError as error:
+            findings["problems"] = [str(error)]
+    elif library_file:
+        findings["problems"] = [f"{library} does not exist. Check the path."]
+    if as_json:
+        say_json(findings)
+    else:
+        _print(findings)
+    if findings["problems"]:
+        raise Exit(FAILED)
+
+
+def _examine_machine() -> dict[str, Any]:
+    import platform
+    import sqlite3
+
+    from edge_rag import default_model, memory, model_files
+    from edge_rag.runtime.native import machine
+
+    threads = machine.default_threads()
+    speed = machine.prefill_operations_per_second(threads)
+    return {
+        "version": edge_rag.__version__,
+        "system": f"{sys.platform} {platform.machine()}",
+        "python": platform.python_version(),
+        "sqlite": sqlite3.sqlite_version,
+        "kernels": machine.selected_kernels(),
+        "kernel_levels": machine.kernel_levels(),
+        "threads": threads,
+        "prefill_operations_per_s": speed,
+        "memory_bytes": {"installed": memory.installed_bytes(), "usable": memory.usable_bytes()},
+        "folders": {"data": paths.data_folder(), "cache": paths.cache_folder(), "downloads": paths.hub_folders()[0]},
+        "default_model": default_model.remembered(),
+        "models": [
+            {
+                "model": candidate.model,
+                "memory_bytes": candidate.memory_needed(None),
+                "first_token_s": candidate.first_token_s(speed),
+                "on_disk": model_files.on_disk(candidate.model) is not None,
+            }
+            for candidate in default_model.RANKED
+        ],
+    }
+
+
+def _print(findings: dict[str, Any]) -> None:
+    memory, library = findings["memory_bytes"], findings["library"]
+    health = "has problems" if findings["problems"] else "sound" if library["exists"] else "not made yet"
+    rows = {
+        "edge-rag": "{version} on {system}, Python {python}, SQLite {sqlite}".format(**findings),
+        "Kernels": f"{findings['kernels']} (this CPU has: {', '.join(findings['kernel_levels'])})",
+        "Speed": f"{findings['prefill_operations_per_s'] / 1e9:.0f} GOP/s on {findings['threads']} threads",
+        "Memory": f"{format_size(memory['usable'])} usable of {format_size(memory['installed'])}",
+        **{name.capitalize(): folder for name, folder in findings["folders"].items()},
+        "Model": findings["default_model"] or "not chosen yet",
+        "Library": f"{library['path']} ({health})",
+    }
+    for label, value in rows.items():
+        say(f"{label:<11}{value}")
+    say(f"\n{'Default models, best first':<38}{'Memory':>8}{'First token':>13}")
+    for model in findings["models"]:
+        remarks = ["too large"] * (model["memory_bytes"] > memory["usable"]) + ["on disk"] * model["on_disk"]
+        figures = f"{format_size(model['memory_bytes']):>8}{model['first_token_s']:>11.1f} s"
+        say(f"{model['model']:<38}{figures}  {', '.join(remarks)}".rstrip())
+    for problem in findings["problems"]:
+        say(f"\nProblem: {problem}")

@@ -1,0 +1,132 @@
+"""The model that runs when the user names none."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from edge_rag import memory, model_files, paths
+from edge_rag.errors import DownloadError, ModelError, StorageError
+from edge_rag.hub import NotOnHub
+from edge_rag.progress import ProgressCallback, notify
+from edge_rag.sizes import format_size
+
+PATIENCE_S = 15
+TYPICAL_PROMPT_TOKENS = 500
+SMALLEST_CONTEXT = 1024  # a typical prompt and its answer
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Enough about a model to judge it before it is downloaded."""
+
+    name: str
+    model: str
+    layer_parameters: float  # without the embedding table, which costs a prompt nothing
+    weight_bytes: float  # as run by default
+    kv_bytes_per_token: int  # in F16: 2 tensors x layers x KV heads x head size x 2 bytes
+
+    def memory_needed(self, context: int | None) -> int:
+        return int(self.weight_bytes) + self.kv_bytes_per_token * (context or SMALLEST_CONTEXT) + memory.PROCESS_BYTES
+
+    def first_token_s(self, operations_per_s: float) -> float:
+        return 2 * self.layer_parameters * TYPICAL_PROMPT_TOKENS / operations_per_s
+
+
+RANKED = (
+    Candidate("Qwen3-8B", "Qwen/Qwen3-8B-GGUF:Q4_K_M", 6.95e9, 5.2e9, 4 * 36 * 8 * 128),
+    Candidate("Qwen3-4B", "Qwen/Qwen3-4B-GGUF:Q4_K_M", 3.63e9, 2.7e9, 4 * 36 * 8 * 128),
+    # Sized for Q8_0, in case the listing has nothing smaller.
+    Candidate("Qwen3-1.7B", "Qwen/Qwen3-1.7B-GGUF", 1.41e9, 1.9e9, 4 * 28 * 8 * 128),
+    Candidate("SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1.61e9, 1.2e9, 4 * 24 * 32 * 64),
+    Candidate("SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", 0.315e9, 0.3e9, 4 * 32 * 5 * 64),
+)
+
+
+def choice_file() -> Path:
+    return paths.data_folder() / "default-model.json"
+
+
+def remembered(budget: int | None = None) -> str | None:
+    return _read_choices().get(_key(budget))
+
+
+def choose(
+    *, budget: int | None, context: int | None, threads: int, offline: bool, progress: ProgressCallback | None
+) -> tuple[str, Path]:
+    """The default model's name and files. `budget` is the user's limit on memory, which has a choice of its own."""
+    if (earlier := remembered(budget)) and (path := model_files.on_disk(earlier)):
+        room = min(budget or memory.installed_bytes(), memory.installed_bytes())
+        if all(known.memory_needed(None) <= room for known in RANKED if known.model == earlier):
+            return earlier, path
+
+    from edge_rag.runtime.native import machine
+
+    room = min(budget, memory.installed_bytes()) if budget else memory.usable_bytes()
+    speed = machine.prefill_operations_per_second(threads)
+    fitting = [candidate for candidate in RANKED if candidate.memory_needed(context) <= room]
+    if not fitting:
+        raise ModelError(
+            f"No default model fits in {format_size(room)}: the smallest, {RANKED[-1].name}, needs "
+            f"{format_size(RANKED[-1].memory_needed(context))}. Allow more memory, or name a smaller one with --model."
+        )
+    quick = [candidate for candidate in fitting if candidate.first_token_s(speed) <= PATIENCE_S]
+    slow = sorted((candidate for candidate in fitting if candidate not in quick), key=lambda c: c.layer_parameters)
+    passed_over = {c: f"needs {format_size(c.memory_needed(context))}" for c in RANKED if c not in fitting}
+    passed_over |= {c: f"would take {c.first_token_s(speed):.0f} s to start" for c in slow}
+
+    unreachable: DownloadError | None = None  # once the network has failed, only the disk is asked
+    failure: Exception | None = None
+    for candidate in quick + slow:  # a slow answer is better than none
+        try:
+            path = model_files.on_disk(candidate.model)
+            if path is None and unreachable:
+                raise unreachable
+            path = path or model_files.locate(candidate.model, offline=offline, progress=progress)
+        except NotOnHub as error:
+            passed_over[candidate], failure = "is not offered by the hub", failure or error
+        except DownloadError as error:
+            passed_over[candidate], failure, unreachable = "is not on disk and could not be downloaded", error, error
+        except StorageError as error:
+            passed_over[candidate], failure = "could not be stored", error
+        else:
+            better = [f"{other.name} {passed_over[other]}" for other in RANKED[: RANKED.index(candidate)]]
+            notify(
+                progress,
+                f"Chose {candidate.name}: it needs {format_size(candidate.memory_needed(context))} of the "
+                f"{format_size(room)} available and should start an answer in about "
+                f"{max(candidate.first_token_s(speed), 1):.0f} s. {'; '.join(better) or 'It is first on the list'}. "
+                f"Use --model for another, or delete {choice_file()} to choose again.",
+            )
+            _remember(budget, candidate.model)
+            return candidate.model, path
+    if isinstance(failure, StorageError):
+        raise failure
+    raise DownloadError(f"No language model is on disk. {failure}") from failure
+
+
+def _key(budget: int | None) -> str:
+    return str(budget) if budget else "auto"
+
+
+def _read_choices() -> dict[str, str]:
+    """The file is {"version": 1, "choices": {"auto" or a budget in bytes: model}}. A damaged one is made again."""
+    try:
+        stored = json.loads(choice_file().read_bytes())
+        if stored["version"] > _FORMAT_VERSION:
+            raise ModelError(f"{choice_file()} is from a newer edge-rag. Upgrade, delete the file, or use --model.")
+        return {key: model for key, model in stored["choices"].items() if isinstance(model, str)}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
+def _remember(budget: int | None, model: str) -> None:
+    text = json.dumps({"version": _FORMAT_VERSION, "choices": {**_read_choices(), _key(budget): model}}, indent=2)
+    choice_file().parent.mkdir(parents=True, exist_ok=True)
+    draft = choice_file().with_suffix(f".{os.getpid()}.tmp")
+    try:
+        draft.write_text(text + "\n")
+        draft.replace(choice_file())
+    finally:
+        draft.unlink(missing_ok=True)

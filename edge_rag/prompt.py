@@ -1,0 +1,66 @@
+"""The words of a question's prompt, and what to leave out when they do not fit."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from edge_rag.runtime.text import Message
+
+_SYSTEM = "You answer questions about the user's documents, briefly and accurately."
+_SHORTEST_PASSAGE = 40  # characters; less than this could not support an answer
+
+Turn = tuple[str, str]  # a question and its answer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    passages: int  # how many of those offered it holds, from the first
+    notices: tuple[str, ...]
+
+
+def messages(question: str, passages: Sequence[str], history: Sequence[Turn]) -> list[Message]:
+    """Earlier turns come without their passages. They stay a prefix of the next prompt, and so are read only once."""
+    conversation = [Message("system", _SYSTEM)]
+    for asked, answered in history:
+        conversation += [Message("user", asked), Message("assistant", answered)]
+    # The best passage goes last, beside the question, where a small model attends most.
+    text = "\n\n".join(reversed(passages))
+    return [*conversation, Message("user", f"{text}\n\nAnswer from the text above: {question}")]
+
+
+def fit(
+    question: str,
+    passages: Sequence[str],
+    history: Sequence[Turn],
+    encode: Callable[[Sequence[Message]], list[int]],
+    limit: int,
+) -> Prompt:
+    """The fullest prompt of at most `limit` tokens, or where there is none, the shortest that could be answered.
+
+    `passages` are best first. The oldest turns give way first, then the weakest passages, then the end of the best.
+    """
+    kept, turns, notices = list(passages), list(history), []
+
+    def fits(texts: Sequence[str], earlier: Sequence[Turn] = ()) -> bool:
+        return len(encode(messages(question, texts, earlier))) <= limit
+
+    if len(tokens := encode(messages(question, kept, turns))) <= limit:
+        return Prompt(tokens, len(kept), ())
+    if turns:
+        turns = turns[bisect_left(range(len(turns)), True, key=lambda start: fits(kept, history[start:])) :]
+        notices.append(f"{len(history) - len(turns)} of {len(history)} earlier turns did not fit and were left out.")
+    while len(kept) > 1 and not fits(kept, turns):
+        kept.pop()
+    if len(kept) < len(passages):
+        notices.append(f"{len(passages) - len(kept)} of {len(passages)} passages did not fit and were left out.")
+    if not fits(kept, turns):
+        best = kept[0]
+        lengths = range(len(best), min(_SHORTEST_PASSAGE, len(best)) - 1, -1)
+        length = lengths[bisect_left(lengths, True, hi=len(lengths) - 1, key=lambda end: fits([best[:end]]))]
+        kept = [best[:length]]
+        notices.append(f"Only the first {length:,} of the best passage's {len(best):,} characters fit.")
+    notices[-1] += " Raise --context for more."
+    return Prompt(encode(messages(question, kept, turns)), len(kept), tuple(notices))

@@ -1,0 +1,78 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import edge_rag
+from edge_rag import default_model
+from edge_rag.cli.app import app
+from tests.support.app_fixtures import REAL_MODEL
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+COMMANDS = typer.main.get_command(app).commands
+EXAMPLES = {
+    f"{name}-{number}": code
+    for name, page in PAGES.items()
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S), 1)
+}
+
+
+def read(name):
+    return PAGES[name].read_text("utf-8")
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_and_its_options_are_documented(name):
+    sections = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", read("commands.md"), re.M))
+    options = [parameter for parameter in COMMANDS[name].params if parameter.param_type_name == "option"]
+    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    text = sections[f"`edge-rag {name}`"] + sections["Shared options"]
+    assert flags - flags_in(text + sections["Model options"] * ("--model" in flags)) == set()
+    assert COMMANDS[name].help and all(option.help for option in options)
+
+
+@pytest.mark.parametrize("name", edge_rag.__all__)
+def test_a_public_name_is_documented(name):
+    assert re.search(rf"`{name}\b", read("api.md"))
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(name)):
+        linked = PAGES[name].parent / target if target else PAGES[name]
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", linked.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [name for name in PAGES if name != "README.md" and f"(docs/{name})" not in read("README.md")] == []
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_python_example_runs(name, notes, real_model_folder, tmp_path, tmp_path_factory, monkeypatch):
+    shutil.copytree(notes, tmp_path / "notes")
+    monkeypatch.chdir(tmp_path)
+    # The examples share one packed model, and find it remembered as the default.
+    monkeypatch.setattr(edge_rag.paths, "packed_folder", lambda: tmp_path_factory.getbasetemp() / "examples")
+    default_model.choice_file().parent.mkdir(parents=True)
+    choices = {"auto": REAL_MODEL, "4000000000": REAL_MODEL}
+    default_model.choice_file().write_text(json.dumps({"version": 1, "choices": choices}))
+    exec(compile(EXAMPLES[name], name, "exec"), {"__name__": "__main__"})
+
+
+def test_the_readmes_question_is_answered_from_the_docs(real_model):
+    [question] = re.findall(r'edge-rag ask --docs docs "(.+)"', read("README.md"))
+    with edge_rag.Library() as library:
+        library.ingest(ROOT / "docs")
+        best = edge_rag.Chat(library, real_model).stream(question).sources[0]
+    assert "GGUF" in best.text and "safetensors" in best.text

@@ -1,0 +1,77 @@
+"""The layers' import rules, and what each command may load."""
+
+import ast
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import edge_rag
+
+ROOT = Path(__file__).resolve().parents[2]
+MAY_IMPORT = {
+    "edge_rag": {"edge_rag", "index", "runtime"},
+    "index": {"index", "kernels_cpu"},
+    "runtime": {"runtime", "kernels_cpu"},
+    "kernels_cpu": {"kernels_cpu"},
+    "tui": {"tui", "public"},
+}
+NEVER_FOR_GENERATE = {"huggingface_hub", "onnxruntime", "pypdfium2", "rich", "sqlite_utils", "textual", "torch"}
+
+
+def imported_names(file, package):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield from (".".join(filter(None, (*base, node.module, alias.name))) for alias in node.names)
+
+
+def layers_imported_by(file):
+    folders = file.relative_to(ROOT).parts[:-1]
+    for name in imported_names(file, folders if folders[0] == "edge_rag" else ("edge_rag", *folders)):
+        top, second, *_ = [*name.split("."), ""]
+        if top in MAY_IMPORT and top != "edge_rag":
+            yield f"{top}, not as edge_rag.{top}"
+        elif top == "edge_rag":
+            yield second if second in MAY_IMPORT else "public" if second in ("", *edge_rag.__all__) else "edge_rag"
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_a_layer_imports_only_what_it_may(layer):
+    allowed = MAY_IMPORT[layer] | ({"public"} if layer == "edge_rag" else set())
+    files = sorted((ROOT / layer).rglob("*.py"))
+    strays = {(file.name, other) for file in files for other in layers_imported_by(file) if other not in allowed}
+    assert files
+    assert strays == ({("answer_commands.py", "tui")} if layer == "edge_rag" else set())
+
+
+def modules_loaded(run_command, *arguments):
+    result = run_command(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0, result.stderr
+    lines = [line for line in result.stderr.splitlines() if line.startswith("import time:")]
+    return {line.rpartition("|")[2].strip().split(".")[0] for line in lines}
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["ask", "--help"], ["ingest", "--help"]], ids=" ".join)
+def test_help_imports_nothing_heavy(run_command, arguments):
+    loaded = modules_loaded(run_command, *arguments)
+    assert "typer" in loaded
+    assert not loaded & {*NEVER_FOR_GENERATE, "jinja2", "numpy", "sqlite3", "tokenizers", "tqdm", "zstandard"}
+
+
+def test_generate_imports_only_what_runs_the_model(run_command, random_model):
+    loaded = modules_loaded(run_command, "generate", "Hello", "--model", random_model, "--max-tokens", 1)
+    assert "numpy" in loaded
+    assert not loaded & NEVER_FOR_GENERATE
+
+
+def test_every_public_name_exists_for_users_and_for_type_checkers():
+    source = ast.parse((ROOT / "edge_rag/__init__.py").read_bytes())
+    typed = {alias.asname for node in ast.walk(source) if isinstance(node, ast.ImportFrom) for alias in node.names}
+    assert typed - {None} == {getattr(edge_rag, name).__name__ for name in edge_rag.__all__}
+
+
+def test_the_version_is_the_projects():
+    assert edge_rag.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]

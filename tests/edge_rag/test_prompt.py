@@ -1,0 +1,40 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edge_rag import prompt
+
+
+def encode(messages):
+    """A token a character, so that the tests can read a prompt back."""
+    return [ord(character) for message in messages for character in f"<{message.role}>{message.content}"]
+
+
+def texts(alphabet):
+    return st.text(alphabet, min_size=1, max_size=200)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(texts("абв "), min_size=1, max_size=4),
+    st.lists(st.tuples(texts("γδ"), texts("εζ")), max_size=5),
+    st.integers(40, 1000),
+)
+def test_a_prompt_fits_and_every_cut_is_reported(passages, history, room):
+    limit = len(encode(prompt.messages("Why?", (), ()))) + room
+    fitted = prompt.fit("Why?", passages, history, encode, limit)
+    assert len(fitted.tokens) <= limit
+    assert "Why?" in "".join(map(chr, fitted.tokens))
+    assert bool(fitted.notices) == (fitted.tokens != encode(prompt.messages("Why?", passages, history)))
+
+
+def test_old_turns_give_way_first_then_weak_passages_then_the_end_of_the_best():
+    passages, history = ["a" * 100, "b" * 100], [("old", "reply"), ("new", "reply")]
+    for kept, turns, last_notice in [
+        (passages, history[1:], "1 of 2 earlier turns"),
+        (passages[:1], [], "1 of 2 passages"),
+        (["a" * 60], [], "first 60 of the best passage's 100"),
+    ]:
+        expected = encode(prompt.messages("Why?", kept, turns))
+        fitted = prompt.fit("Why?", passages, history, encode, len(expected))
+        assert (fitted.tokens, fitted.passages) == (expected, len(kept))
+        assert last_notice in fitted.notices[-1]
