@@ -19,9 +19,15 @@ if TYPE_CHECKING:
     from edge_rag.errors import LibraryError as LibraryError
     from edge_rag.errors import ModelError as ModelError
     from edge_rag.errors import StorageError as StorageError
+    from edge_rag.ingest.report import FileNote as FileNote
+    from edge_rag.ingest.report import IngestReport as IngestReport
+    from edge_rag.library import Library as Library
     from edge_rag.model import Model as Model
     from edge_rag.progress import Progress as Progress
     from edge_rag.results import Generation as Generation
+    from edge_rag.results import Hit as Hit
+    from edge_rag.results import LibraryBytes as LibraryBytes
+    from edge_rag.results import LibraryStatus as LibraryStatus
     from edge_rag.results import Stats as Stats
     from edge_rag.results import Stream as Stream
 
@@ -30,7 +36,10 @@ _EXPORTS = {
     "chat": "Answer AnswerStream Chat",
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
     "model": "Model",
+    "ingest.report": "FileNote IngestReport",
+    "library": "Library",
     "progress": "Progress",
+    "results": "Hit LibraryBytes LibraryStatus",
     "results": "Generation Stats Stream",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

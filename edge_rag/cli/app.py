@@ -7,6 +7,7 @@ import typer
 import edge_rag
 from edge_rag.cli.answer_commands import ask, chat, generate, open_chat
 from edge_rag.cli.doctor import doctor
+from edge_rag.cli.library_commands import ingest, reindex, remove, search, show, status
 from edge_rag.cli.output import say
 
 # Without rich, help is plain text and starts at once.
@@ -34,5 +35,5 @@ def start(
         open_chat(None, [], {})
 
 
-for command in (ask, chat, generate, doctor):
+for command in (ingest, ask, chat, search, generate, show, status, remove, reindex, doctor):
     app.command()(command)

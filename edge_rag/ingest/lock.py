@@ -1,0 +1,38 @@
+"""Writers to one library take turns. Readers never wait."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from edge_rag.progress import Progress, ProgressCallback, notify
+
+_PATIENCE_SECONDS = 0.25
+
+
+def own_files(library: Path) -> list[str]:
+    """The library and what lies beside it, which may be inside a folder that is ingested."""
+    return [os.path.realpath(library) + suffix for suffix in ("", "-wal", "-shm", "-journal", "-lock")]
+
+
+@contextmanager
+def writing(library: Path, progress: ProgressCallback | None) -> Iterator[None]:
+    """The system holds the lock, so it goes with a process that is killed."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(own_files(library)[-1])
+    has_told = False
+    while True:
+        try:
+            lock.acquire(_PATIENCE_SECONDS)
+            break
+        except Timeout:
+            if not has_told:
+                notify(progress, f"Another process is changing {library}. Waiting for it to finish.")
+                has_told = True
+            elif progress:
+                progress(Progress("wait", "Waiting for the library"))  # A chance to cancel.
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,35 @@
+"""Paths as the library spells them."""
+
+import os
+import re
+
+from edge_rag.errors import InputError
+
+_ESCAPED_BYTE = re.compile(r"\\x([89a-f][0-9a-f])")
+
+
+def absolute(given: str | os.PathLike[str]) -> str:
+    """One spelling for a path, however it was reached."""
+    path = os.fspath(given)
+    if not path or "\0" in path:
+        raise InputError(f"{path!r} is not a path. Name a file or a folder.")
+    return os.path.realpath(path if os.path.lexists(path) else os.path.expanduser(path))
+
+
+def key_of(path: str) -> str:
+    """A name in no valid encoding cannot be stored as text, so its stray bytes are written as \\xNN."""
+    if path.isascii():
+        return path
+    return path.encode("utf-8", "surrogateescape" if os.name == "posix" else "backslashreplace").decode(
+        "utf-8", "backslashreplace"
+    )
+
+
+def path_of(key: str) -> str:
+    if "\\x" not in key or os.name != "posix" or os.path.lexists(key):
+        return key
+    return _ESCAPED_BYTE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), key)
+
+
+def is_within(path: str, root: str) -> bool:
+    return path == root or path.startswith(root.rstrip(os.sep) + os.sep)

@@ -1,0 +1,177 @@
+"""Worker processes, seen from the parent.
+
+They are plain subprocesses, because multiprocessing would either fork a process that has threads or run the user's
+script again.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+
+import psutil
+
+from edge_rag.errors import EdgeRagError
+from edge_rag.index import records
+from edge_rag.ingest.worker import Job, Outcome
+from edge_rag.readers import limits
+from edge_rag.readers.source import Section
+from edge_rag.sizes import format_size
+
+# -P and the parent's own path: a json.py in the current folder is a document, not a module.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from edge_rag.ingest.worker import main; main()"
+_GAP = "\n\n"
+_TICK_SECONDS = 0.25
+# How far parsing may run ahead of embedding.
+_FILES_AHEAD = 64
+_BYTES_AHEAD = 32 * limits.MB
+
+
+@dataclass
+class Parsed:
+    """A file's text, and the spans of its sections in it."""
+
+    outcome: Outcome
+    text: str = ""
+    sections: list[records.Section] = field(default_factory=list)
+
+
+def parse_in_order(jobs: Iterable[tuple[Job, int]], waiting: Callable[[], None]) -> Generator[Parsed, None, None]:
+    """The result of each job, given with its file's size. `waiting` is called now and then while none is ready."""
+    # Parsing is far quicker than embedding: one worker keeps four cores fed.
+    workers = [_Worker() for _ in range(min(4, max(1, (os.cpu_count() or 1) // 4)))]
+    idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def parse(job: Job) -> Parsed:
+        worker = idle.get()
+        try:
+            return worker.parse(job)
+        finally:
+            idle.put(worker)
+
+    def oldest() -> Parsed:
+        future, _ = ahead.popleft()
+        while not wait([future], _TICK_SECONDS).done:
+            waiting()
+        return future.result()
+
+    ahead: deque[tuple[Future[Parsed], int]] = deque()
+    threads = ThreadPoolExecutor(len(workers), "edge-rag-parse")
+    try:
+        for job, size in jobs:
+            while len(ahead) >= _FILES_AHEAD or (len(ahead) > 1 and sum(size for _, size in ahead) > _BYTES_AHEAD):
+                yield oldest()
+            ahead.append((threads.submit(parse, job), size))
+        while ahead:
+            yield oldest()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.retire()
+        threads.shutdown()
+        for worker in workers:
+            worker.reap()
+
+
+class _Worker:
+    """One process, started on first use and again after it dies."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting = threading.Lock()
+        self._is_retired = False
+        # Counted in ticks rather than by the clock, so that a sleeping laptop or a stopped job does not time out.
+        self._silent_ticks = 0
+        self._is_awaited = False
+        self._killed_for = ""
+
+    def parse(self, job: Job) -> Parsed:
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        assert self._process and self._process.stdin
+        texts: list[str] = []
+        sections: list[records.Section] = []
+        try:
+            self._process.stdin.write(pickle.dumps(job))
+            self._process.stdin.flush()
+            while not isinstance(reply := self._receive(), Outcome):
+                for section in reply:
+                    start = sections[-1].end + len(_GAP) if sections else 0
+                    sections.append(records.Section(start, start + len(section.text), section.locator, section.title))
+                if reply:
+                    texts.append(_GAP.join(section.text for section in reply))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.reap()
+            return Parsed(Outcome("interrupted", self._killed_for or "crashed its parser, and is probably damaged"))
+        return Parsed(reply, _GAP.join(texts), sections) if reply.kind == "read" else Parsed(reply)
+
+    def retire(self) -> None:
+        with self._starting:
+            self._is_retired = True
+            if process := self._process:
+                process.kill()
+
+    def reap(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            with contextlib.suppress(OSError), process:
+                pass  # Leaving closes its pipes and waits for it.
+
+    def _start(self) -> None:
+        self.reap()
+        self._killed_for = ""
+        try:
+            with self._starting:
+                if self._is_retired:
+                    raise EOFError
+                self._process = process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _PROGRAM, *(os.path.abspath(entry) for entry in sys.path)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    # Ctrl-C is for the parent, which then ends its workers.
+                    start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                )
+            threading.Thread(target=self._supervise, args=(process,), name="edge-rag-watchdog", daemon=True).start()
+            self._receive()
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
+            raise EdgeRagError(f"Cannot start {sys.executable} to read files. Install edge-rag again.") from error
+
+    def _receive(self) -> list[Section] | Outcome:
+        assert self._process and self._process.stdout
+        self._silent_ticks, self._is_awaited = 0, True
+        try:
+            reply: list[Section] | Outcome = pickle.load(self._process.stdout)
+        finally:
+            self._is_awaited = False
+        return reply
+
+    def _supervise(self, process: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(psutil.Error):
+            usage = psutil.Process(process.pid)
+            while process.poll() is None:
+                time.sleep(_TICK_SECONDS)
+                if not self._is_awaited or process is not self._process:
+                    continue
+                self._silent_ticks += 1
+                if self._silent_ticks * _TICK_SECONDS > limits.SILENT_SECONDS:
+                    self._killed_for = f"gave no more text within the limit of {limits.SILENT_SECONDS:g} seconds"
+                elif usage.memory_info().rss > limits.PARSER_MEMORY_BYTES:
+                    self._killed_for = (
+                        f"needs more than the limit of {format_size(limits.PARSER_MEMORY_BYTES)} to parse"
+                    )
+                if self._killed_for:
+                    process.kill()

@@ -1,0 +1,123 @@
+"""Carrying out a plan. Every step commits alone, and a run that stops after any of them is finished by the next."""
+
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from edge_rag.index.records import Document, Problem, Stamp
+from edge_rag.ingest.names import key_of
+from edge_rag.ingest.plan import Plan, stamp_of
+from edge_rag.ingest.report import FileNote, IngestReport
+from edge_rag.ingest.walk import File
+from edge_rag.ingest.worker import NO_TEXT, Job, Outcome
+from edge_rag.progress import Progress, ProgressCallback, counter
+
+if TYPE_CHECKING:
+    from edge_rag.index.store import Store
+
+# Notes and new times are written this many at a time: losing them only means that their files are read again.
+_NOTES_PER_COMMIT = 50
+
+
+def rehearse(plan: Plan) -> IngestReport:
+    report = plan.report
+    keys = [key_of(file.path) for file in plan.to_read]
+    report.planned = [FileNote(key, "update" if key in plan.stamps else "add") for key in keys]
+    report.planned += [FileNote(key, "remove") for key in plan.to_remove if key in plan.stamps]
+    actions = [note.reason for note in report.planned]
+    report.added, report.updated, report.removed = map(actions.count, ("add", "update", "remove"))
+    return report
+
+
+class Run:
+    def __init__(self, store: "Store", plan: Plan, passwords: Sequence[str], progress: ProgressCallback | None) -> None:
+        self._store, self._plan, self._passwords, self._progress = store, plan, passwords, progress
+        self._report = plan.report
+        self._touched: list[Stamp] = []
+        # Handed to the store and not yet committed, each with what could not be read of it.
+        self._in_flight: deque[tuple[File, str]] = deque()
+        self._finished_files = self._finished_bytes = self._shown_bytes = 0
+        self._total_bytes = sum(map(_weight, plan.to_read))
+
+    def perform(self) -> IngestReport:
+        plan, report = self._plan, self._report
+        if plan.to_read:
+            self._show()
+            with closing(self._documents()) as documents:
+                for added in self._store.add_all(documents, self._show):
+                    file, unread = self._in_flight.popleft()
+                    report.embedded += added.embedded
+                    report.updated += added.stamp.path in plan.stamps
+                    report.added += added.stamp.path not in plan.stamps
+                    if unread:
+                        plan.problems.pop(added.stamp.path, None)  # Adding it cleared the record.
+                        plan.note(Problem(added.stamp.path, "incomplete", unread, plan.mark_of(file)))
+                    self._finish(file)
+        # Last, so that a moved file finds the codes of its old self.
+        if plan.to_remove:
+            report.removed += self._store.remove(plan.to_remove)
+        self._write_notes()
+        self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"))
+        return report
+
+    def _documents(self) -> Generator[Document, None, None]:
+        from edge_rag.ingest.pool import parse_in_order
+
+        plan = self._plan
+        jobs = ((Job(file.path, plan.known_checksum(file), self._passwords), file.size) for file in plan.to_read)
+        with closing(parse_in_order(jobs, self._show)) as results:
+            for file, parsed in zip(plan.to_read, results, strict=True):
+                outcome = parsed.outcome
+                if outcome.kind == "read":
+                    self._in_flight.append((file, outcome.reason))
+                    stamp = stamp_of(file, outcome.format, "" if outcome.reason else outcome.checksum)
+                    yield Document(stamp, parsed.text, parsed.sections)
+                else:
+                    self._settle(file, outcome)
+                    self._finish(file)
+
+    def _settle(self, file: File, outcome: Outcome) -> None:
+        """Account for a file that has nothing to embed."""
+        plan, key = self._plan, key_of(file.path)
+        kind, reason = "skipped" if outcome.kind == "skipped" else "failed", outcome.reason
+        if outcome.kind == "same":
+            self._report.unchanged += 1
+            self._touched.append(stamp_of(file, plan.stamps[key].format, outcome.checksum))
+            if key in plan.problems:
+                self._store.clear_problems([key])
+            return
+        if key in plan.stamps and reason == NO_TEXT:
+            self._report.removed += self._store.remove([key])
+        elif key in plan.stamps:
+            reason = f"is no longer text ({reason})" if kind == "skipped" else reason
+            kind, reason = "failed", f"{reason}; the library keeps its last good text"
+        plan.note(Problem(key, kind, reason, "" if outcome.kind == "interrupted" else plan.mark_of(file)))
+
+    def _finish(self, file: File) -> None:
+        self._finished_files += 1
+        self._finished_bytes += _weight(file)
+        if len(self._touched) + len(self._plan.to_record) >= _NOTES_PER_COMMIT:
+            self._write_notes()
+        self._show()
+
+    def _write_notes(self) -> None:
+        if self._touched:
+            self._store.touch(self._touched)
+            self._touched.clear()
+        if self._plan.to_record:
+            self._store.record_problems(self._plan.to_record)
+            self._plan.to_record.clear()
+
+    def _show(self, chunks_done: int = 0, chunks: int = 0) -> None:
+        if not self._progress:
+            return
+        count = len(self._plan.to_read)
+        current = (_weight(self._in_flight[0][0]) - 1) * chunks_done // max(chunks, 1) if self._in_flight else 0
+        self._shown_bytes = max(self._shown_bytes, self._finished_bytes + current)
+        message = f"Ingesting file {min(self._finished_files + 1, count):,} of {count:,}"
+        self._progress(Progress("ingest", message, self._shown_bytes, self._total_bytes, "bytes"))
+
+
+def _weight(file: File) -> int:
+    return max(file.size, 1)

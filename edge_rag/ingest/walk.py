@@ -1,0 +1,186 @@
+"""Finding the files under a folder."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from edge_rag.errors import InputError
+from edge_rag.ingest.names import is_within
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_LITTER = {"thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "lost+found", "__pycache__"}
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    # The device of its folder, which tells an unplugged disk from deleted files.
+    device: int
+
+
+class Obstacle(NamedTuple):
+    """Something that is not a readable file. It is a fault if documents may lie behind it."""
+
+    path: str
+    reason: str
+    is_fault: bool = False
+
+
+class _Ignores(NamedTuple):
+    folder: str
+    patterns: "GitIgnoreSpec"
+
+
+class Selection:
+    """Which files to take. Patterns are those of .gitignore, in any letter case."""
+
+    def __init__(self, include: Sequence[str] = (), exclude: Sequence[str] = (), own: Sequence[str] = ()) -> None:
+        self._include, self._exclude = _user_patterns(include), _user_patterns(exclude)
+        self._own = set(own)
+
+    def walk(self, roots: Sequence[str]) -> Iterator[File | Obstacle]:
+        """Every file once, in a repeatable order. A file that is named is taken even if it is hidden or ignored."""
+        visited: set[str] = set()
+        for root in roots:
+            if root in visited:
+                continue
+            if os.path.isdir(root):
+                yield from self._tree(root, roots, visited)
+            elif self._wants(root, os.path.dirname(root), is_folder=False):
+                visited.add(root)
+                yield _file(root, os.stat(os.path.dirname(root)).st_dev)
+
+    def _tree(self, root: str, roots: Sequence[str], visited: set[str]) -> Iterator[File | Obstacle]:
+        # A stack, since folders may nest deeper than Python's calls can.
+        folders = [(root, root, _inherited_ignores(root))]
+        while folders:
+            folder, real_folder, ignores = folders.pop()
+            if real_folder in visited:
+                continue
+            visited.add(real_folder)
+            try:
+                device = os.stat(folder).st_dev
+                with os.scandir(folder) as listing:
+                    entries = sorted(listing, key=lambda entry: entry.name)
+            except OSError as error:
+                yield Obstacle(folder, f"the folder cannot be listed: {error.strerror}", is_fault=True)
+                continue
+            if any(entry.name == ".gitignore" for entry in entries):
+                ignores = [*_ignores_in(folder), *ignores]
+            below = []
+            for entry in entries:
+                is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                if _is_hidden(entry) or _is_ignored(entry.path, is_folder, ignores):
+                    continue
+                if entry.path in visited or not self._wants(entry.path, root, is_folder):
+                    continue
+                if not is_folder:
+                    visited.add(entry.path)
+                    yield _file(entry.path, device)
+                    continue
+                real = os.path.realpath(entry)
+                if real == os.path.join(real_folder, entry.name) or not _leads_back(real, root, roots):
+                    below.append((entry.path, real, ignores))
+                else:
+                    yield Obstacle(entry.path, "link back into the folder, or to one above it")
+            folders += reversed(below)
+
+    def _wants(self, path: str, root: str, is_folder: bool) -> bool:
+        if path in self._own:
+            return False
+        if self._include is None and self._exclude is None:
+            return True
+        # A pattern may be written from the root, from the current folder or in full.
+        starts = [folder for folder in (root, os.getcwd()) if is_within(path, folder)]
+        names = [_relative(path, folder, is_folder).lower() for folder in starts]
+        full = path.replace(os.sep, "/").lower() + "/" * is_folder
+
+        def matches(patterns: "tuple[GitIgnoreSpec, GitIgnoreSpec]") -> bool:
+            anywhere, anchored = patterns
+            return anywhere.match_file(names[0]) or any(map(anchored.match_file, [*names[1:], full]))
+
+        if self._exclude and matches(self._exclude):
+            return False
+        return is_folder or self._include is None or matches(self._include)
+
+
+def _user_patterns(patterns: Sequence[str]) -> "tuple[GitIgnoreSpec, GitIgnoreSpec] | None":
+    """All the patterns, and those of them that spell out a path."""
+    if not patterns:
+        return None
+    from pathspec import GitIgnoreSpec
+
+    lines = [os.path.expanduser(line).replace(os.sep, "/").removeprefix("./").lower() for line in patterns]
+    paths = [line for line in lines if "/" in line.rstrip("/") and not line.startswith("*")]
+    try:
+        return GitIgnoreSpec.from_lines(lines), GitIgnoreSpec.from_lines(paths)
+    except ValueError as error:
+        raise InputError(f"Cannot use a pattern: {error}. Write it as in a .gitignore file, like *.pdf.") from error
+
+
+def _leads_back(target: str, root: str, roots: Sequence[str]) -> bool:
+    return is_within(root, target) or any(is_within(target, other) for other in roots)
+
+
+def _file(path: str, device: int) -> File | Obstacle:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        if os.path.islink(path):
+            return Obstacle(path, "broken link")
+        return Obstacle(path, f"cannot be opened: {error.strerror}", is_fault=not isinstance(error, FileNotFoundError))
+    if not stat.S_ISREG(status.st_mode):
+        return Obstacle(path, "pipe, socket or device")
+    return File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, device)
+
+
+def _is_hidden(entry: os.DirEntry[str]) -> bool:
+    # Office keeps "~$report.docx" beside a document that is open.
+    if entry.name.startswith((".", "~$")) or entry.name.lower() in _LITTER:
+        return True
+    attributes = getattr(entry.stat(follow_symlinks=False), "st_file_attributes", 0) if os.name == "nt" else 0
+    return bool(attributes & stat.FILE_ATTRIBUTE_HIDDEN)
+
+
+def _relative(path: str, folder: str, is_folder: bool) -> str:
+    return path[len(folder) :].replace(os.sep, "/").lstrip("/") + "/" * is_folder
+
+
+def _is_ignored(path: str, is_folder: bool, ignores: list[_Ignores]) -> bool:
+    """The nearest .gitignore with a pattern that matches decides."""
+    for folder, patterns in ignores:
+        if (verdict := patterns.check_file(_relative(path, folder, is_folder)).include) is not None:
+            return verdict
+    return False
+
+
+def _ignores_in(folder: str) -> list[_Ignores]:
+    file = Path(folder, ".gitignore")
+    try:
+        lines = file.read_text("utf-8-sig", "surrogateescape").splitlines() if file.is_file() else []
+    except OSError:
+        return []
+    from pathspec import GitIgnoreSpec
+
+    def is_valid(line: str) -> bool:
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except ValueError:
+            return False  # Git passes over such a line too.
+        return True
+
+    return [_Ignores(folder, GitIgnoreSpec.from_lines(filter(is_valid, lines)))] if lines else []
+
+
+def _inherited_ignores(root: str) -> list[_Ignores]:
+    """Those of the repository that the root lies in, unless they ignore the root itself, which was asked for."""
+    above = [root, *map(str, Path(root).parents)]
+    top = next((depth for depth, folder in enumerate(above) if os.path.exists(os.path.join(folder, ".git"))), 0)
+    ignores = [item for folder in above[1 : top + 1] for item in _ignores_in(folder)]
+    return [] if _is_ignored(root, True, ignores) else ignores

@@ -1,0 +1,133 @@
+"""The process that parses files, so that a parser which crashes or hangs takes nothing else with it.
+
+It reads pickled `Job`s from its standard input. It answers each with lists of sections and then one `Outcome`.
+"""
+
+import hashlib
+import os
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import IO, Literal, NamedTuple
+
+from edge_rag import readers
+from edge_rag.readers import limits
+from edge_rag.readers.source import Reading, Section, Skipped, Source, Unreadable, check_text
+from edge_rag.sizes import format_size
+
+NO_TEXT = "no text"
+_BATCH_CHARACTERS = 1 << 20
+_BATCH_SECONDS = 1.0
+
+
+class Job(NamedTuple):
+    path: str
+    # The checksum of the version that the library holds, which need not be parsed again.
+    known_checksum: str = ""
+    passwords: Sequence[str] = ()
+
+
+class Outcome(NamedTuple):
+    """A file that "failed" will fail until it changes; one that was "interrupted" may not."""
+
+    kind: Literal["read", "same", "skipped", "failed", "interrupted"]
+    # For a file that was read, the parts that were not.
+    reason: str = ""
+    format: str = ""
+    checksum: str = ""
+
+
+def main() -> None:
+    # Parsers print, and on Windows some libraries hang while loading if another thread is reading standard input.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    for descriptor in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+    jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
+
+    def send(reply: list[Section] | Outcome) -> None:
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+    send([])
+    while True:
+        send(perform(jobs.get(), send))
+
+
+def _listen(requests: IO[bytes], jobs: "queue.SimpleQueue[Job]") -> None:
+    """Ends the process when its parent goes, even in the middle of a file."""
+    try:
+        while True:
+            jobs.put(pickle.load(requests))
+    finally:
+        os._exit(0)
+
+
+def perform(job: Job, send: Callable[[list[Section]], None]) -> Outcome:
+    try:
+        # Without O_NONBLOCK, a file that has become a pipe since it was listed would never open.
+        with open(
+            job.path, "rb", opener=lambda path, flags: os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+        ) as file:
+            return _read(job, file, send)
+    except Skipped as kind:
+        return Outcome("skipped", str(kind))
+    except Unreadable as fault:
+        return Outcome("failed", readers.clean(str(fault)))
+    except MemoryError:
+        return Outcome("interrupted", "needs more memory than is free")
+    except OSError as error:
+        return Outcome("interrupted", f"cannot be opened: {error.strerror or error}")
+
+
+def _read(job: Job, file: IO[bytes], send: Callable[[list[Section]], None]) -> Outcome:
+    before = os.fstat(file.fileno())
+    if before.st_size > limits.FILE_BYTES:
+        raise Unreadable(f"is larger than the limit of {format_size(limits.FILE_BYTES)}; split it")
+    _let_clock_tick(before)
+    checksum = _checksum(file, send) if job.known_checksum else ""
+    if checksum and checksum == job.known_checksum:
+        return Outcome("same", checksum=checksum)
+
+    source = Source(os.path.basename(job.path), file, before.st_size, Reading(job.passwords))
+    format_name = readers.detect_format(source)
+    batch: list[Section] = []
+    characters = sent = 0
+    due = time.monotonic() + _BATCH_SECONDS
+    for section in readers.read(source):
+        if section.text and not section.text.isspace():
+            batch.append(section)
+            characters += len(section.text)
+            check_text(characters)
+        if characters - sent > _BATCH_CHARACTERS or time.monotonic() > due:
+            send(batch)
+            batch, sent, due = [], characters, time.monotonic() + _BATCH_SECONDS
+    warnings = source.reading.warnings
+    unread = readers.clean("; ".join(warnings[:3]) + (f"; and {len(warnings) - 3} more" if warnings[3:] else ""))
+    if not characters:
+        return Outcome("failed", unread) if unread else Outcome("skipped", NO_TEXT)
+    send(batch)
+    checksum = checksum or _checksum(file, send)
+    # If it was written to meanwhile, the checksum may be of another version than the text.
+    is_steady = os.fstat(file.fileno()).st_mtime_ns == before.st_mtime_ns
+    return Outcome("read", unread, format_name, checksum if is_steady else "")
+
+
+def _let_clock_tick(status: os.stat_result) -> None:
+    """Two writes in one tick of the file system's clock leave the same time, so a new file is read after the tick."""
+    tick = 0.02 if status.st_mtime_ns % 10**7 else 2.0
+    age = time.time() - status.st_mtime
+    if 0 <= age < tick:
+        time.sleep(tick - age)
+
+
+def _checksum(file: IO[bytes], send: Callable[[list[Section]], None]) -> str:
+    digest = hashlib.sha256()
+    file.seek(0)
+    for count, block in enumerate(iter(lambda: file.read(1 << 20), b""), 1):
+        digest.update(block)
+        if count % 32 == 0:
+            send([])  # A sign of life, from a slow disk.
+    return digest.hexdigest()[:32]

@@ -1,0 +1,318 @@
+"""A library: one file that holds the text of your documents, and searches it."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, get_args
+
+from edge_rag import index as indexes
+from edge_rag import paths as places
+from edge_rag import search_models
+from edge_rag.errors import InputError, LibraryError, translated
+from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
+from edge_rag.ingest import lock
+from edge_rag.ingest.names import absolute, is_within, key_of
+from edge_rag.ingest.report import FileNote, IngestReport
+from edge_rag.progress import ProgressCallback, counter, notify
+from edge_rag.results import Hit, LibraryBytes, LibraryStatus, public_hit
+
+if TYPE_CHECKING:
+    from edge_rag.index import LeannIndex, Store
+
+PathLike = str | os.PathLike[str]
+
+
+class Library:
+    """The library at `path`; by default EDGE_RAG_LIBRARY, or one in your data folder. Ingesting creates it.
+
+    `embedder` is a preset ("default", "multilingual"), a repository or a folder. A library keeps the one that it was
+    made with. `progress` hears of downloads, and of any work that is not given a callback of its own.
+    Threads and processes may search while one of them writes; writers take turns.
+    """
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        *,
+        embedder: PathLike | None = None,
+        offline: bool = False,
+        progress: ProgressCallback | None = None,
+    ) -> None:
+        self.path: Path = places.library_path(path)
+        self._embedder_name = search_models.embedder_name(embedder) if embedder else None
+        self._offline, self._progress = offline, progress
+        self._opening = threading.RLock()
+        self._opened: Store | LeannIndex | None = None
+        self._reranker: Reranker | None = None
+        self._is_closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._opening, translated(self.path):
+            if self._opened:
+                self._opened.close()
+            self._opened, self._reranker, self._is_closed = None, None, True
+
+    def ingest(
+        self,
+        *paths: PathLike,
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        passwords: Sequence[str] = (),
+        index: IndexKind | None = None,
+        dry_run: bool = False,
+        progress: ProgressCallback | None = None,
+    ) -> IngestReport:
+        """Add new files, update changed ones and remove deleted ones. A file that cannot be read fails alone.
+
+        `include` and `exclude` are patterns as in .gitignore. `passwords` are tried on PDFs, and are not stored.
+        An exception from `progress` stops the work; what was finished is kept.
+        """
+        from edge_rag.ingest.plan import Plan
+        from edge_rag.ingest.run import Run, rehearse
+        from edge_rag.ingest.walk import Selection
+
+        roots, passwords, progress = _absolute_paths(paths), _several(passwords), progress or self._progress
+        selection = Selection(_several(include), _several(exclude), lock.own_files(self.path))
+        _check_choice("index", index or "auto", get_args(IndexKind))
+
+        def plan_for(store: Store | None) -> Plan:
+            plan = Plan(store.stamps(), store.problems()) if store else Plan({}, {})
+            plan.survey(roots, selection, has_passwords=bool(passwords))
+            return plan
+
+        with translated(self.path):
+            if not any(map(os.path.exists, roots)):
+                missing = plan_for(self._existing_store()).report.failed
+                raise InputError(" ".join(f"{note.path} {note.reason}." for note in missing))
+            if dry_run:
+                return rehearse(plan_for(self._existing_store()))
+            with self._writing(progress) as store:
+                if self._embedder_name and store.embedder_name not in (None, self._embedder_name):
+                    raise LibraryError(
+                        f"{self.path} was made with the embedder {store.embedder_name}, not {self._embedder_name}. "
+                        "Leave the embedder out, or change it with `edge-rag reindex --embedder NAME`."
+                    )
+                if index:
+                    store.choose_index(index)
+                report = Run(store, plan_for(store), passwords, progress).perform()
+                if report.embedded and (notice := store.language_notice()):
+                    notify(progress, notice)
+                return report
+
+    def search(
+        self,
+        query: str,
+        k: int = 5,
+        *,
+        mode: Mode = "hybrid",
+        rerank: bool = False,
+        paths: Sequence[PathLike] = (),
+        types: Sequence[str] = (),
+        after: datetime.date | None = None,
+        before: datetime.date | None = None,
+    ) -> list[Hit]:
+        """The `k` best passages, best first. Any string is a valid query.
+
+        `paths` (files, folders or glob patterns), `types` (extensions) and the dates choose which files to search.
+        A file passes if it was last modified at or after `after`, and before `before`.
+        """
+        if k < 1:
+            raise InputError(f"k must be at least 1, not {k}.")
+        _check_choice("mode", mode, get_args(Mode))
+        where = Filter(
+            tuple(spelling for path in _several(paths) for spelling in _spellings(path)),
+            tuple(name.lower().lstrip("*.") for name in _several(types)),
+            _seconds(after),
+            _seconds(before),
+        )
+        with translated(self.path):
+            opened = self._open(create=False)
+            hits = []
+            if opened:
+                reranker = self._load_reranker() if rerank else None
+                hits = opened.search(query, k, mode=mode, where=where if where != Filter() else None, reranker=reranker)
+            if not hits and not (opened and opened.status().chunks):
+                raise self._empty()
+            return [public_hit(hit) for hit in hits]
+
+    def text(self, path: PathLike) -> str:
+        """The text held for a file. The end of its path, such as its name, will do if no other file shares it."""
+        with translated(self.path):
+            opened = self._open(create=False)
+            if opened is None:
+                raise self._empty()
+            for spelling in _spellings(path):
+                if (text := opened.text(spelling)) is not None:
+                    return text
+            store = self._existing_store() if isinstance(opened, indexes.Store) else None
+            stamps, problems = (store.stamps(), store.problems()) if store else ({}, {})
+            ending = os.sep + key_of(os.path.normpath(path))
+            keys = [key for key in _spellings(path) if key in problems]
+            keys = keys or sorted(key for key in stamps.keys() | problems.keys() if key.endswith(ending))
+            if len(keys) > 1:
+                raise InputError(f"{len(keys)} files are called {path}, such as {keys[0]} and {keys[1]}. Name one.")
+            if keys and (text := opened.text(keys[0])) is not None:
+                return text
+            if keys:
+                raise InputError(f"The library holds no text for {keys[0]}: {problems[keys[0]].reason}.")
+            raise InputError(f"The library holds no file {path}. Add it with `edge-rag ingest`.")
+
+    def remove(self, *paths: PathLike, progress: ProgressCallback | None = None) -> int:
+        """Forget files, or everything under folders, and return how many documents went. No file is deleted."""
+        _absolute_paths(paths)
+        progress = progress or self._progress
+        with translated(self.path):
+            if not self._existing_store():
+                raise self._empty()
+            with self._writing(progress) as store:
+                known = store.stamps().keys() | store.problems().keys()
+                chosen: set[str] = set()
+                for path in paths:
+                    roots = _spellings(path)
+                    if not (within := {key for key in known if any(is_within(key, root) for root in roots)}):
+                        raise InputError(f"The library holds nothing at {absolute(path)}. Check the path.")
+                    chosen |= within
+                count = store.remove(sorted(chosen))
+                store.tidy(counter(progress, "index", "Updating the index", "chunks"))
+                return count
+
+    def reindex(self, embedder: PathLike | None = None, *, progress: ProgressCallback | None = None) -> None:
+        """Chunk and embed the stored text again, with another embedder or the same. No document is opened.
+
+        Searches use the old index until the new one is whole, and an interrupted run resumes.
+        """
+        progress = progress or self._progress
+        with translated(self.path):
+            if not self._existing_store():
+                raise self._empty()
+            with self._writing(progress) as store:
+                name = search_models.embedder_name(embedder or self._embedder_name or store.embedder_name)
+                loaded = search_models.load_embedder(name, self._offline, progress)
+                store.reindex(loaded, counter(progress, "index", "Embedding again", "chunks"))
+                self._embedder_name = None
+                store.tidy(counter(progress, "index", "Updating the index", "chunks"))
+
+    def status(self) -> LibraryStatus:
+        with translated(self.path):
+            opened = self._open(create=False)
+            if opened is None:
+                return LibraryStatus(str(self.path))
+            held = opened.status()
+            store = opened if isinstance(opened, indexes.Store) else None
+            problems = sorted(store.problems().items()) if store else []
+            failed, incomplete = (
+                tuple(FileNote(path, problem.reason) for path, problem in problems if problem.kind == kind)
+                for kind in ("failed", "incomplete")
+            )
+            sizes = LibraryBytes(held.text_bytes, held.keyword_bytes, held.vector_bytes, held.total_bytes)
+            notice = store.language_notice() if store else None
+            return LibraryStatus(
+                str(self.path),
+                held.documents,
+                held.chunks,
+                sizes,
+                held.embedder,
+                held.index,
+                failed,
+                incomplete,
+                notice,
+            )
+
+    def check(self) -> list[str]:
+        """What is damaged or inconsistent in the library's file: nothing, if it is sound."""
+        with translated(self.path):
+            opened = self._open(create=False)
+            return opened.check() if isinstance(opened, indexes.Store) else []
+
+    def _open(self, create: bool) -> Store | LeannIndex | None:
+        with self._opening:
+            if self._is_closed:
+                raise LibraryError(f"The library {self.path} has been closed. Open it again.")
+            if self._opened is None:
+                if indexes.is_leann_index(self.path):
+                    self._opened = indexes.LeannIndex(self.path)
+                elif self.path.is_dir():
+                    raise LibraryError(
+                        f"{self.path} is a folder. A library is a file, such as {self.path / 'notes.db'}."
+                    )
+                elif create or self.path.exists():
+                    self._opened = indexes.Store(self.path, self._load_embedder)
+            return self._opened
+
+    def _existing_store(self) -> Store | None:
+        opened = self._open(create=False)
+        if opened is None or isinstance(opened, indexes.Store):
+            return opened
+        raise LibraryError(f"{self.path} was built by leann, and edge-rag only searches it. Name another library.")
+
+    @contextmanager
+    def _writing(self, progress: ProgressCallback | None) -> Iterator[Store]:
+        self._existing_store()  # Nothing is written beside a file that is not a library.
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with lock.writing(self.path, progress):
+            store = self._open(create=True)
+            assert isinstance(store, indexes.Store)
+            usual, self._progress = self._progress, progress  # It hears of the embedder's download.
+            try:
+                yield store
+            finally:
+                self._progress = usual
+
+    def _load_embedder(self, recorded: str | None) -> Embedder:
+        name = self._embedder_name or recorded or search_models.embedder_name(None)
+        return search_models.load_embedder(name, self._offline, self._progress)
+
+    def _load_reranker(self) -> Reranker:
+        with self._opening:
+            self._reranker = self._reranker or search_models.load_reranker(self._offline, self._progress)
+            return self._reranker
+
+    def _empty(self) -> LibraryError:
+        return LibraryError(f"The library {self.path} is empty. Add documents with `edge-rag ingest PATH`.")
+
+
+def _several(values: Iterable[PathLike]) -> list[str]:
+    """One string where a list was expected means that string, not its letters."""
+    return [os.fspath(value) for value in ([values] if isinstance(values, str | os.PathLike) else values)]
+
+
+def _absolute_paths(paths: Sequence[PathLike]) -> list[str]:
+    if not paths:
+        raise InputError("Name at least one file or folder.")
+    return list(dict.fromkeys(map(absolute, paths)))
+
+
+def _spellings(path: PathLike) -> list[str]:
+    """The keys that a path may stand for. What was reached through a link inside a folder is held under the link."""
+    given = os.path.expanduser(path)
+    folder, name = os.path.split(os.path.abspath(given))
+    spellings = (os.path.join(folder, name), os.path.join(os.path.realpath(folder), name), absolute(path), given)
+    return list(dict.fromkeys(map(key_of, spellings)))
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def _seconds(moment: datetime.date | None) -> float | None:
+    """A date alone means its first instant, in local time."""
+    if moment is None:
+        return None
+    if not isinstance(moment, datetime.datetime):
+        moment = datetime.datetime.combine(moment, datetime.time())
+    try:
+        return moment.timestamp()
+    except (OverflowError, OSError, ValueError):  # Too far from today for the system's time zones.
+        return moment.replace(tzinfo=datetime.UTC).timestamp()

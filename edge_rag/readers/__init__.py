@@ -1,0 +1,125 @@
+"""Files in, sections of text out.
+
+To add a format, add a module to `formats`, named after its extension. Text with any other extension is read as plain.
+"""
+
+import errno
+import io
+import pkgutil
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib import import_module
+
+from edge_rag.readers import formats
+from edge_rag.readers.source import Section, Skipped, Source, Unreadable
+
+# Raise this when the readers' output changes: the next ingestion then reads every file again.
+VERSION = 1
+
+_OTHER_EXTENSIONS = {
+    "csv": "tsv tab psv",
+    "docx": "docm dotx dotm",
+    "eml": "emlx mht mhtml",
+    "gz": "bz2 xz",
+    "html": "htm xhtml shtml",
+    "jsonl": "ndjson jsonlines",
+    "mbox": "mbx",
+    "md": "markdown mdown mkd mdx rmd qmd",
+    "odt": "ott odp otp odg",
+    "png": "jpg jpeg tif tiff bmp webp gif",
+    "pptx": "pptm ppsx ppsm potx",
+    "xls": "xlsb ods",
+    "xlsx": "xlsm xltx xltm",
+}
+_NOT_DOCUMENTS = {
+    "archive (unpack it to ingest its files)": "zip tar tgz 7z rar zst jar whl iso dmg deb rpm",
+    "audio or video": "mp3 m4a aac flac ogg opus wav wma mp4 m4v mov mkv avi webm wmv",
+    "binary file": "exe dll so dylib o a class pyc db sqlite sqlite3 db-wal db-shm ttf otf woff woff2 gguf safetensors",
+    "unsupported picture": "svg ico heic psd eps cr2 nef arw dng",
+    "unsupported format (save it as DOCX, PPTX, EML or PDF)": "ppt pps msg pst pages numbers mobi azw3 djvu",
+}
+_FORMATS = {module.name: module.name for module in pkgutil.iter_modules(formats.__path__)}
+_FORMATS |= {extension: name for name, others in _OTHER_EXTENSIONS.items() for extension in others.split()}
+_SKIPPED = {extension: kind for kind, extensions in _NOT_DOCUMENTS.items() for extension in extensions.split()}
+# What a file starts with counts for more than its name: downloads lose their extensions, and mail has none.
+_SIGNATURES = {
+    "pdf": re.compile(rb"%PDF-\d"),
+    "rtf": re.compile(rb"\{\\rtf\d"),
+}
+_SIGNATURES_OF_UNNAMED = {
+    "html": re.compile(rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype html|html)"),
+    "mbox": re.compile(rb"From \S+ .*\d\d:\d\d.*\n[\w-]+: "),
+    "eml": re.compile(rb"(?i)(Return-Path|Received|Delivered-To|MIME-Version|Message-ID): .*\n([\w-]+: |[ \t])"),
+}
+# Terminal colours, control codes, soft hyphens and byte-order marks.
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|[\x00-\x08\x0e-\x1f\x7f\xad\ufeff\ufffe\uffff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def format_of(name: str) -> str | None:
+    """The format that a file's name claims, if any. Raises `Skipped` for a kind of file that is not read."""
+    extension = name.rpartition(".")[2].strip().lower() if "." in name else ""
+    if extension in _SKIPPED:
+        raise Skipped(_SKIPPED[extension])
+    return _FORMATS.get(extension)
+
+
+def detect_format(source: Source) -> str:
+    head, named = source.head(), format_of(source.name)
+    signatures = _SIGNATURES if named else _SIGNATURES | _SIGNATURES_OF_UNNAMED
+    if found := next((name for name, signature in signatures.items() if signature.match(head)), named):
+        return found
+    if source.name.lower().endswith(".doc") and not head.isascii():
+        raise Skipped(_SKIPPED["ppt"])
+    return "txt"
+
+
+def read(source: Source) -> Iterator[Section]:
+    """A file's sections, some of which may be blank. Raises `Unreadable` or `Skipped`."""
+    name = detect_format(source)
+    reader = import_module(f"{formats.__name__}.{name}")
+    try:
+        for section in reader.read(source):
+            yield _cleaned(section)
+    except (Unreadable, Skipped, MemoryError):
+        raise
+    except RecursionError as error:
+        raise Unreadable("is nested too deeply") from error
+    except Exception as error:
+        # Parsers meet damage with any exception at all. Only the system's own errors say nothing of the content.
+        if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
+            raise
+        detail = " ".join(str(error).split())[:120] or type(error).__name__
+        raise Unreadable(f"is damaged, or is not a {name.upper()} file ({detail})") from error
+
+
+def read_attachment(parent: Source, name: str, data: bytes, charset: str | None = None) -> Iterator[Section]:
+    """A file within a file. If it cannot be read, its parent still is, with a warning."""
+    source = parent.inner(name, io.BytesIO(data), len(data), charset)
+    try:
+        for section in read(source):
+            yield within(name, section)
+    except Skipped:
+        pass
+    except Unreadable as fault:
+        source.warn(str(fault))
+
+
+def within(part: str, section: Section) -> Section:
+    inner = section.locator.part
+    return replace(section, locator=replace(section.locator, part=f"{part}, {inner}" if inner else part))
+
+
+def clean(text: str) -> str:
+    """Text fit to store, with its lines where they were."""
+    text = _INVISIBLE.sub("", text.replace("\r\n", "\n")).replace("\r", " ").replace("\f", " ").replace("\v", " ")
+    return text if text.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
+
+
+def _cleaned(section: Section) -> Section:
+    place = section.locator
+    names = {name: clean(value) for name in ("sheet", "id", "part") if (value := getattr(place, name))}
+    place = replace(place, headings=tuple(map(clean, place.headings)), **names)  # type: ignore[arg-type]
+    return Section(clean(section.text), place, " ".join(clean(section.title).split()))

@@ -1,0 +1,34 @@
+"""Mailboxes, one message at a time."""
+
+import re
+from collections.abc import Iterator
+
+from edge_rag.readers import within
+from edge_rag.readers.formats import eml
+from edge_rag.readers.source import Section, Source, Unreadable, check_piece
+
+# Not every program escapes a paragraph that begins with "From ", so a separator must have a time or one word.
+_SEPARATOR = re.compile(rb"From (?:\S*\s*$|\S+ .*\d\d:\d\d.* \d{4})")
+_ESCAPED = re.compile(rb">+From ")
+
+
+def read(source: Source) -> Iterator[Section]:
+    for number, message in enumerate(_messages(source), 1):
+        try:
+            sections = list(eml.read_message(message, source))
+        except (Unreadable, ValueError, LookupError, RecursionError) as error:
+            source.warn(f"message {number} could not be read: {error}")
+            continue
+        yield from (within(f"message {number}", section) for section in sections)
+
+
+def _messages(source: Source) -> Iterator[bytes]:
+    message = bytearray()
+    while line := source.stream.readline(1 << 20):
+        if not _SEPARATOR.match(line, 0, 300):
+            message += line[1:] if _ESCAPED.match(line) else line
+            check_piece(len(message), "one of its messages")
+        elif message:
+            yield bytes(message)
+            message.clear()
+    yield bytes(message)

@@ -1,0 +1,155 @@
+"""Rows of cells in, lines that carry their column names out."""
+
+import datetime
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
+
+from edge_rag.index.records import Locator
+from edge_rag.readers.outline import one_line
+from edge_rag.readers.source import Section
+
+Row = list[str]
+
+_SURVEYED_ROWS = 50
+_NAME_CHARACTERS = 200
+# An amount, a date or a time: what a column holds and is seldom called.
+_FIGURE = re.compile(r"[^\w]{0,3}\d[\d\s.,:/'’%eET+-]*\W{0,2}")
+_MISSING = {"", "-", "–", "?", "n/a", "na", "#n/a", "nan", "none", "null", "tbd", "unknown"}
+_YEAR_OR_DATE = re.compile(r"(19|20)\d\d(-\d\d-\d\d)?")
+
+
+def cell_text(value: object) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return str(value).upper()
+        case float():
+            return f"{value:.15g}"  # A spreadsheet's own precision, which hides 0.30000000000000004.
+        case datetime.datetime():
+            rounded = (value + datetime.timedelta(milliseconds=500)).replace(microsecond=0)
+            return rounded.isoformat(" ").removesuffix(" 00:00:00")
+    return str(value)
+
+
+def sections(cells: Iterable[Sequence[str]], sheet: str | None = None) -> Iterator[Section]:
+    """One line a row, blank ones included, so that lines count rows. Titles and headers stay as lines of their own."""
+    rows: Iterator[Row] = map(_trimmed, cells)
+    survey: list[Row] = []
+    number = 1
+    while survey := _surveyed(survey, rows):
+        start, end, names = _header(survey)
+        titles = (" ".join(filter(None, row))[:_NAME_CHARACTERS] for row in survey[:start] if row)
+        headings = tuple(islice(titles, 1))
+        lines = [_line(row, []) for row in survey[:end]]
+        rest = iter(survey[end:])
+        next_table: list[Row] = []
+        lines += (_line(row, names) for row in _until_next_table(chain(rest, rows), next_table))
+        if sheet and (first := next((index for index, line in enumerate(lines) if line), None)) is not None:
+            lines[first] = f"[{sheet}] {lines[first]}"
+        yield Section("\n".join(lines), Locator(sheet=sheet, row=number, headings=headings))
+        number += len(lines)
+        survey = [*next_table, *rest]
+
+
+def _until_next_table(rows: Iterator[Row], next_table: list[Row]) -> Iterator[Row]:
+    """Stops at a gap followed by words where figures were, and figures below. Their rows go to `next_table`."""
+    previous: Row = []
+    for row in rows:
+        if row and not next_table:
+            previous = row
+            yield row
+            continue
+        next_table.append(row)
+        if _filled(row) > 1:
+            if _is_header_over(row, previous):
+                next_table += islice(rows, 1)
+                if _is_header_over(row, next_table[-1]):
+                    return
+            previous = next_table[-1]
+            yield from next_table
+            next_table.clear()
+    yield from next_table
+    next_table.clear()
+
+
+def _trimmed(cells: Sequence[str]) -> Row:
+    row = [one_line(cell) for cell in cells]
+    while row and not row[-1]:
+        row.pop()
+    return row
+
+
+def _surveyed(survey: list[Row], rows: Iterator[Row]) -> list[Row]:
+    """The survey, topped up to a number of rows that are not blank."""
+    wanted = _SURVEYED_ROWS - sum(map(bool, survey))
+    while wanted > 0 and (row := next(rows, None)) is not None:
+        survey.append(row)
+        wanted -= bool(row)
+    return survey
+
+
+def _filled(row: Row) -> int:
+    return len(row) - row.count("")
+
+
+def _header(survey: list[Row]) -> tuple[int, int, Row]:
+    """The range of rows that name the columns, and the names. What lies above it is a title or notes."""
+    widths = sorted(_filled(row) for row in survey if _filled(row) > 1)
+    if not widths:
+        return 0, 0, []
+    usual = widths[len(widths) * 3 // 4]
+    start = next(index for index, row in enumerate(survey) if _filled(row) > max(1, usual / 2))
+    # "Exported on | 2024-05-01" above a table of three columns is a note, not a header.
+    later = (index for index in range(start, min(start + 10, len(survey))) if _filled(survey[index]) >= usual)
+    if (full := next(later, start)) > start and _names_columns(survey[full]) and _is_note(survey[start:full], usual):
+        start = full
+    names = survey[start]
+    if not _names_columns(names):
+        return 0, 0, []
+    end = start + 1
+    above = survey[start - 1] if start else []
+    below = survey[end] if end < len(survey) else []
+    if "" in [*names, *[""] * (len(below) - len(names))][1:] and below[:1] == [""] and _is_second_row(survey[end:]):
+        names, end = _stacked(names, below), end + 1
+    elif _filled(above) > 1 and "" in above[1:] and _names_columns(above):
+        names, start = _stacked(above, names), start - 1
+    return start, end, [name[:_NAME_CHARACTERS] for name in names]
+
+
+def _is_note(rows: list[Row], usual: int) -> bool:
+    return not rows[-1] or all(len(row) <= 2 < usual for row in rows)
+
+
+def _names_columns(row: Row) -> bool:
+    figures = [cell for cell in row if _FIGURE.fullmatch(cell)]
+    if len(figures) > 1 and all(_YEAR_OR_DATE.fullmatch(cell) for cell in figures):
+        return figures in (sorted(set(figures)), sorted(set(figures), reverse=True))
+    return len(figures) * 4 < _filled(row) and not (row and _FIGURE.fullmatch(row[0]))
+
+
+def _is_second_row(rows: list[Row]) -> bool:
+    return _names_columns(rows[0]) and any(row[0] for row in rows[1:] if row)
+
+
+def _stacked(groups: Row, names: Row) -> Row:
+    """A merged cell names every column beneath it."""
+    stacked, current = [], ""
+    for group, name in zip_longest(groups, names, fillvalue=""):
+        current = group or current
+        stacked.append(f"{current} {name}".strip() if name else group)
+    return stacked
+
+
+def _is_header_over(row: Row, data: Row) -> bool:
+    over_figures = [name for name, cell in zip(row, data, strict=False) if _FIGURE.fullmatch(cell)]
+    are_names = all(name.lower() not in _MISSING for name in over_figures)
+    return bool(over_figures) and are_names and not any(character.isdigit() for character in "".join(over_figures))
+
+
+def _line(row: Row, names: Row) -> str:
+    pairs = zip_longest(names[: len(row)], row, fillvalue="")
+    if row and row == names:
+        return _line(row, [])
+    return " | ".join(f"{name}: {cell}" if name else cell for name, cell in pairs if cell)

@@ -1,0 +1,49 @@
+"""The embedder and the reranker: found on disk or downloaded, then loaded."""
+
+import os
+from pathlib import Path
+
+from edge_rag import hub, paths
+from edge_rag.errors import ModelError
+from edge_rag.index.errors import IndexFault
+from edge_rag.index.models.files import RERANKER, WEIGHTS, model_files, resolve_embedder
+from edge_rag.index.records import Embedder, Reranker
+from edge_rag.progress import ProgressCallback
+
+
+def embedder_name(given: str | os.PathLike[str] | None) -> str:
+    """The name that a library records: a repository, or a folder in full so that it is found from anywhere."""
+    name = resolve_embedder(given and os.fspath(given))
+    return os.path.realpath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else name
+
+
+def load_embedder(name: str, offline: bool, progress: ProgressCallback | None) -> Embedder:
+    from edge_rag.index.models.embedder import load_embedder
+
+    try:
+        return load_embedder(_folder_of(name, offline, progress), name, paths.cache_folder() / "onnx")
+    except IndexFault as fault:
+        raise ModelError(str(fault)) from fault
+
+
+def load_reranker(offline: bool, progress: ProgressCallback | None) -> Reranker:
+    from edge_rag.index.models.reranker import load_reranker
+
+    try:
+        return load_reranker(_folder_of(RERANKER, offline, progress), paths.cache_folder() / "onnx")
+    except IndexFault as fault:
+        raise ModelError(str(fault)) from fault
+
+
+def _folder_of(name: str, offline: bool, progress: ProgressCallback | None) -> Path:
+    if os.path.isabs(name) or not hub.is_repository_name(name):
+        return hub.fetch(name, ["tokenizer.json"])
+    for folder in hub.snapshots(name):
+        if (folder / "tokenizer.json").is_file() and any((folder / weights).is_file() for weights in WEIGHTS):
+            return folder
+    listing = hub.list_files(name, offline=offline)
+    files = model_files(listing.sizes)
+    if "tokenizer.json" not in files or not set(files) & set(WEIGHTS):
+        raise ModelError(f"{name} has no tokenizer.json, or no ONNX or safetensors weights. Name another embedder.")
+    # The weights come last, so that a folder which has them is complete.
+    return hub.download(listing, sorted(files, key=lambda file: file in WEIGHTS), progress)
