@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from edge_rag.library import Library as Library
     from edge_rag.model import Model as Model
     from edge_rag.progress import Progress as Progress
-    from edge_rag.results import Generation as Generation
     from edge_rag.results import Hit as Hit
     from edge_rag.results import LibraryBytes as LibraryBytes
     from edge_rag.results import LibraryStatus as LibraryStatus
-    from edge_rag.results import Stats as Stats
-    from edge_rag.results import Stream as Stream
+    from edge_rag.streams import Generation as Generation
+    from edge_rag.streams import Stats as Stats
+    from edge_rag.streams import Stream as Stream
 
 # The public names, by module. Each is imported on first use, so that a command loads only what it runs.
 _EXPORTS = {
@@ -40,7 +40,7 @@ _EXPORTS = {
     "library": "Library",
     "progress": "Progress",
     "results": "Hit LibraryBytes LibraryStatus",
-    "results": "Generation Stats Stream",
+    "streams": "Generation Stats Stream",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)

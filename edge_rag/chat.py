@@ -13,7 +13,7 @@ from edge_rag import prompt
 from edge_rag.errors import DownloadError, LibraryError, translated
 from edge_rag.model import GenerationOptions, Model, usable_text
 from edge_rag.progress import ProgressCallback
-from edge_rag.results import Generation, Stream
+from edge_rag.streams import Generation, Stream
 
 if TYPE_CHECKING:
     from edge_rag import Hit, Library

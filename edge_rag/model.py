@@ -12,13 +12,13 @@ from edge_rag import default_model, model_files, paths
 from edge_rag.errors import ContextError, EdgeRagError, InputError, ModelError, translated
 from edge_rag.memory import PROCESS_BYTES, installed_bytes, peak_bytes
 from edge_rag.progress import ProgressCallback, counter
-from edge_rag.results import Generation, Stats, Stream
 from edge_rag.runtime import generation, native
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
 from edge_rag.runtime.native import machine
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
 from edge_rag.sizes import format_size, parse_size
+from edge_rag.streams import Generation, Stats, Stream
 
 if TYPE_CHECKING:
     from edge_rag.runtime.engine import Engine

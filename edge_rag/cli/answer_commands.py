@@ -12,6 +12,7 @@ from edge_rag.cli.model_options import ModelOptions, with_model_options
 from edge_rag.cli.options import AsJson, LibraryFile
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
+from edge_rag.cli.summary import print_report, short
 from edge_rag.errors import InputError, LibraryError
 
 if TYPE_CHECKING:
@@ -41,10 +42,9 @@ def ask(
     offline, skipped = model_options.get("offline", False), False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         if docs:
-            report = library.ingest(*docs, progress=progress)
+            report = library.ingest(*docs)
             progress.clear()
-            for failure in report.failed:
-                warn(f"Skipped {failure.path}: {failure.reason}")
+            print_report(report, warn)
             skipped = bool(report.failed)
         if not library.status().chunks:
             raise LibraryError(
@@ -60,7 +60,7 @@ def ask(
     else:
         say("\nSources:")
         for number, source in enumerate(answer.sources, 1):
-            say(", ".join(filter(None, (f"  [{number}] {source.path}", source.location))))
+            say(", ".join(filter(None, (f"  [{number}] {short(source.path)}", source.location))))
     _print_notices(answer)
     if skipped:
         raise Exit(SOME_FILES_SKIPPED)
