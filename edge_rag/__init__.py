@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from edge_rag.ingest.report import FileNote as FileNote
     from edge_rag.ingest.report import IngestReport as IngestReport
     from edge_rag.library import Library as Library
+    from edge_rag.library_results import Hit as Hit
+    from edge_rag.library_results import LibraryBytes as LibraryBytes
+    from edge_rag.library_results import LibraryStatus as LibraryStatus
     from edge_rag.model import Model as Model
     from edge_rag.progress import Progress as Progress
-    from edge_rag.results import Hit as Hit
-    from edge_rag.results import LibraryBytes as LibraryBytes
-    from edge_rag.results import LibraryStatus as LibraryStatus
     from edge_rag.streams import Generation as Generation
     from edge_rag.streams import Stats as Stats
     from edge_rag.streams import Stream as Stream
@@ -35,11 +35,11 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "chat": "Answer AnswerStream Chat",
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
-    "model": "Model",
     "ingest.report": "FileNote IngestReport",
     "library": "Library",
+    "library_results": "Hit LibraryBytes LibraryStatus",
+    "model": "Model",
     "progress": "Progress",
-    "results": "Hit LibraryBytes LibraryStatus",
     "streams": "Generation Stats Stream",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -18,8 +18,8 @@ from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
 from edge_rag.ingest import lock
 from edge_rag.ingest.names import absolute, is_within, key_of
 from edge_rag.ingest.report import FileNote, IngestReport
+from edge_rag.library_results import Hit, LibraryBytes, LibraryStatus, public_hit
 from edge_rag.progress import ProgressCallback, counter, notify
-from edge_rag.results import Hit, LibraryBytes, LibraryStatus, public_hit
 
 if TYPE_CHECKING:
     from edge_rag.index import LeannIndex, Store

@@ -1,82 +1,64 @@
-"""What a library answers with."""
+"""What a model returns, whole or a piece at a time."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Generator
+from dataclasses import dataclass
+from threading import Event
+from typing import Generic, Self, TypeVar
 
-from edge_rag.index import records
-from edge_rag.ingest.report import FileNote
+from edge_rag.errors import EdgeRagError
 
 
 @dataclass(frozen=True)
-class Hit:
-    """A passage, and where it is. Fields that do not apply to its format are None."""
+class Stats:
+    prompt_tokens: int
+    restored_tokens: int  # the prompt's tokens that were already in the KV cache
+    generated_tokens: int
+    first_token_s: float
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+    peak_memory_bytes: int  # of the whole process
+    model: str
+    engine: str
+    kernels: str
 
-    path: str
-    id: str | None  # a JSON Lines record's own
-    page: int | None
+
+@dataclass(frozen=True)
+class Generation:
     text: str
-    score: float  # orders the hits of one search
-    title: str = ""
-    location: str = ""  # the fields below in words, such as "lines 4-9, Setup > Linux"
-    headings: tuple[str, ...] = ()
-    slide: int | None = None
-    sheet: str | None = None
-    row: int | None = None
-    last_row: int | None = None
-    line: int | None = None
-    last_line: int | None = None
-    part: str | None = None  # a message, attachment or cell within the file
-    start: int = 0  # `text` is the span start:end of what `Library.text` returns
-    end: int = 0
-    relevance: float | None = None  # the reranker's logit, which can be compared between searches
+    stats: Stats
+    stop_reason: str  # "stop" (the model finished), "length", "context" or "cancelled"
+    notices: tuple[str, ...]  # a sentence for each thing that was left out or cut short
 
 
-@dataclass(frozen=True)
-class LibraryBytes:
-    text: int = 0
-    keywords: int = 0
-    vectors: int = 0
-    total: int = 0
+Result = TypeVar("Result", bound=Generation, covariant=True)
 
 
-@dataclass(frozen=True)
-class LibraryStatus:
-    path: str
-    documents: int = 0
-    chunks: int = 0
-    bytes: LibraryBytes = LibraryBytes()
-    embedder: str | None = None
-    index: str = "scan"
-    failed: tuple[FileNote, ...] = ()
-    incomplete: tuple[FileNote, ...] = ()
-    notice: str | None = None  # set if the documents are not in the embedder's language
+class Stream(Generic[Result]):
+    """Pieces of text, which are made as they are read."""
 
+    def __init__(self, pieces: Generator[str, None, Result], cancelled: Event) -> None:
+        self._pieces = pieces
+        self._cancelled = cancelled
+        self._result: Result | None = None
 
-def public_hit(hit: records.Hit) -> Hit:
-    return Hit(
-        path=hit.path,
-        text=hit.text,
-        score=hit.score,
-        title=hit.title,
-        location=_in_words(hit.locator),
-        start=hit.start,
-        end=hit.end,
-        relevance=hit.relevance,
-        **asdict(hit.locator),
-    )
+    def __iter__(self) -> Self:
+        return self
 
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self._result = self._result or end.value
+            raise StopIteration from None
 
-def _in_words(place: records.Locator) -> str:
-    def span(noun: str, first: int | None, last: int | None) -> str | None:
-        return None if first is None else f"{noun}s {first}-{last}" if last and last > first else f"{noun} {first}"
+    def cancel(self) -> None:
+        """End the stream at the next token, or the next piece of the prompt. Any thread may call this."""
+        self._cancelled.set()
 
-    parts = (
-        place.part,
-        place.id and f"record {place.id}",
-        place.page and f"page {place.page}",
-        place.slide and f"slide {place.slide}",
-        place.sheet and f"sheet {place.sheet}",
-        span("row", place.row, place.last_row),
-        span("line", place.line, place.last_line),
-        " > ".join(place.headings),
-    )
-    return ", ".join(part for part in parts if part)
+    def result(self) -> Result:
+        """Read to the end, and return the whole."""
+        for _ in self:
+            pass
+        if self._result is None:
+            raise EdgeRagError("This stream ended with an error, so it has no result. Start another.")
+        return self._result

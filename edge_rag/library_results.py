@@ -1,0 +1,82 @@
+"""What a library answers with."""
+
+from dataclasses import asdict, dataclass
+
+from edge_rag.index import records
+from edge_rag.ingest.report import FileNote
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A passage, and where it is. Fields that do not apply to its format are None."""
+
+    path: str
+    id: str | None  # a JSON Lines record's own
+    page: int | None
+    text: str
+    score: float  # orders the hits of one search
+    title: str = ""
+    location: str = ""  # the fields below in words, such as "lines 4-9, Setup > Linux"
+    headings: tuple[str, ...] = ()
+    slide: int | None = None
+    sheet: str | None = None
+    row: int | None = None
+    last_row: int | None = None
+    line: int | None = None
+    last_line: int | None = None
+    part: str | None = None  # a message, attachment or cell within the file
+    start: int = 0  # `text` is the span start:end of what `Library.text` returns
+    end: int = 0
+    relevance: float | None = None  # the reranker's logit, which can be compared between searches
+
+
+@dataclass(frozen=True)
+class LibraryBytes:
+    text: int = 0
+    keywords: int = 0
+    vectors: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class LibraryStatus:
+    path: str
+    documents: int = 0
+    chunks: int = 0
+    bytes: LibraryBytes = LibraryBytes()
+    embedder: str | None = None
+    index: str = "scan"
+    failed: tuple[FileNote, ...] = ()
+    incomplete: tuple[FileNote, ...] = ()
+    notice: str | None = None  # set if the documents are not in the embedder's language
+
+
+def public_hit(hit: records.Hit) -> Hit:
+    return Hit(
+        path=hit.path,
+        text=hit.text,
+        score=hit.score,
+        title=hit.title,
+        location=_in_words(hit.locator),
+        start=hit.start,
+        end=hit.end,
+        relevance=hit.relevance,
+        **asdict(hit.locator),
+    )
+
+
+def _in_words(place: records.Locator) -> str:
+    def span(noun: str, first: int | None, last: int | None) -> str | None:
+        return None if first is None else f"{noun}s {first}-{last}" if last and last > first else f"{noun} {first}"
+
+    parts = (
+        place.part,
+        place.id and f"record {place.id}",
+        place.page and f"page {place.page}",
+        place.slide and f"slide {place.slide}",
+        place.sheet and f"sheet {place.sheet}",
+        span("row", place.row, place.last_row),
+        span("line", place.line, place.last_line),
+        " > ".join(place.headings),
+    )
+    return ", ".join(part for part in parts if part)
