@@ -18,8 +18,7 @@ TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-simple")
 # Compiler settings by name: everything that this CPU has, or AVX2 alone.
 BUILDS = {
     "native": ["-DGGML_NATIVE=ON"],
-    "avx2": ["-DGGML_NATIVE=OFF"]
-    + [f"-DGGML_{feature}=ON" for feature in ("AVX", "AVX2", "FMA", "F16C", "BMI2")],
+    "avx2": ["-DGGML_NATIVE=OFF"] + [f"-DGGML_{feature}=ON" for feature in ("AVX", "AVX2", "FMA", "F16C", "BMI2")],
 }
 
 

@@ -1,0 +1,133 @@
+// How packed weights lie in memory. The layout is the same for every CPU.
+//
+// A matrix is a run of panels, each of 16 rows, so that a vector lane is always a row and no sum
+// ever crosses lanes. Rows are padded with zeros to a multiple of kRowMultiple.
+//
+// A float panel is [column][16 rows] in the checkpoint's own type.
+//
+// A quantized panel is a run of superblocks, each covering `values` columns:
+//     halves   x [16 rows] F16        the superblock's scale, and its minimum's scale
+//     words    x [16 rows] 4 bytes    the small integer scales of its spans
+//     for each block of 32 columns:
+//         bits x [16 rows] 4 bytes    the codes
+// A block's codes are 8 groups of 4 columns, one column to a byte of the row's word. The low bits of
+// all groups come first (the low plane), then the high bits. A plane of b bits takes b lines, and
+// group g is in line g / (8 / b), shifted left by b * (g % (8 / b)).
+//
+// A weight is scale * code + offset, where scale and offset belong to a span of 16 or 32 columns.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace edge {
+
+constexpr int kPanelRows = 16;
+constexpr int kRowMultiple = 32;
+constexpr int kBlockValues = 32;
+constexpr int kLineBytes = kPanelRows * 4;
+
+enum class Type { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS };
+constexpr int kTypeCount = 15;
+
+// How a span's scale and offset follow from the halves (d, m) and the words.
+enum class Scales {
+    kNone,     // float weights
+    kCentred,  // d, and -zero * d
+    kAffine,   // d, and m
+    kBytes,    // d * a signed byte, and -zero * that
+    kNibbles,  // d * a byte's low nibble, and -m * its high nibble
+    kSixBits,  // d * six bits, and -m * six bits, in the 12 bytes that GGUF's Q4_K has
+};
+
+enum class Codes { kUnsigned, kSigned, kTable };
+
+struct Format {
+    const char* name;
+    int values;        // columns in a superblock
+    int source_bytes;  // of one row's superblock in a checkpoint
+    Scales scales = Scales::kNone;
+    int span = 0;
+    int low_bits = 0;
+    int high_bits = 0;
+    int zero = 0;  // the code that stands for 0
+    int halves = 0;
+    int words = 0;
+    Codes codes = Codes::kUnsigned;
+
+    int header_bytes = kPanelRows * (2 * halves + 4 * words);
+    int block_bytes = kLineBytes * (low_bits + high_bits);
+    int superblock_bytes =
+        scales == Scales::kNone ? kPanelRows * source_bytes : header_bytes + values / kBlockValues * block_bytes;
+};
+
+constexpr Format kFormats[kTypeCount] = {
+    {"F32", 1, 4},
+    {"F16", 1, 2},
+    {"BF16", 1, 2},
+    {"Q4_0", 32, 18, Scales::kCentred, 32, 4, 0, 8, 1},
+    {"Q4_1", 32, 20, Scales::kAffine, 32, 4, 0, 0, 2},
+    {"Q5_0", 32, 22, Scales::kCentred, 32, 4, 1, 16, 1},
+    {"Q5_1", 32, 24, Scales::kAffine, 32, 4, 1, 0, 2},
+    {"Q8_0", 32, 34, Scales::kCentred, 32, 8, 0, 0, 1, 0, Codes::kSigned},
+    {"Q2_K", 256, 84, Scales::kNibbles, 16, 2, 0, 0, 2, 4},
+    {"Q3_K", 256, 110, Scales::kBytes, 16, 2, 1, 4, 1, 4},
+    {"Q4_K", 256, 144, Scales::kSixBits, 32, 4, 0, 0, 2, 3},
+    {"Q5_K", 256, 176, Scales::kSixBits, 32, 4, 1, 0, 2, 3},
+    {"Q6_K", 256, 210, Scales::kBytes, 16, 4, 2, 32, 1, 4},
+    {"IQ4_NL", 32, 18, Scales::kCentred, 32, 4, 0, 0, 1, 0, Codes::kTable},
+    {"IQ4_XS", 256, 136, Scales::kBytes, 32, 4, 0, 0, 1, 2, Codes::kTable},
+};
+
+// The values that IQ4's sixteen codes stand for.
+constexpr int8_t kCodeTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+// Functions in headers that the levels include are static: the linker must never pick a copy that
+// was compiled for one instruction set to serve code that runs on another.
+static constexpr const Format& format_of(Type type) { return kFormats[static_cast<int>(type)]; }
+
+static constexpr bool is_float(Type type) { return format_of(type).scales == Scales::kNone; }
+
+static constexpr bool can_quantize_to(Type type) {
+    return type == Type::Q5_0 || type == Type::Q8_0 || type == Type::Q4_K || type == Type::Q5_K || type == Type::Q6_K;
+}
+
+static constexpr size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+static constexpr size_t panel_bytes(Type type, size_t columns) {
+    return columns / format_of(type).values * format_of(type).superblock_bytes;
+}
+
+static constexpr size_t packed_bytes(Type type, size_t rows, size_t columns) {
+    return round_up(rows, kRowMultiple) / kPanelRows * panel_bytes(type, columns);
+}
+
+struct Matrix {
+    Type type;
+    int rows;
+    int columns;
+    const uint8_t* data;
+};
+
+// 32 activations of one token, each standing for scale * code.
+struct ActivationBlock {
+    int8_t codes[kBlockValues];
+    float scale;
+    float sum;           // of the 32 values, which a weight's offset multiplies
+    float half_sums[2];  // the same for spans of 16
+};
+
+// A head's KV cache is a run of tiles, each of kKeyTile positions, read front to back:
+//     keys     4 float panels, [dimension][16 positions]
+//     values   head_size / 16 float panels, [position][16 dimensions]
+//     scales   8-bit caches only: a float for each key, then one for each value
+constexpr int kKeyTile = 64;
+constexpr int kLargestHead = 512;
+
+enum class KvType { F16, Q8 };
+
+static constexpr size_t kv_tile_bytes(KvType type, size_t head_size) {
+    return 2 * kKeyTile * (type == KvType::F16 ? 2 * head_size : head_size + sizeof(float));
+}
+
+}  // namespace edge

@@ -1,0 +1,65 @@
+// The kernels of one instruction set. Each does one thread's share of an operation and checks nothing.
+//
+// A token's result depends neither on the tokens beside it nor on how work is shared out: integer sums
+// are exact, and every float sum runs over the same terms in the same order.
+#pragma once
+
+#include "formats.h"
+
+namespace edge {
+
+constexpr int kTaskRows = 64;      // the most rows in one call of `multiply`
+constexpr int kTaskQueries = 48;   // the most queries in one call of `attend`
+constexpr int kScratchBytes = 256 * 1024;
+
+// The input of a product. Float weights read `values`, quantized ones `blocks`.
+struct Activations {
+    const float* values;            // [token][column]
+    const ActivationBlock* blocks;  // [token / tile_tokens][block][token % tile_tokens]
+    int tokens;
+};
+
+struct KvHead {
+    KvType type;
+    int size;
+    uint8_t* tiles;
+};
+
+struct Query {
+    const float* values;
+    float* output;
+    int length;  // the cache rows that it sees
+};
+
+struct Kernels {
+    int tile_tokens;
+    // Up to this many tokens, weights are unpacked in registers; beyond it, once into scratch.
+    int direct_tokens;
+
+    // One token's values into blocks that lie tile_tokens apart.
+    void (*quantize_activations)(const float* values, int columns, ActivationBlock* blocks);
+    // Writes sums[token * kTaskRows + row]. `first_row` and `rows` are multiples of kRowMultiple, and
+    // `sums` has room for a whole number of token tiles.
+    void (*multiply)(const Matrix&, int first_row, int rows, const Activations&, float* sums, uint8_t* scratch);
+    void (*read_row)(const Matrix&, int row, float* values);
+    // Sixteen rows, `columns` apart, into one panel. The type is one that can_quantize_to.
+    void (*quantize_panel)(Type, const float* rows, int columns, uint8_t* panel);
+    void (*widen)(Type, const uint8_t* source, size_t count, float* values);
+
+    // Counts are multiples of 16.
+    void (*gate)(float* gates, const float* ups, int count);
+    void (*norm)(const float* input, const float* weight, int count, float epsilon, float* output);
+    void (*add)(float* values, const float* addends, int count);
+    // `rotation` is head_size / 2 cosines, then as many sines.
+    void (*rope)(float* head, const float* rotation, int head_size, bool neighbours);
+
+    void (*store_kv)(const KvHead&, int row, const float* key, const float* value);
+    // Queries come in order of length.
+    void (*attend)(const KvHead&, const Query* queries, int count, uint8_t* scratch);
+
+    // For measuring the machine. Each returns a checksum, so that the work cannot be dropped.
+    uint32_t (*read_memory)(const uint8_t* bytes, size_t count, int streams);
+    uint32_t (*multiply_in_cache)(int rounds, const uint8_t* scratch, double* operations);
+};
+
+}  // namespace edge

@@ -1,0 +1,80 @@
+// One instruction set's kernels. The build compiles this file once for each, naming the CPU's header in
+// EDGE_CPU and the table in EDGE_TABLE. Only the table has external linkage.
+
+#include EDGE_CPU
+// The loops are written over that header's vectors.
+#include "loops/attention.h"
+#include "loops/probes.h"
+#include "loops/quantized_product.h"
+#include "loops/quantizer.h"
+#include "loops/rowwise.h"
+
+namespace edge {
+namespace {
+
+template <Type Kind>
+struct ElementOf {
+    using type = float;
+};
+template <>
+struct ElementOf<Type::F16> {
+    using type = Half;
+};
+template <>
+struct ElementOf<Type::BF16> {
+    using type = BFloat;
+};
+
+void multiply_rows(const Matrix& matrix, int first_row, int rows, const Activations& input, float* sums, uint8_t* scratch) {
+    with_type(matrix.type, [&](auto kind) {
+        constexpr Type kKind = decltype(kind)::value;
+        if constexpr (is_float(kKind)) {
+            multiply_unquantized<typename ElementOf<kKind>::type>(matrix, first_row, rows, input, sums);
+        } else {
+            multiply_quantized<kKind>(matrix, first_row, rows, input, sums, scratch);
+        }
+    });
+}
+
+void read_row(const Matrix& matrix, int row, float* values) {
+    const uint8_t* panel = matrix.data + row / kPanelRows * panel_bytes(matrix.type, matrix.columns);
+    with_type(matrix.type, [&](auto kind) {
+        constexpr Type kKind = decltype(kind)::value;
+        if constexpr (is_float(kKind)) {
+            read_unquantized_row<typename ElementOf<kKind>::type>(panel, row % kPanelRows, matrix.columns, values);
+        } else {
+            read_quantized_row<kKind>(panel, row % kPanelRows, matrix.columns, values);
+        }
+    });
+}
+
+void widen(Type type, const uint8_t* source, size_t count, float* values) {
+    with_type(type, [&](auto kind) {
+        if constexpr (is_float(decltype(kind)::value)) {
+            const auto* elements = reinterpret_cast<const typename ElementOf<decltype(kind)::value>::type*>(source);
+            for (size_t i = 0; i < count; i += kLanes) store(values + i, load(elements + i));
+        }
+    });
+}
+
+}  // namespace
+
+extern const Kernels EDGE_TABLE = {
+    .tile_tokens = kTileTokens,
+    .direct_tokens = kMostDirectTokens,
+    .quantize_activations = quantize_activations,
+    .multiply = multiply_rows,
+    .read_row = read_row,
+    .quantize_panel = quantize_panel,
+    .widen = widen,
+    .gate = gate,
+    .norm = norm,
+    .add = add_row,
+    .rope = rope,
+    .store_kv = store_kv,
+    .attend = attend,
+    .read_memory = read_memory,
+    .multiply_in_cache = multiply_in_cache,
+};
+
+}  // namespace edge

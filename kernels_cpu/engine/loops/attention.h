@@ -1,0 +1,135 @@
+// Attention over one KV head, a tile of keys at a time, with a running softmax.
+//
+// The queries of a call (several tokens, and all the query heads of this KV head) share each tile while
+// it is in the cache. Tiles start at fixed rows, so a query's result does not depend on its companions.
+#pragma once
+
+#include "float_product.h"
+
+namespace edge {
+namespace {
+
+template <class Element>
+struct KvTile {
+    static constexpr bool kScaled = sizeof(Element) == 1;
+    Element *keys, *values;
+    float *key_scales, *value_scales;
+
+    KvTile(const KvHead& head, int row)
+        : keys(reinterpret_cast<Element*>(head.tiles + row / kKeyTile * kv_tile_bytes(head.type, head.size))),
+          values(keys + kKeyTile * head.size),
+          key_scales(reinterpret_cast<float*>(values + kKeyTile * head.size)),
+          value_scales(kScaled ? key_scales + kKeyTile : nullptr) {}
+};
+
+// Each returns the scale of what it wrote.
+EDGE_INLINE float narrow(const float* values, int count, Half* to) {
+    for (int i = 0; i < count; i += kLanes) store(to + i, clamp(load(values + i), -65504, 65504));
+    return 1;
+}
+
+EDGE_INLINE float narrow(const float* values, int count, int8_t* to) {
+    const ByteScale scale = byte_scale(values, count);
+    for (int i = 0; i < count; i += kLanes) store(to + i, round_to_ints(multiply(load(values + i), splat(scale.inverse))));
+    return scale.scale;
+}
+
+template <class Element>
+void store_row(const KvHead& head, int row, const float* key, const float* value) {
+    const KvTile<Element> tile(head, row);
+    const int within = row % kKeyTile;
+    Element narrowed[kLargestHead];
+
+    const float key_scale = narrow(key, head.size, narrowed);
+    Element* column = tile.keys + within / kPanelRows * kPanelRows * head.size + within % kPanelRows;
+    for (int i = 0; i < head.size; ++i) column[i * kPanelRows] = narrowed[i];
+
+    const float value_scale = narrow(value, head.size, narrowed);
+    for (int i = 0; i < head.size; i += kPanelRows) {
+        memcpy(tile.values + i * kKeyTile + within * kPanelRows, narrowed + i, kPanelRows * sizeof(Element));
+    }
+    if constexpr (KvTile<Element>::kScaled) {
+        tile.key_scales[within] = key_scale;
+        tile.value_scales[within] = value_scale;
+    }
+}
+
+void store_kv(const KvHead& head, int row, const float* key, const float* value) {
+    (head.type == KvType::F16 ? store_row<Half> : store_row<int8_t>)(head, row, key, value);
+}
+
+struct RunningSoftmax {
+    Floats sum;
+    float largest;
+
+    // Turns a tile's scores into weights, and returns the factor on the earlier tiles' output.
+    EDGE_INLINE float weigh(float* scores, int visible) {
+        for (int i = visible < 0 ? 0 : visible; i < kKeyTile; ++i) scores[i] = -INFINITY;
+        Floats top = splat(largest);
+        EDGE_UNROLL for (int i = 0; i < kKeyTile; i += kLanes) top = maximum(top, load(scores + i));
+        const float now = lane_maximum(top), keep = now == largest ? 1 : expf(largest - now);
+        largest = now;
+        sum = multiply(sum, splat(keep));
+        for (int i = 0; i < kKeyTile; i += kLanes) {
+            const Floats weights = exponential(subtract(load(scores + i), splat(now)));
+            store(scores + i, weights);
+            sum = add(sum, weights);
+        }
+        return keep;
+    }
+};
+
+EDGE_INLINE void scale_tile(float* scores, const float* scales) {
+    EDGE_UNROLL for (int i = 0; i < kKeyTile; i += kLanes) store(scores + i, multiply(load(scores + i), load(scales + i)));
+}
+
+template <class Element>
+void attend_tiles(const KvHead& head, const Query* queries, int count, uint8_t* scratch) {
+    static_assert(2 * kTaskQueries * kLargestHead * sizeof(float) <= kScratchBytes);
+    const size_t size = head.size, next_tile = kv_tile_bytes(head.type, size);
+    float* scaled = reinterpret_cast<float*>(scratch);
+    float* outputs = scaled + count * size;
+    RunningSoftmax softmax[kTaskQueries];
+    const Floats scale = splat(1 / sqrtf(float(size)));
+    for (int q = 0; q < count; ++q) {
+        softmax[q] = {splat(0), -INFINITY};
+        for (size_t i = 0; i < size; i += kLanes) {
+            store(scaled + q * size + i, multiply(load(queries[q].values + i), scale));
+            store(outputs + q * size + i, splat(0));
+        }
+    }
+
+    for (int row = 0; row < queries[count - 1].length; row += kKeyTile) {
+        const KvTile<Element> tile(head, row);
+        for (int first = 0; first < count; first += kFloatInputs) {
+            const int inputs = lesser(kFloatInputs, count - first);
+            const int visible = lesser(kKeyTile, queries[first + inputs - 1].length - row);
+            if (visible <= 0) continue;
+            alignas(64) float scores[kFloatInputs][kKeyTile] = {};
+            float keep[kFloatInputs];
+            multiply_floats<Element>({tile.keys, kPanelRows * size, head.size, scaled + first * size, size, scores[0], kKeyTile,
+                                      nullptr, next_tile},
+                                     (visible + kPanelRows - 1) / kPanelRows, inputs);
+            for (int q = 0; q < inputs; ++q) {
+                if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.key_scales);
+                keep[q] = softmax[first + q].weigh(scores[q], queries[first + q].length - row);
+                if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.value_scales);
+            }
+            multiply_floats<Element>({tile.values, kPanelRows * kKeyTile, visible, scores[0], kKeyTile, outputs + first * size, size,
+                                      keep, next_tile},
+                                     head.size / kPanelRows, inputs);
+        }
+    }
+
+    for (int q = 0; q < count; ++q) {
+        const Floats inverse = splat(1 / lane_sum(softmax[q].sum));
+        for (size_t i = 0; i < size; i += kLanes) store(queries[q].output + i, multiply(load(outputs + q * size + i), inverse));
+    }
+}
+
+void attend(const KvHead& head, const Query* queries, int count, uint8_t* scratch) {
+    (head.type == KvType::F16 ? attend_tiles<Half> : attend_tiles<int8_t>)(head, queries, count, scratch);
+}
+
+}  // namespace
+}  // namespace edge

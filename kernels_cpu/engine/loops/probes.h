@@ -1,0 +1,49 @@
+// The machine's ceilings: reading memory, and multiplying bytes, with nothing else to do.
+#pragma once
+
+#include "quantized_product.h"
+
+namespace edge {
+namespace {
+
+EDGE_INLINE uint32_t first_lane(Ints value) {
+    uint32_t lanes[kLanes];
+    store_ints(lanes, value);
+    return lanes[0];
+}
+
+uint32_t read_memory(const uint8_t* bytes, size_t count, int streams) {
+    constexpr size_t kStep = 256;
+    const size_t share = count / streams / kStep * kStep;
+    Ints checksum = splat_ints(0);
+    for (size_t at = 0; at < share; at += kStep) {
+        for (int stream = 0; stream < streams; ++stream) {
+            const uint8_t* step = bytes + stream * share + at;
+            EDGE_UNROLL for (size_t line = 0; line < kStep; line += 64) {
+                prefetch(step, kPrefetchBytes + line);
+                checksum = bit_xor(checksum, load_ints(step + line));
+            }
+        }
+    }
+    return first_lane(checksum);
+}
+
+// The integer part of the 4-bit tile alone, on operands in the first-level cache: no unpacking, no scales.
+EDGE_FLAT uint32_t multiply_in_cache(int rounds, const uint8_t* operands, double* operations) {
+    constexpr int kBlocks = 8;
+    const auto* staged = reinterpret_cast<const StagedBlock<Type::Q4_0>*>(operands);
+    const auto* blocks = reinterpret_cast<const ActivationBlock*>(staged + kBlocks);
+    Ints checksum = splat_ints(0);
+    for (int round = 0; round < rounds; ++round) {
+        Ints sums[kDirectTokens][kTileVectors];
+        VectorUnit<Type::Q4_0>::dot(sums, staged[round % kBlocks], blocks + round % kBlocks * kDirectTokens, 0);
+        EDGE_UNROLL for (auto& token : sums) {
+            EDGE_UNROLL for (Ints sum : token) checksum = bit_xor(checksum, sum);
+        }
+    }
+    *operations = 2.0 * rounds * kDirectTokens * kTileRows * kBlockValues;
+    return first_lane(checksum);
+}
+
+}  // namespace
+}  // namespace edge

@@ -1,0 +1,116 @@
+// The part of a product that depends on the weights' type: codes, scales and offsets, a lane to a row.
+#pragma once
+
+#include "vectors.h"
+
+namespace edge {
+namespace {
+
+template <Type Kind>
+struct Unpack {
+    static constexpr Format kFormat = format_of(Kind);
+    static constexpr int kSpans = kFormat.values / kFormat.span;
+    static constexpr int kBlockSpans = kBlockValues / kFormat.span;
+    static constexpr bool kFullBytes = kFormat.codes != Codes::kUnsigned;
+    // A CPU that multiplies only unsigned codes gets signed ones with 128 added, which the offset takes back.
+    static constexpr bool kBiased = kFullBytes && !kMultipliesSigned;
+    static constexpr int kZero = kBiased ? 128 : kFormat.zero;
+    static constexpr bool kHasOffset = kZero != 0 || kFormat.halves == 2;
+    static constexpr int kLargest = kFullBytes && !kBiased ? kSignedBytes
+                                    : kBiased              ? 255
+                                                           : (1 << (kFormat.low_bits + kFormat.high_bits)) - 1;
+
+    // The codes of a group, for the rows whose first word in the block is at `words`.
+    static EDGE_INLINE Ints codes(const uint8_t* words, int group) {
+        Ints bytes = plane<kFormat.low_bits, 0>(words, group);
+        if constexpr (kFormat.high_bits > 0) {
+            bytes = bit_xor(bytes, plane<kFormat.high_bits, kFormat.low_bits>(words + kFormat.low_bits * kLineBytes, group));
+        }
+        if constexpr (kFormat.codes == Codes::kTable) bytes = look_up(kCodeTable, bytes);
+        return kBiased ? bit_xor(bytes, each_byte(0x80)) : bytes;
+    }
+
+    // Calls take(span, scale, offset) for each span of a superblock, for the rows from `lane` on.
+    template <class Take>
+    static EDGE_INLINE void scales(const uint8_t* superblock, int lane, const Take& take) {
+        const Half* halves = reinterpret_cast<const Half*>(superblock) + lane;
+        const uint8_t* words = superblock + kFormat.halves * kPanelRows * sizeof(Half) + 4 * lane;
+        const Floats d = load(halves);
+        if constexpr (kFormat.scales == Scales::kCentred) {
+            take(0, d, multiply(d, splat(-kZero)));
+        } else if constexpr (kFormat.scales == Scales::kAffine) {
+            take(0, d, load(halves + kPanelRows));
+        } else if constexpr (kFormat.scales == Scales::kBytes) {
+            EDGE_UNROLL for (int span = 0; span < kSpans; ++span) {
+                const Ints top = shift_left(load_ints(words + span / 4 * kLineBytes), 24 - span % 4 * 8);
+                const Floats scale = multiply(d, to_floats(shift_right_signed(top, 24)));
+                take(span, scale, multiply(scale, splat(-kZero)));
+            }
+        } else if constexpr (kFormat.scales == Scales::kNibbles) {
+            const Floats m = negate(load(halves + kPanelRows));
+            EDGE_UNROLL for (int span = 0; span < kSpans; ++span) {
+                const Ints word = load_ints(words + span / 4 * kLineBytes);
+                take(span, multiply(d, field(word, span % 4 * 8, 15)), multiply(m, field(word, span % 4 * 8 + 4, 15)));
+            }
+        } else {
+            // Words 0 and 1 hold the first four scales and minima, and in their top bits the top bits of
+            // the last four, whose low nibbles share word 2.
+            const Floats m = negate(load(halves + kPanelRows));
+            const Ints nibbles = load_ints(words + 2 * kLineBytes);
+            Ints first[2], last[2];
+            EDGE_UNROLL for (int i = 0; i < 2; ++i) {
+                first[i] = load_ints(words + i * kLineBytes);
+                last[i] = bit_xor(bit_and(shift_right(nibbles, 4 * i), each_byte(0x0f)),
+                                  bit_and(shift_right(first[i], 2), each_byte(0x30)));
+            }
+            EDGE_UNROLL for (int span = 0; span < kSpans; ++span) {
+                const Ints* pair = span < 4 ? first : last;
+                take(span, multiply(d, field(pair[0], span % 4 * 8, 63)), multiply(m, field(pair[1], span % 4 * 8, 63)));
+            }
+        }
+    }
+
+   private:
+    static EDGE_INLINE Ints each_byte(uint32_t byte) { return splat_ints(int32_t(byte * 0x01010101u)); }
+
+    static EDGE_INLINE Floats field(Ints word, int shift, int mask) {
+        return to_floats(bit_and(shift ? shift_right(word, shift) : word, splat_ints(mask)));
+    }
+
+    // A group's bits from one plane, moved to bit `To` of each byte.
+    template <int Bits, int To>
+    static EDGE_INLINE Ints plane(const uint8_t* words, int group) {
+        const Ints word = load_ints(words + group / (8 / Bits) * kLineBytes);
+        if constexpr (Bits == 8) return word;
+        const int shift = group % (8 / Bits) * Bits - To;
+        const Ints moved = shift > 0 ? shift_right(word, shift) : shift < 0 ? shift_left(word, -shift) : word;
+        return bit_and(moved, each_byte(((1 << Bits) - 1) << To));
+    }
+};
+
+template <Type Kind>
+void read_quantized_row(const uint8_t* panel, int lane, int columns, float* values) {
+    using Weights = Unpack<Kind>;
+    constexpr Format kFormat = Weights::kFormat;
+    const int first_lane = lane / kLanes * kLanes, within = lane - first_lane;
+    for (int column = 0; column < columns; column += kFormat.values, panel += kFormat.superblock_bytes) {
+        float scales[Weights::kSpans][kLanes], offsets[Weights::kSpans][kLanes];
+        Weights::scales(panel, first_lane, [&](int span, Floats scale, Floats offset) {
+            store(scales[span], scale);
+            store(offsets[span], offset);
+        });
+        for (int i = 0; i < kFormat.values; i += 4) {
+            const uint8_t* block = panel + kFormat.header_bytes + i / kBlockValues * kFormat.block_bytes;
+            int8_t codes[kLanes][4];
+            store_ints(codes, Weights::codes(block + 4 * first_lane, i % kBlockValues / 4));
+            const int span = i / kFormat.span;
+            for (int j = 0; j < 4; ++j) {
+                const int code = Weights::kBiased ? uint8_t(codes[within][j]) : codes[within][j];
+                values[column + i + j] = scales[span][within] * float(code) + offsets[span][within];
+            }
+        }
+    }
+}
+
+}  // namespace
+}  // namespace edge

@@ -1,0 +1,214 @@
+#include "machine.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "pack.h"
+
+namespace edge {
+namespace {
+
+int pieces(int count, int size) { return (count + size - 1) / size; }
+
+int checked_threads(int threads) {
+    require(threads >= 1 && threads <= 1024, "from 1 to 1024 threads");
+    return threads;
+}
+
+KvHead head_of(const KvCache& cache, int head) { return {cache.type, cache.head_size, cache.data + head * cache.head_bytes()}; }
+
+}  // namespace
+
+Machine::Machine(const Kernels& kernels, int threads)
+    : kernels_(kernels), pool_(checked_threads(threads)), scratch_(new Scratch[threads]) {}
+
+template <class Body>
+void Machine::each_token(Tokens tokens, const Body& body) {
+    constexpr int kTokensInTask = 8;
+    pool_.run(pieces(tokens.count(), kTokensInTask), [&](int task, int) {
+        const int first = tokens.first + task * kTokensInTask;
+        for (int token = first; token < std::min(first + kTokensInTask, tokens.end); ++token) body(token);
+    });
+}
+
+void Machine::run(std::span<const Step* const> steps, int count, std::span<const int> lengths, int wanted) {
+    require(count >= 1 && wanted >= 0 && wanted <= count, "there must be a token, and no more wanted than given");
+    const Step* last_cached = nullptr;
+    size_t heads = 0;
+    for (const Step* step : steps) {
+        require(step && count <= step->most_tokens(), "more tokens than a buffer has rows");
+        if (!step->cache()) continue;
+        last_cached = step;
+        require(lengths.size() >= heads + step->cache()->heads, "too few lengths");
+        for (int length : lengths.subspan(heads, step->cache()->heads)) {
+            require(length >= 0 && length <= step->cache()->capacity - count, "the KV cache is full");
+        }
+        heads += step->cache()->heads;
+    }
+    require(lengths.size() == heads, "too many lengths");
+
+    const std::lock_guard lock(turn_);
+    Tokens tokens{0, count};
+    const int* cached = lengths.data();
+    for (const Step* step : steps) {
+        for (const Operation& operation : step->operations()) {
+            if (operation.action != Action::kAttend) {
+                apply(*step, operation, tokens);
+                continue;
+            }
+            store_kv(*step->cache(), operation, tokens, cached);
+            if (step == last_cached) tokens.first = count - wanted;
+            if (tokens.count() == 0) return;
+            attend(*step->cache(), operation, tokens, cached);
+        }
+        if (step->cache()) cached += step->cache()->heads;
+    }
+}
+
+void Machine::apply(const Step& step, const Operation& operation, Tokens tokens) {
+    const Buffer &first = operation.buffers.front(), &last = operation.buffers.back();
+    switch (operation.action) {
+        case Action::kNorm: {
+            const Vector& weight = step.vector(operation, 0);
+            return each_token(tokens, [&](int token) {
+                for (int i = 0; i < first.width; i += weight.size) {
+                    kernels_.norm(first.row(token) + i, weight.data, weight.size, operation.epsilon, last.row(token) + i);
+                }
+            });
+        }
+        case Action::kBias: {
+            const Vector& bias = step.vector(operation, 0);
+            return each_token(tokens, [&](int token) { kernels_.add(first.row(token), bias.data, first.width); });
+        }
+        case Action::kAdd:
+            return each_token(tokens, [&](int token) { kernels_.add(first.row(token), last.row(token), first.width); });
+        case Action::kRope:
+        case Action::kRopeHalves:
+            return each_token(tokens, [&](int token) {
+                for (int i = 0; i < first.width; i += last.width) {
+                    kernels_.rope(first.row(token) + i, last.row(token), last.width, operation.action == Action::kRope);
+                }
+            });
+        default:
+            return linear(step, operation, tokens);
+    }
+}
+
+// The input is quantized once for all the matrices of an operation.
+Activations Machine::prepare_input(const Step& step, const Operation& operation, Tokens tokens) {
+    const Buffer& input = operation.buffers[0];
+    bool quantized = false;
+    for (size_t i = 0; i < operation.slots.size(); ++i) quantized |= !is_float(step.matrix(operation, i).type);
+    if (quantized) {
+        const size_t tile = kernels_.tile_tokens, blocks = input.width / kBlockValues;
+        blocks_.resize(std::max(blocks_.size(), round_up(tokens.count(), tile) * blocks));
+        each_token(tokens, [&](int token) {
+            const size_t index = token - tokens.first;
+            kernels_.quantize_activations(input.row(token), input.width, &blocks_[index / tile * tile * blocks + index % tile]);
+        });
+    }
+    return {input.row(tokens.first), blocks_.data(), tokens.count()};
+}
+
+void Machine::linear(const Step& step, const Operation& operation, Tokens tokens) {
+    const Activations input = prepare_input(step, operation, tokens);
+    const size_t sum_rows = round_up(input.tokens, kernels_.tile_tokens);
+    sums_.resize(std::max(sums_.size(), 2 * sum_rows * pool_.threads()));
+
+    // The outputs' rows form one run of tasks, so that several projections cost one wait.
+    const bool gated = operation.action == Action::kGatedLinear;
+    const int task_rows = input.tokens <= kernels_.direct_tokens ? kRowMultiple : kTaskRows;
+    int tasks = 0;
+    for (size_t i = 1; i < operation.buffers.size(); ++i) tasks += pieces(operation.buffers[i].width, task_rows);
+
+    pool_.run(tasks, [&](int task, int thread) {
+        size_t slot = 0;
+        while (task >= pieces(operation.buffers[slot + 1].width, task_rows)) task -= pieces(operation.buffers[++slot].width, task_rows);
+        const Buffer& output = operation.buffers[slot + 1];
+        const int first_row = task * task_rows, rows = std::min(task_rows, output.width - first_row);
+        const int padded = int(round_up(rows, kRowMultiple));
+        SumRow *sums = &sums_[2 * sum_rows * thread], *ups = sums + sum_rows;
+        kernels_.multiply(step.matrix(operation, slot), first_row, padded, input, sums->rows, scratch_[thread].bytes);
+        if (gated) kernels_.multiply(step.matrix(operation, 1), first_row, padded, input, ups->rows, scratch_[thread].bytes);
+        for (int i = 0; i < input.tokens; ++i) {
+            if (gated) kernels_.gate(sums[i].rows, ups[i].rows, padded);
+            std::memcpy(output.row(tokens.first + i) + first_row, sums[i].rows, rows * sizeof(float));
+        }
+    });
+}
+
+void Machine::store_kv(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths) {
+    const Buffer &keys = operation.buffers[1], &values = operation.buffers[2];
+    pool_.run(cache.heads, [&](int head, int) {
+        const int column = head * cache.head_size;
+        for (int token = tokens.first; token < tokens.end; ++token) {
+            kernels_.store_kv(head_of(cache, head), lengths[head] + token, keys.row(token) + column, values.row(token) + column);
+        }
+    });
+}
+
+void Machine::attend(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths) {
+    const Buffer &queries = operation.buffers[0], &output = operation.buffers[3];
+    const int group = queries.width / (cache.heads * cache.head_size);
+    require(int64_t(tokens.count()) * group * cache.heads <= INT32_MAX / 2, "too many queries at once");
+    // A KV head's queries stay together, unless that would leave threads with nothing to do.
+    const int count = tokens.count() * group;
+    const int task_queries = std::min(kTaskQueries, pieces(count, pieces(pool_.threads(), cache.heads)));
+    const int tasks_in_head = pieces(count, task_queries);
+
+    pool_.run(cache.heads * tasks_in_head, [&](int task, int thread) {
+        const int head = task / tasks_in_head, first = task % tasks_in_head * task_queries;
+        const int size = std::min(task_queries, count - first);
+        Query list[kTaskQueries];
+        for (int i = 0; i < size; ++i) {
+            const int token = tokens.first + (first + i) / group, column = (head * group + (first + i) % group) * cache.head_size;
+            list[i] = {queries.row(token) + column, output.row(token) + column, lengths[head] + token + 1};
+        }
+        kernels_.attend(head_of(cache, head), list, size, scratch_[thread].bytes);
+    });
+}
+
+void Machine::read_rows(const Matrix& matrix, std::span<const int> rows, const Buffer& output) {
+    require(rows.size() <= size_t(output.rows) && output.width == matrix.columns, "the rows do not fit the output");
+    for (int row : rows) require(row >= 0 && row < matrix.rows, "no such row");
+    const std::lock_guard lock(turn_);
+    each_token({0, int(rows.size())}, [&](int token) { kernels_.read_row(matrix, rows[token], output.row(token)); });
+}
+
+void Machine::pack(Type from, Type to, const uint8_t* source, int rows, int columns, uint8_t* packed) {
+    require(from == to || (is_float(from) && can_quantize_to(to)), "cannot convert between these types");
+    const size_t row_bytes = size_t(columns) / format_of(from).values * format_of(from).source_bytes;
+    const size_t panel_values = size_t(kPanelRows) * columns;
+    std::vector<float> widened(from == to ? 0 : panel_values * pool_.threads());
+
+    const std::lock_guard lock(turn_);
+    pool_.run(int(round_up(rows, kRowMultiple)) / kPanelRows, [&](int index, int thread) {
+        const int first = std::min(index * kPanelRows, rows), count = std::min(kPanelRows, rows - first);
+        uint8_t* panel = packed + index * panel_bytes(to, columns);
+        if (from == to) return pack_panel(from, source + first * row_bytes, count, columns, panel);
+        float* values = widened.data() + thread * panel_values;
+        kernels_.widen(from, source + first * row_bytes, size_t(count) * columns, values);
+        std::fill(values + size_t(count) * columns, values + panel_values, 0.0f);
+        kernels_.quantize_panel(to, values, columns, panel);
+    });
+}
+
+void Machine::read_memory(std::span<const uint8_t> bytes, int streams) {
+    require(streams >= 1 && streams <= 16, "from 1 to 16 streams");
+    const std::lock_guard lock(turn_);
+    const int tasks = 64 * pool_.threads();
+    const size_t share = bytes.size() / tasks;
+    pool_.run(tasks, [&](int task, int) { checksum_ ^= kernels_.read_memory(bytes.data() + task * share, share, streams); });
+}
+
+double Machine::multiply_in_cache(int rounds) {
+    const std::lock_guard lock(turn_);
+    std::vector<double> operations(16 * pool_.threads());
+    for (int thread = 0; thread < pool_.threads(); ++thread) std::memset(scratch_[thread].bytes, 1, kScratchBytes);
+    pool_.run(int(operations.size()), [&](int task, int thread) {
+        checksum_ ^= kernels_.multiply_in_cache(rounds, scratch_[thread].bytes, &operations[task]);
+    });
+    return operations[0] * double(operations.size());
+}
+
+}  // namespace edge

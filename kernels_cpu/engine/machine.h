@@ -1,0 +1,62 @@
+// One instruction set's kernels on a pool of threads. Calls from several threads take turns.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "kernels.h"
+#include "pool.h"
+#include "step.h"
+
+namespace edge {
+
+class Machine {
+   public:
+    Machine(const Kernels& kernels, int threads);
+
+    // Runs the first `tokens` rows of the steps' buffers through the steps. `lengths` has the rows already
+    // cached, for each head of each step that has a cache. Only the last `wanted` tokens are carried past
+    // the last cache: the others are needed for their keys and values alone.
+    void run(std::span<const Step* const> steps, int tokens, std::span<const int> lengths, int wanted);
+
+    void read_rows(const Matrix& matrix, std::span<const int> rows, const Buffer& output);
+
+    // A checkpoint's rows into packed_bytes(to, rows, columns). Types differ only to quantize floats.
+    void pack(Type from, Type to, const uint8_t* source, int rows, int columns, uint8_t* packed);
+
+    void read_memory(std::span<const uint8_t> bytes, int streams);
+    // Returns how many operations it did.
+    double multiply_in_cache(int rounds);
+
+   private:
+    // The tokens [first, end) of a batch.
+    struct Tokens {
+        int first, end;
+        int count() const { return end - first; }
+    };
+
+    struct alignas(64) Scratch {
+        uint8_t bytes[kScratchBytes];
+    };
+    struct alignas(64) SumRow {
+        float rows[kTaskRows];
+    };
+
+    template <class Body>
+    void each_token(Tokens tokens, const Body& body);
+    void apply(const Step& step, const Operation& operation, Tokens tokens);
+    Activations prepare_input(const Step& step, const Operation& operation, Tokens tokens);
+    void linear(const Step& step, const Operation& operation, Tokens tokens);
+    void store_kv(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths);
+    void attend(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths);
+
+    const Kernels& kernels_;
+    std::mutex turn_;
+    Pool pool_;
+    std::unique_ptr<Scratch[]> scratch_;  // one for each thread
+    std::vector<SumRow> sums_;            // [thread][gate or up][token]
+    std::vector<ActivationBlock> blocks_;
+    std::atomic<uint32_t> checksum_{0};
+};
+
+}  // namespace edge

@@ -1,0 +1,91 @@
+#include "step.h"
+
+#include <algorithm>
+
+namespace edge {
+namespace {
+
+bool in_range(int dimension) { return dimension > 0 && dimension <= kLargestDimension; }
+
+}  // namespace
+
+Type type_named(const std::string& name) {
+    for (int i = 0; i < kTypeCount; ++i) {
+        if (name == kFormats[i].name) return Type(i);
+    }
+    throw std::invalid_argument("unknown tensor type " + name);
+}
+
+void check_shape(Type type, int rows, int columns) {
+    require(in_range(rows) && in_range(columns), "a matrix has from 1 to 2^24 rows and columns");
+    require(columns % format_of(type).values == 0, "a row must be a whole number of its type's blocks");
+}
+
+void KvCache::check() const {
+    require(in_range(capacity) && heads > 0 && heads <= 4096, "a KV cache has up to 4096 heads and 2^24 rows");
+    require(head_size > 0 && head_size <= kLargestHead && head_size % kPanelRows == 0, "a head's size is a multiple of 16, up to 512");
+}
+
+Step::Step(std::vector<Operation> operations, std::vector<Weight> weights, std::optional<KvCache> cache)
+    : operations_(std::move(operations)), weights_(std::move(weights)), cache_(cache) {
+    for (const Operation& operation : operations_) {
+        for (int slot : operation.slots) require(slot >= 0 && size_t(slot) < weights_.size(), "no such slot");
+        for (const Buffer& buffer : operation.buffers) {
+            require(in_range(buffer.rows) && in_range(buffer.width), "a buffer has from 1 to 2^24 rows and columns");
+            most_tokens_ = std::min(most_tokens_, buffer.rows);
+        }
+        check(operation);
+    }
+}
+
+void Step::check(const Operation& operation) const {
+    const std::vector<Buffer>& buffers = operation.buffers;
+    const auto takes = [&](size_t buffer_count, size_t slot_count) {
+        require(buffers.size() == buffer_count && operation.slots.size() == slot_count, "wrong number of buffers or slots");
+    };
+    const auto check_product = [&](size_t slot, const Buffer& output) {
+        require(matrix(operation, slot).columns == buffers[0].width && matrix(operation, slot).rows == output.width,
+                "a matrix does not fit its input and output");
+    };
+    const auto check_runs = [&](int run) {
+        require(run > 0 && run % kPanelRows == 0 && buffers[0].width % run == 0, "a row must be whole runs of a multiple of 16");
+    };
+    switch (operation.action) {
+        case Action::kNorm:
+            takes(2, 1);
+            check_runs(vector(operation, 0).size);
+            return require(buffers[1].width == buffers[0].width, "a norm keeps the width");
+        case Action::kLinear:
+            takes(std::max<size_t>(operation.slots.size(), 1) + 1, operation.slots.size());
+            require(!operation.slots.empty(), "a product needs a matrix");
+            for (size_t i = 0; i < operation.slots.size(); ++i) check_product(i, buffers[i + 1]);
+            return;
+        case Action::kGatedLinear:
+            takes(2, 2);
+            check_product(0, buffers[1]);
+            return check_product(1, buffers[1]);
+        case Action::kBias:
+            takes(1, 1);
+            check_runs(buffers[0].width);
+            return require(vector(operation, 0).size == buffers[0].width, "a bias must have its row's width");
+        case Action::kAdd:
+            takes(2, 0);
+            check_runs(buffers[0].width);
+            return require(buffers[1].width == buffers[0].width, "rows to add must have one width");
+        case Action::kRope:
+        case Action::kRopeHalves:
+            takes(2, 0);
+            return check_runs(buffers[1].width);
+        case Action::kAttend: {
+            takes(4, 0);
+            require(cache_.has_value(), "attention needs a KV cache");
+            const int kv_width = cache_->heads * cache_->head_size;
+            check_runs(kv_width);
+            return require(buffers[1].width == kv_width && buffers[2].width == kv_width && buffers[3].width == buffers[0].width,
+                           "attention's buffers do not fit its cache");
+        }
+    }
+    require(false, "unknown action");
+}
+
+}  // namespace edge

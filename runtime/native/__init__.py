@@ -1,0 +1,71 @@
+"""Our own engine: a checkpoint is packed once, then run on the CPU kernels."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.engine import Engine
+from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.native.cpu_backend import CpuBackend, working_bytes
+from edge_rag.runtime.native.engine import NativeEngine
+from edge_rag.runtime.native.layout import file_size, plan_layout
+from edge_rag.runtime.native.machine import selected_kernels, start_machine
+from edge_rag.runtime.native.pack_file import open_pack, packed_path
+
+__all__ = ["load_engine", "memory_needed", "packed_path", "reference_engine"]
+
+KV_TYPES = ("f16", "q8")
+LARGEST_DIMENSION = 1 << 24
+
+
+def load_engine(
+    checkpoint: Checkpoint,
+    cache_folder: Path,
+    *,
+    context: int,
+    threads: int | None = None,
+    quantize: str = "q4",
+    kv_type: str = "f16",
+    progress: Callable[[int, int], None] | None = None,
+) -> Engine:
+    """`progress` counts bytes, and is called only if the weights have to be packed."""
+    _check_limits(checkpoint, context, kv_type)
+    machine = start_machine(threads)
+    layout, path = plan_layout(checkpoint, quantize), packed_path(checkpoint, cache_folder, quantize)
+    weights = open_pack(path, checkpoint, layout)
+    if weights is None:
+        from edge_rag.runtime.native.packing import pack
+
+        weights = pack(path, checkpoint, layout, machine, progress)
+    backend = CpuBackend(checkpoint.config, weights, machine, selected_kernels(), context, kv_type)
+    return NativeEngine(checkpoint.config, backend, context)
+
+
+def reference_engine(checkpoint: Checkpoint, context: int) -> Engine:
+    """The same model in NumPy, with all its weights in memory as float32."""
+    from edge_rag.runtime.native.numpy_backend import NumpyBackend
+    from edge_rag.runtime.native.packing import unpacked
+
+    machine = start_machine()
+    weights = {name: unpacked(tensor, machine) for name, tensor in checkpoint.tensors.items()}
+    return NativeEngine(checkpoint.config, NumpyBackend(checkpoint.config, weights), context)
+
+
+def memory_needed(checkpoint: Checkpoint, *, context: int, quantize: str = "q4", kv_type: str = "f16") -> int:
+    """Bytes for the weights, a full KV cache and the buffers."""
+    _check_limits(checkpoint, context, kv_type)
+    return file_size(plan_layout(checkpoint, quantize)) + working_bytes(checkpoint.config, context, kv_type)
+
+
+def _check_limits(checkpoint: Checkpoint, context: int, kv_type: str) -> None:
+    config = checkpoint.config
+    if kv_type not in KV_TYPES:
+        raise ModelFault(f"There is no KV cache type {kv_type!r}. Choose from {', '.join(KV_TYPES)}.")
+    if not 1 <= context <= LARGEST_DIMENSION:
+        raise ModelFault(f"A context of {context} tokens is out of range. Choose from 1 to {LARGEST_DIMENSION}.")
+    largest = max(max(tensor.shape) for tensor in checkpoint.tensors.values())
+    if config.width % 16 or config.head_size % 16 or config.head_size > 512 or largest > LARGEST_DIMENSION:
+        raise ModelFault(
+            f"{checkpoint.name} has a width of {config.width} and heads of {config.head_size}. The kernels need "
+            f"multiples of 16, heads of at most 512 and no dimension above {LARGEST_DIMENSION}. Use another model."
+        )

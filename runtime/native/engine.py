@@ -1,0 +1,69 @@
+"""The native engine: one sequence of tokens on a back end."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.errors import ContextOverflow, ModelFault
+
+# Large enough that unpacking the weights costs little, small enough to stop a long prompt soon.
+BATCH = 256
+
+
+class Backend(Protocol):
+    """Runs the architecture, and holds its weights and KV cache."""
+
+    @property
+    def kernels(self) -> str: ...
+
+    def forward(self, tokens: Sequence[int], position: int, logits: NDArray[np.float32]) -> None:
+        """Run up to BATCH tokens that follow the first `position` cached ones. Fill `logits` for the last."""
+
+
+class NativeEngine:
+    """See `Engine`."""
+
+    name = "native"
+    batch = BATCH
+
+    def __init__(self, config: ModelConfig, backend: Backend, context: int) -> None:
+        self.context = context
+        self.kernels = backend.kernels
+        self._vocabulary = config.vocabulary
+        self._backend: Backend | None = backend
+        self._tokens: list[int] = []
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        return self._tokens
+
+    def extend(self, tokens: Sequence[int], logits: int = 1) -> NDArray[np.float32]:
+        backend, tokens = self._backend, list(tokens)
+        if backend is None:
+            raise ModelFault("This model has been closed. Open it again to use it.")
+        if not 0 <= logits <= len(tokens):
+            raise ValueError(f"Cannot give logits for {logits} of {len(tokens)} tokens.")
+        if (length := len(self._tokens) + len(tokens)) > self.context:
+            raise ContextOverflow(f"{length} tokens do not fit a context of {self.context}. Raise --context.")
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            raise ModelFault("The tokenizer gave a token that the weights lack. Take both from the same model.")
+
+        result = np.empty((logits, self._vocabulary), np.float32)
+        unread = len(tokens) - logits
+        for start in range(0, len(tokens), BATCH):
+            piece = tokens[start : start + BATCH]
+            rows = result[max(start - unread, 0) : max(start + len(piece) - unread, 0)]
+            backend.forward(piece, len(self._tokens), rows)
+            self._tokens += piece
+        if not np.isfinite(result).all():
+            raise ModelFault("The model's weights are damaged: they give no numbers. Download or copy it again.")
+        return result
+
+    def truncate(self, length: int) -> None:
+        del self._tokens[max(length, 0) :]
+
+    def close(self) -> None:
+        self._backend = None

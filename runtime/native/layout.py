@@ -1,0 +1,68 @@
+"""Which type each tensor is packed in, and where it lies in the packed file."""
+
+from dataclasses import dataclass
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.native import architecture
+from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+
+QUANTIZATIONS = ("q4", "q8", "none")
+PAGE = 4096  # the header's size; each layer starts on one, ready for direct reads
+LINE = 64
+
+# These lose the most to rounding, so `q4` gives them five bits.
+SENSITIVE = ("attn_v.weight", "ffn_down.weight")
+
+
+@dataclass(frozen=True)
+class PackedTensor:
+    type: str  # vectors are plain F32
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+Layout = dict[str, PackedTensor]
+
+
+def effective_quantization(checkpoint: Checkpoint, quantize: str) -> str:
+    """A GGUF file keeps the types that it has."""
+    if quantize not in QUANTIZATIONS:
+        raise ModelFault(f"There is no quantization {quantize!r}. Choose from {', '.join(QUANTIZATIONS)}.")
+    return quantize if checkpoint.format == "safetensors" else "none"
+
+
+def plan_layout(checkpoint: Checkpoint, quantize: str) -> Layout:
+    """The tensors in the order that a token meets them, so that each layer is contiguous."""
+    quantize = effective_quantization(checkpoint, quantize)
+    layout: Layout = {}
+    offset, previous_group = PAGE, ""
+    for name, tensor in checkpoint.tensors.items():
+        group = name.rsplit(".", 2)[0]
+        offset += -offset % (LINE if group == previous_group else PAGE)
+        if len(tensor.shape) == 1:
+            kind, size = "F32", 4 * tensor.shape[0]
+        else:
+            kind = _packed_type(name, tensor, quantize, is_head=name == architecture.head_weight(checkpoint.config))
+            size = _engine.packed_bytes(kind, *tensor.shape)
+        layout[name] = PackedTensor(kind, tensor.shape, offset, size)
+        offset, previous_group = offset + size, group
+    return layout
+
+
+def file_size(layout: Layout) -> int:
+    return max(tensor.offset + tensor.size for tensor in layout.values())
+
+
+def _packed_type(name: str, tensor: StoredTensor, quantize: str, is_head: bool) -> str:
+    if quantize == "none":
+        choices = []
+    elif quantize == "q8":
+        choices = ["Q8_0"]
+    elif is_head:
+        choices = ["Q6_K", "Q8_0"]
+    else:
+        choices = ["Q5_K" if name.endswith(SENSITIVE) else "Q4_K", "Q5_0"]
+    return next((kind for kind in choices if tensor.shape[1] % TENSOR_TYPES[kind].block_values == 0), tensor.type.name)

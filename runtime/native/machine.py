@@ -1,0 +1,92 @@
+"""What this machine offers the kernels: instruction sets, threads and speed."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.native.memory import allocate, allocate_rows
+
+MOST_THREADS = 1024
+
+
+def kernel_levels() -> list[str]:
+    """The instruction sets that run here, best first."""
+    return [name for name, _ in _engine.levels()]
+
+
+def selected_kernels() -> str:
+    forced = os.environ.get("EDGE_RAG_KERNELS", "").strip().lower()
+    if not forced:
+        return next(name for name, automatic in _engine.levels() if automatic)
+    if forced not in kernel_levels():
+        choices = ", ".join(kernel_levels())
+        raise ModelFault(
+            f"EDGE_RAG_KERNELS is {forced!r}, which does not run here. Unset it, or choose from {choices}."
+        )
+    return forced
+
+
+def start_machine(threads: int | None = None) -> _engine.Machine:
+    threads = default_threads() if threads is None else threads
+    if not 1 <= threads <= MOST_THREADS:
+        raise ModelFault(f"Cannot run on {threads} threads. Choose from 1 to {MOST_THREADS}.")
+    try:
+        return _engine.Machine(selected_kernels(), threads)
+    except (RuntimeError, ValueError) as error:
+        raise ModelFault(
+            f"Cannot start the kernels: {error}. Try fewer --threads, or unset EDGE_RAG_KERNELS."
+        ) from error
+
+
+def default_threads() -> int:
+    """One for each core that the process may use: a core's second thread only contends for its multipliers."""
+    if sys.platform == "linux":
+        return max(1, min([_cores(os.sched_getaffinity(0), Path("/sys")), *_cpu_quotas(Path("/"))]))
+    import psutil
+
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cores(cpus: set[int], sysfs: Path) -> int:
+    return len({_read(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    """The CPU limits of this process's control group and of those above it, rounded up."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+            limit = _read(folder / "cpu.max").split()
+            quota, period = limit or (_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us"))
+            if quota.isdigit():
+                yield math.ceil(int(quota) / int(period))
+
+
+def prefill_operations_per_second(threads: int | None = None) -> float:
+    """The best rate of a 4-bit product over a tenth of a second."""
+    rows, columns, tokens = 2048, 1024, 64
+    machine = start_machine(threads)
+    weight = _engine.matrix("Q4_K", rows, columns, allocate(_engine.packed_bytes("Q4_K", rows, columns)))
+    buffers = [allocate_rows(tokens, columns), allocate_rows(tokens, rows)]
+    steps = (_engine.step([_engine.operation(_engine.Action.LINEAR, buffers, [0])], [weight]),)
+    best, deadline = math.inf, time.perf_counter() + 0.1
+    while math.isinf(best) or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        machine.run(steps, tokens, np.empty(0, np.int32), tokens)
+        best = min(best, time.perf_counter() - start)
+    return 2 * rows * columns * tokens / best
