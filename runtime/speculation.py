@@ -98,23 +98,21 @@ class PassCosts:
     def record(self, tokens: int, seconds: float) -> None:
         self._passes.append((tokens, seconds))
 
-    def relative(self, largest: int) -> list[float] | None:
-        """The cost of 1 to `largest` tokens in single steps, or None until a single step has been timed."""
+    def relative(self) -> list[float]:
+        """The cost in single steps of 1, 2, 3... tokens, as far as twice the largest size that has been timed."""
         samples = defaultdict(list)
         for tokens, seconds in self._passes:
             samples[tokens].append(seconds)
         step = median_low(samples.pop(1, [0.0]))
         if step <= 0:
-            return None
-        # One timing may be a hiccup, so a size counts once it has two.
-        costs = {1: 1.0} | {
-            size: median_low(samples[size]) / step for size in sorted(samples) if len(samples[size]) > 1
-        }
+            return [1.0]
+        costs = {1: 1.0}
+        for size in sorted(samples):
+            if len(samples[size]) > 1:  # one timing may be a hiccup
+                costs[size] = median_low(samples[size]) / step
         last = max(costs)
-        if last < largest:
-            slope = max((costs[last] - 1) / max(last - 1, 1), self._LEAST_SLOPE)
-            costs[largest] = costs[last] + slope * (largest - last)
-        curve = np.interp(np.arange(1, largest + 1), list(costs), list(costs.values()))
+        costs[2 * last] = costs[last] + last * max((costs[last] - 1) / max(last - 1, 1), self._LEAST_SLOPE)
+        curve = np.interp(np.arange(1, 2 * last + 1), list(costs), list(costs.values()))
         return [float(cost) for cost in np.maximum.accumulate(curve)]
 
 
@@ -136,9 +134,7 @@ class Speculator:
         self._lookup.append(token)
 
     def draft(self, most: int) -> list[int]:
-        costs = self.costs.relative(min(most, LONGEST_DRAFT) + 1)
-        if costs is None:
-            return []
+        costs = self.costs.relative()[: min(most, LONGEST_DRAFT) + 1]
         draft: list[int] = []
         chance = expected = best_speed = 1.0
         best_length = 0

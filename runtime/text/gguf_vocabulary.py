@@ -126,9 +126,9 @@ def read_gguf_tokenizer(metadata: Settings) -> Tokenizer:
     if "bos" in named:
         special.add(named["bos"])
     added = list(_added(tokens, special, np.flatnonzero(types == _USER_DEFINED).tolist(), kind))
-    for token in added:  # so that no merge can make one
-        if ids.get(tokens[token.id]) == token.id and not token.text.isspace():
-            del ids[tokens[token.id]]
+    for entry in added:  # so that no merge can make one
+        if ids.get(tokens[entry.id]) == entry.id and not entry.text.isspace():
+            del ids[tokens[entry.id]]
 
     vocabulary: Vocabulary
     if kind == "gpt2":
