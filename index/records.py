@@ -17,13 +17,23 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True, slots=True)
 class Stamp:
-    """What identifies one version of a file. `format` is a short lower-case name, such as "pdf"."""
+    """One version of a file. `format` is a short lower-case name, such as "pdf"; `digest` is the caller's own."""
 
     path: str
     format: str
     size: int
     mtime_ns: int
     digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Why a file could not be read. `kind` and `mark` are the caller's own."""
+
+    path: str
+    kind: str
+    reason: str
+    mark: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +58,7 @@ class Locator:
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """The span `text[start:end]`, which no chunk crosses. A `title` (a record's, a message's) replaces the document's."""
+    """The span `text[start:end]`, which no chunk crosses. A `title` (a record's, say) replaces the document's."""
 
     start: int
     end: int

@@ -1,0 +1,172 @@
+"""Gives each chunk of a stream of documents its code, embedding only what the library has never seen."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from edge_rag.index.chunking import Chunk, cut
+from edge_rag.index.code_pages import Codes
+from edge_rag.index.database import Database, to_column
+from edge_rag.index.documents import known_code
+from edge_rag.index.errors import IndexFault
+from edge_rag.index.records import Document, Embedder, Progress, Section
+from edge_rag.index.space import Space
+
+# How far the cutting runs ahead, across documents, so that the workers stay busy while one is committed.
+_CHUNKS_AHEAD = 128
+# A kill loses at most this much of a large document's embedding.
+_SAVE_EVERY_S = 2.0
+_SAVE_EVERY_CHUNKS = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def valid_unicode(text: str) -> str:
+    """Of the same length, so that spans hold."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+@dataclass
+class Coded:
+    document: Document
+    chunks: list[Chunk] = field(default_factory=list)
+    code_bytes: bytearray = field(default_factory=bytearray)
+    embedded: int = 0
+    cut_so_far: int = 0
+    cut_up_to: int = 0
+
+    def codes(self, space: Space) -> Codes:
+        return np.frombuffer(self.code_bytes, np.uint8).reshape(-1, space.code_bytes)
+
+    def expected_chunks(self) -> int:
+        return -(-self.cut_so_far * len(self.document.text) // self.cut_up_to)
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """One chunk on its way. `new_hash` is set for the chunk that asked for an embedding."""
+
+    chunk: Chunk
+    code: bytes | Future[bytes]
+    new_hash: int | None
+
+
+class Coder:
+    def __init__(self, database: Database, space: Space, embedder: Embedder, workers: Executor) -> None:
+        self._database, self._space, self._embedder, self._workers = database, space, embedder, workers
+        self._unsaved: dict[int, Future[bytes]] = {}
+        self._finished: list[int] = []  # the hashes among them that belong to the document being finished
+        self._path = ""
+
+    def code(
+        self, documents: Iterable[Document], progress: Progress | None, save_all: bool = False
+    ) -> Generator[Coded, None, None]:
+        """Each document with its codes, in order. The caller stores them before it asks again, unless `save_all`."""
+        saved_at = time.monotonic()
+        try:
+            for coded, step in _delayed(self._steps(documents)):
+                self._path = coded.document.stamp.path
+                if step is None:
+                    if progress:
+                        progress(len(coded.chunks), len(coded.chunks))
+                    if save_all:
+                        self._save()
+                    yield coded
+                    self._forget()
+                    saved_at = time.monotonic()
+                    continue
+                coded.code_bytes += step.code if isinstance(step.code, bytes) else step.code.result()
+                coded.chunks.append(step.chunk)
+                if step.new_hash is not None:
+                    coded.embedded += 1
+                    self._finished.append(step.new_hash)
+                if len(self._finished) >= _SAVE_EVERY_CHUNKS or time.monotonic() - saved_at > _SAVE_EVERY_S:
+                    self._save()
+                    saved_at = time.monotonic()
+                if progress:
+                    progress(len(coded.chunks), coded.expected_chunks())
+        except GeneratorExit:
+            raise  # the caller has stored what was finished, or cannot write
+        except BaseException:
+            with suppress(IndexFault, OSError):
+                self._save()
+            raise
+        finally:
+            for future in self._unsaved.values():
+                future.cancel()
+
+    def _steps(self, documents: Iterable[Document]) -> Iterator[tuple[Coded, _Step | None]]:
+        """A step for each chunk, then None for the end of its document."""
+        for document in map(_checked, documents):
+            coded = Coded(document)
+            for chunk in cut(document, self._embedder):
+                coded.cut_so_far += 1
+                coded.cut_up_to = chunk.end
+                yield coded, self._start(chunk, chunk.reading(document.title, document.text[chunk.start : chunk.end]))
+            coded.cut_up_to = len(document.text)
+            yield coded, None
+
+    def _start(self, chunk: Chunk, reading: str) -> _Step:
+        hash = self._space.hash(reading)
+        if hash in self._unsaved:
+            return _Step(chunk, self._unsaved[hash], None)
+        with self._database.reading() as db:
+            if code := known_code(db, self._space, hash):
+                return _Step(chunk, code, None)
+        self._unsaved[hash] = self._workers.submit(self._embed, reading)
+        return _Step(chunk, self._unsaved[hash], hash)
+
+    def _embed(self, reading: str) -> bytes:
+        return self._space.quantizer.encode(self._embedder.embed_passage(reading)[None]).tobytes()
+
+    def _save(self) -> None:
+        if self._finished:
+            rows = [(hash, self._unsaved[hash].result(), to_column(self._path)) for hash in self._finished]
+            with self._database.writing() as db:
+                db.executemany("INSERT OR REPLACE INTO spare_codes VALUES (?, ?, ?)", rows)
+            self._forget()
+
+    def _forget(self) -> None:
+        while self._finished:
+            del self._unsaved[self._finished.pop()]
+
+
+def _delayed(steps: Iterator[tuple[Coded, _Step | None]]) -> Iterator[tuple[Coded, _Step | None]]:
+    """Holds each step back until its code is ready, or until enough others have been started behind it."""
+    waiting: deque[tuple[Coded, _Step | None]] = deque()
+    for item in steps:
+        waiting.append(item)
+        while waiting:
+            step = waiting[0][1]
+            if step and isinstance(step.code, Future) and not step.code.done() and len(waiting) < _CHUNKS_AHEAD:
+                break
+            yield waiting.popleft()
+    yield from waiting
+
+
+def _checked(document: Document) -> Document:
+    sections = []
+    end = 0
+    for section in document.sections or [Section(0, len(document.text))]:
+        if not end <= section.start <= section.end <= len(document.text):
+            raise IndexFault(
+                f"The sections of {document.stamp.path} overlap or leave its text: its reader is at fault."
+            )
+        end = section.end
+        sections.append(_with_valid_names(section))
+    return Document(document.stamp, valid_unicode(document.text), sections, valid_unicode(document.title))
+
+
+def _with_valid_names(section: Section) -> Section:
+    locator = section.locator
+    names = {name: value for name in ("sheet", "id", "part") if (value := getattr(locator, name))}
+    if not _SURROGATE.search("".join((section.title, *locator.headings, *map(str, names.values())))):
+        return section
+    mended: dict[str, object] = {name: valid_unicode(str(value)) for name, value in names.items()}
+    mended["headings"] = tuple(map(valid_unicode, locator.headings))
+    return replace(section, title=valid_unicode(section.title), locator=replace(locator, **mended))  # type: ignore[arg-type]

@@ -1,0 +1,248 @@
+"""The library's SQLite file: its tables, its version, its transactions, and its errors put in words."""
+
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+from edge_rag.index.errors import Damage, IndexFault
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"eRAG")
+_PATIENCE_S = 60
+# SQLite's own wait cannot be interrupted, so a long wait is made of short ones.
+_WAIT_S = 1
+MOST_CHUNKS = 1 << 28
+
+_PAGES: dict[str, Any] = {"page": int, "generation": int, "checksum": int, "data": bytes}
+_RANGES: dict[str, Any] = {"first": int, "count": int}
+# The first column is the key. A document's chunks have consecutive ids, which all other tables share.
+_TABLES: dict[str, dict[str, Any]] = {
+    "settings": {"name": str, "value": bytes},
+    "documents": {
+        "first_chunk": int,
+        "chunks": int,
+        "foreign_chunks": int,
+        "title": str,
+        "path": str,
+        "format": str,
+        "size": int,
+        "mtime_ns": int,
+        "digest": str,
+    },
+    "blocks": {"first_chunk": int, "data": bytes},
+    "codes": _PAGES,
+    "edges": _PAGES,
+    "free_ids": _RANGES,
+    # Ids that the graph still has edges for, though their chunks are gone.
+    "vacated_ids": _RANGES,
+    # Codes that no chunk has: those of an unfinished document at `path`, or (with no path) of a removed one.
+    "spare_codes": {"hash": int, "code": bytes, "path": str},
+    "problems": {"path": str, "kind": str, "reason": str, "mark": str},
+}
+KEYWORDS_TABLE = "CREATE VIRTUAL TABLE keywords USING fts5(terms, content='', tokenize='porter ascii')"
+_OTHER_SCHEMA = (
+    "CREATE TABLE hashes (hash INTEGER, chunk INTEGER, PRIMARY KEY (hash, chunk)) WITHOUT ROWID",
+    KEYWORDS_TABLE,
+    "CREATE UNIQUE INDEX documents_by_path ON documents (path)",
+    "CREATE INDEX free_ids_by_count ON free_ids (count)",
+    "CREATE INDEX spare_codes_by_path ON spare_codes (path)",
+    f"INSERT INTO free_ids VALUES (0, {MOST_CHUNKS})",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+def setting(db: Connection, name: str, default: Any = None) -> Any:
+    row = db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
+    return row[0] if row else default
+
+
+def set_setting(db: Connection, name: str, value: int | str | bytes) -> None:
+    db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))
+
+
+def increase(db: Connection, name: str, amount: int = 1) -> int:
+    value: int = setting(db, name, 0) + amount
+    set_setting(db, name, value)
+    return value
+
+
+def to_column(text: str) -> str | bytes:
+    """A file name need not be valid Unicode. One that is not is stored as a blob."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogatepass")
+    return text
+
+
+def from_column(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="surrogatepass")
+
+
+class Database:
+    """Lends a connection to each transaction, so that threads read beside a writer just as processes do."""
+
+    def __init__(self, path: Path, create: bool) -> None:
+        self.path = path
+        self._idle: list[Connection] = []
+        self._closed = False
+        if not path.exists():
+            if not create:
+                raise IndexFault(f"There is no library at {path}. Make one with `edge-rag ingest`.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o600)
+        elif not path.is_file():
+            raise self._foreign()
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop().close()
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        """A snapshot, which no writer disturbs."""
+        return self._transaction("BEGIN")
+
+    def writing(self) -> AbstractContextManager[Connection]:
+        """All or nothing. Writers take turns."""
+        return self._transaction("BEGIN IMMEDIATE")
+
+    def compact(self) -> None:
+        """Hands free pages back, and empties the write-ahead log, which holds old copies of pages."""
+        with self._connection() as db:
+            db.executescript("PRAGMA incremental_vacuum")
+            deadline = time.monotonic() + _PATIENCE_S
+            while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > deadline:
+                    raise self._busy()
+                time.sleep(0.01)
+
+    def _open(self) -> None:
+        with self.reading() as db:
+            if self._has_schema(db):
+                return
+        with self._connection() as db:
+            _patiently(db, "PRAGMA auto_vacuum = INCREMENTAL")
+            _patiently(db, "PRAGMA journal_mode = WAL")
+        with self.writing() as db:
+            if not self._has_schema(db):
+                _create_schema(db)
+
+    def _has_schema(self, db: Connection) -> bool:
+        application, version = (_patiently(db, f"PRAGMA {name}")[0] for name in ("application_id", "user_version"))
+        if application != _APPLICATION_ID:
+            # SQLite takes a file of one byte for an empty database.
+            if application or db.execute("SELECT 1 FROM sqlite_master").fetchone() or self.path.stat().st_size == 1:
+                raise self._foreign()
+            return False
+        if version > FORMAT_VERSION:
+            raise IndexFault(
+                f"{self.path} has format version {version}, and this edge-rag reads up to {FORMAT_VERSION}. "
+                "Upgrade edge-rag to open it."
+            )
+        return True
+
+    def _connect(self) -> Connection:
+        path = self.path.resolve()
+        # On read-only media the log's index cannot be made, and nothing can change the file.
+        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+        target = f"{path.as_uri()}?immutable=1" if frozen else path
+        db = sqlite3.connect(target, _WAIT_S, isolation_level=None, check_same_thread=False, uri=frozen)
+        try:
+            for pragma in ("synchronous = NORMAL", "secure_delete = ON", f"journal_size_limit = {1 << 25}"):
+                _patiently(db, f"PRAGMA {pragma}")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        if self._closed:
+            raise IndexFault(f"The library {self.path} has been closed. Open it again.")
+        try:
+            try:
+                db = self._idle.pop()
+            except IndexError:
+                db = self._connect()
+            try:
+                yield db
+            finally:
+                if self._closed or db.in_transaction:
+                    db.close()
+                else:
+                    self._idle.append(db)
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[Connection]:
+        with self._connection() as db:
+            _patiently(db, begin)
+            try:
+                yield db
+                db.commit()
+            except BaseException:
+                with suppress(sqlite3.Error):
+                    db.rollback()
+                raise
+
+    def _foreign(self) -> IndexFault:
+        return IndexFault(f"{self.path} is not an edge-rag library. Name another file with --library.")
+
+    def _busy(self) -> IndexFault:
+        return IndexFault(f"The library {self.path} is busy: another program is using it. Try again when it is done.")
+
+    def _explain(self, error: sqlite3.Error) -> Exception:
+        match _primary_code(error):
+            case sqlite3.SQLITE_FULL:
+                return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
+            case sqlite3.SQLITE_IOERR:
+                return IndexFault(f"Cannot use {self.path}: the disk is full or failing. Free some space and retry.")
+            case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
+                return self._busy()
+            case sqlite3.SQLITE_NOTADB:
+                return self._foreign()
+            case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_PERM:
+                return IndexFault(f"Cannot use {self.path} ({error}). Check its permissions and its folder's.")
+        if "no such module" in str(error):
+            return IndexFault("This Python's SQLite was built without FTS5. Use the Python from python.org or uv.")
+        return Damage(f"{self.path}: {error}")
+
+
+def _primary_code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _patiently(db: Connection, statement: str) -> Any:
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        try:
+            with closing(db.execute(statement)) as cursor:
+                return cursor.fetchone()
+        except sqlite3.OperationalError as error:
+            if _primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _create_schema(db: Connection) -> None:
+    import sqlite_utils  # slow to import, and a search has no use for it
+
+    tables = sqlite_utils.Database(db, execute_plugins=False)
+    for name, columns in _TABLES.items():
+        db.execute(tables.create_table_sql(name, columns, pk=next(iter(columns))))
+    for statement in _OTHER_SCHEMA:
+        db.execute(statement)

@@ -1,0 +1,179 @@
+"""Writes, reads and erases a document in every table that holds a part of it, within the caller's transaction."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import PureWindowsPath
+from sqlite3 import Connection
+from typing import Any
+
+import numpy as np
+
+from edge_rag.index import terms
+from edge_rag.index.blocks import read_blocks, write_blocks
+from edge_rag.index.chunking import Chunk
+from edge_rag.index.code_pages import Codes, read_codes, write_codes
+from edge_rag.index.database import MOST_CHUNKS, from_column, increase, set_setting, setting, to_column
+from edge_rag.index.errors import Damage, IndexFault
+from edge_rag.index.languages import is_foreign
+from edge_rag.index.records import Document, Passage, Stamp
+from edge_rag.index.space import Space
+
+_SELECT = "SELECT first_chunk, chunks, title, path FROM documents"
+STAMP_COLUMNS = "path, format, size, mtime_ns, digest"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A stored document."""
+
+    first_chunk: int
+    chunk_count: int
+    title: str
+    path: str
+
+    @property
+    def ids(self) -> range:
+        """A document with no chunk still takes one id, as the key of its row and of its block."""
+        return range(self.first_chunk, self.first_chunk + max(self.chunk_count, 1))
+
+    def chunks(self, db: Connection) -> Iterator[tuple[int, Chunk, str]]:
+        count = 0
+        for block in read_blocks(db, self.ids):
+            count += len(block.ids)
+            yield from ((id, *block.chunk(id)) for id in block.ids)
+        if count != self.chunk_count:
+            raise Damage(f"the text of {self.path}")
+
+    def text(self, db: Connection) -> str:
+        blocks = [(len(block.ids), block.text) for block in read_blocks(db, self.ids)]
+        if not blocks or sum(count for count, _ in blocks) != self.chunk_count:
+            raise Damage(f"the text of {self.path}")
+        return "".join(text for _, text in blocks)
+
+    def document(self, db: Connection) -> Document:
+        row = db.execute(f"SELECT {STAMP_COLUMNS} FROM documents WHERE first_chunk = ?", (self.first_chunk,))
+        sections = list(dict.fromkeys(chunk.section for _, chunk, _ in self.chunks(db)))
+        return Document(to_stamp(row.fetchone()), self.text(db), sections, self.title)
+
+    def passage(self, chunk: Chunk, text: str) -> Passage:
+        return Passage(self.path, chunk.section.title or self.title, text, chunk.start, chunk.end, chunk.locator(text))
+
+    def terms(self, id: int, chunk: Chunk, text: str) -> str:
+        """The first chunk is also found by the file's name. Either slash ends a folder, whatever system this is."""
+        name = PureWindowsPath(self.path).stem if id == self.first_chunk else ""
+        return " ".join(terms.terms(f"{name}\n{chunk.reading(self.title, text)}"))
+
+
+def to_stamp(row: Sequence[Any]) -> Stamp:
+    return Stamp(from_column(row[0]), *row[1:])
+
+
+def stamp_values(stamp: Stamp) -> tuple[Any, ...]:
+    return (to_column(stamp.path), *astuple(stamp)[1:])
+
+
+def _entry(row: Sequence[Any]) -> Entry:
+    return Entry(row[0], row[1], row[2], from_column(row[3]))
+
+
+def entries(db: Connection) -> list[Entry]:
+    return [_entry(row) for row in db.execute(f"{_SELECT} ORDER BY first_chunk")]
+
+
+def entry_at(db: Connection, path: str) -> Entry | None:
+    row = db.execute(f"{_SELECT} WHERE path = ?", (to_column(path),)).fetchone()
+    return _entry(row) if row else None
+
+
+def entry_of(db: Connection, chunk: int) -> Entry:
+    row = db.execute(f"{_SELECT} WHERE first_chunk <= ? ORDER BY first_chunk DESC LIMIT 1", (chunk,)).fetchone()
+    if not row or chunk not in (entry := _entry(row)).ids:
+        raise Damage(f"chunk {chunk} has no document")
+    return entry
+
+
+def known_code(db: Connection, space: Space, hash: int) -> bytes | None:
+    """The code of a text that has been embedded before, in any document."""
+    if row := db.execute("SELECT code FROM spare_codes WHERE hash = ?", (hash,)).fetchone():
+        return bytes(row[0])
+    if row := db.execute("SELECT chunk FROM hashes WHERE hash = ? LIMIT 1", (hash,)).fetchone():
+        return read_codes(db, row[0], 1, space.code_bytes).tobytes()
+    return None
+
+
+def write(db: Connection, space: Space, document: Document, chunks: Sequence[Chunk], codes: Codes) -> None:
+    """Replaces whatever was at the document's path."""
+    path = document.stamp.path
+    _keep_keywords_current(db)
+    if old := entry_at(db, path):
+        erase(db, space, old)
+    entry = Entry(_take_ids(db, max(len(chunks), 1)), len(chunks), document.title, path)
+    foreign = 0
+    for id, chunk in enumerate(chunks, entry.first_chunk):
+        text = document.text[chunk.start : chunk.end]
+        foreign += is_foreign(text)
+        db.execute("INSERT INTO hashes VALUES (?, ?)", (space.hash(chunk.reading(entry.title, text)), id))
+        _index_keywords(db, id, entry.terms(id, chunk, text))
+    write_blocks(db, entry.first_chunk, document.text, chunks)
+    write_codes(db, entry.first_chunk, codes)
+    row = (entry.first_chunk, len(chunks), foreign, entry.title, *stamp_values(document.stamp))
+    db.execute(f"INSERT INTO documents VALUES ({', '.join('?' * len(row))})", row)
+    increase(db, "changed_chunks", len(entry.ids))
+
+
+def erase(db: Connection, space: Space, entry: Entry) -> None:
+    """The codes are kept as spares, in case the text turns up in another file before the library is tidied."""
+    _keep_keywords_current(db)
+    ids = entry.ids
+    codes = read_codes(db, ids.start, entry.chunk_count, space.code_bytes)
+    for id, chunk, text in entry.chunks(db):
+        hash = space.hash(chunk.reading(entry.title, text))
+        if db.execute("DELETE FROM hashes WHERE hash = ? AND chunk = ?", (hash, id)).rowcount:
+            db.execute("INSERT OR IGNORE INTO spare_codes VALUES (?, ?, NULL)", (hash, codes[id - ids.start].tobytes()))
+        db.execute(
+            "INSERT INTO keywords (keywords, rowid, terms) VALUES ('delete', ?, ?)", (id, entry.terms(id, chunk, text))
+        )
+    write_codes(db, ids.start, np.zeros_like(codes))
+    for table in ("blocks", "documents"):
+        db.execute(f"DELETE FROM {table} WHERE first_chunk >= ? AND first_chunk < ?", (ids.start, ids.stop))
+    if db.execute("SELECT 1 FROM edges").fetchone():
+        db.execute(
+            "INSERT INTO vacated_ids VALUES (?, ?) ON CONFLICT DO UPDATE SET count = max(count, excluded.count)",
+            (ids.start, len(ids)),
+        )
+    _free_ids(db, ids.start, ids.stop)
+    increase(db, "changed_chunks", len(ids))
+
+
+def _index_keywords(db: Connection, id: int, words: str) -> None:
+    db.execute("INSERT INTO keywords (rowid, terms) VALUES (?, ?)", (id, words))
+
+
+def _keep_keywords_current(db: Connection) -> None:
+    if setting(db, "keyword_rules") != terms.RULES:
+        db.execute("INSERT INTO keywords (keywords) VALUES ('delete-all')")
+        for entry in entries(db):
+            for id, chunk, text in entry.chunks(db):
+                _index_keywords(db, id, entry.terms(id, chunk, text))
+        set_setting(db, "keyword_rules", terms.RULES)
+
+
+def _take_ids(db: Connection, count: int) -> int:
+    """Ids are used again, so that they stay dense however often files change."""
+    row = db.execute("SELECT first, count FROM free_ids WHERE count >= ? ORDER BY count LIMIT 1", (count,)).fetchone()
+    if not row:
+        raise IndexFault(f"A library holds at most {MOST_CHUNKS:,} chunks. Start another with --library.")
+    first, available = row
+    db.execute("DELETE FROM free_ids WHERE first = ?", (first,))
+    if available > count:
+        db.execute("INSERT INTO free_ids VALUES (?, ?)", (first + count, available - count))
+    return int(first)
+
+
+def _free_ids(db: Connection, start: int, end: int) -> None:
+    query = "SELECT first, first + count FROM free_ids WHERE first <= ? ORDER BY first DESC LIMIT 2"
+    for first, stop in db.execute(query, (end,)).fetchall():
+        if first == end or stop == start:
+            db.execute("DELETE FROM free_ids WHERE first = ?", (first,))
+            start, end = min(start, first), max(end, stop)
+    db.execute("INSERT INTO free_ids VALUES (?, ?)", (start, end - start))

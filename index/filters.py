@@ -1,0 +1,40 @@
+"""Which documents a `Filter` allows."""
+
+import fnmatch
+import glob
+import os
+import re
+from collections.abc import Callable
+
+from edge_rag.index.records import Filter
+
+
+def _plain(path: str) -> str:
+    return os.path.normcase(path).replace(os.sep, "/")
+
+
+def _path_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Each pattern is tried as it is spelt too, since real names hold brackets."""
+    forms = []
+    for pattern in map(_plain, patterns):
+        start = "" if os.path.isabs(pattern) else "*/"
+        body = pattern.removeprefix("./").rstrip("/")
+        for spelling in {glob.escape(body), body, body.replace("**/", "")}:
+            forms += [spelling, f"{start}{spelling}", f"{spelling}/*", f"{start}{spelling}/*"]
+    return re.compile("|".join(map(fnmatch.translate, forms)))
+
+
+def matcher(where: Filter) -> Callable[[str, str, float], bool]:
+    """A test of a document's path, format and modification time in seconds."""
+    paths = _path_pattern(where.paths)
+    formats = {name.lower().lstrip("*.") for name in where.formats}
+
+    def allows(path: str, format: str, mtime: float) -> bool:
+        return (
+            (where.after is None or mtime >= where.after)
+            and (where.before is None or mtime < where.before)
+            and (not formats or format in formats or os.path.splitext(path)[1][1:].lower() in formats)
+            and (not where.paths or paths.match(_plain(path)) is not None)
+        )
+
+    return allows

@@ -1,0 +1,66 @@
+"""Checks that a library's tables are whole and agree with each other."""
+
+from collections.abc import Iterator
+from sqlite3 import Connection
+from zlib import crc32
+
+from edge_rag.index.code_pages import read_codes
+from edge_rag.index.database import MOST_CHUNKS
+from edge_rag.index.documents import Entry, entries
+from edge_rag.index.errors import Damage
+from edge_rag.index.space import Space
+from edge_rag.index.vectors import Vectors, graph_is_current
+
+
+def problems(db: Connection) -> Iterator[str]:
+    for (message,) in db.execute("PRAGMA integrity_check(10)"):
+        if message != "ok":
+            yield f"SQLite reports: {message}"
+    for table in ("codes", "edges"):
+        for page, checksum, data in db.execute(f"SELECT page, checksum, CAST(data AS BLOB) FROM {table}"):
+            if crc32(data or b"") != checksum:
+                yield f"Page {page} of the {table} fails its checksum."
+    documents = entries(db)
+    if (space := Space.read(db)) is None:
+        if documents:
+            yield "The record of the embedder is missing."
+        return
+    for entry in documents:
+        try:
+            yield from _document_problems(db, space, entry)
+        except Damage as damage:
+            yield f"{entry.path} cannot be read: {damage.what} is damaged."
+
+    vectors = Vectors()
+    vectors.refresh(db, space)
+    chunks = sum(entry.chunk_count for entry in documents)
+    counts = {
+        "codes": len(vectors.native),
+        "hashes": db.execute("SELECT count(*) FROM hashes").fetchone()[0],
+        "keyword rows": db.execute("SELECT count(*) FROM keywords_docsize").fetchone()[0],
+    }
+    yield from (f"There are {count} {what} for {chunks} chunks." for what, count in counts.items() if count != chunks)
+    if not _ids_add_up(db, documents):
+        yield "Some chunk ids are lost or used twice."
+    if graph_is_current(db) and chunks > 1:
+        ids = (id for entry in documents if entry.chunk_count for id in entry.ids)
+        if alone := sum(not vectors.native.neighbours(id) for id in ids):
+            yield f"The graph lacks {alone} chunks."
+
+
+def _document_problems(db: Connection, space: Space, entry: Entry) -> Iterator[str]:
+    query = "SELECT 1 FROM hashes JOIN keywords_docsize ON id = chunk WHERE hash = ? AND chunk = ?"
+    unindexed = sum(
+        not db.execute(query, (space.hash(chunk.reading(entry.title, text)), id)).fetchone()
+        for id, chunk, text in entry.chunks(db)
+    )
+    if unindexed or not read_codes(db, entry.first_chunk, entry.chunk_count, space.code_bytes)[:, -1].all():
+        yield f"{entry.path} has chunks that are not indexed."
+
+
+def _ids_add_up(db: Connection, documents: list[Entry]) -> bool:
+    free = db.execute("SELECT first, first + count FROM free_ids").fetchall()
+    starts, ends = zip(
+        *sorted([*free, *((entry.ids.start, entry.ids.stop) for entry in documents), (0, 0)]), strict=True
+    )
+    return (*starts[1:], MOST_CHUNKS) == ends

@@ -1,0 +1,35 @@
+"""Tells English from other languages, which is all that choosing how far to trust an English model needs."""
+
+import re
+
+ENGLISH_STOP_WORDS = frozenset(
+    """a about an and are as at be been being but by can could did do does for from had has have he her his how i if in
+    into is it its me my not of on or our s she should so t than that the their them then there these they this those
+    to was we were what when where which who whom whose why will with would you your""".split()  # noqa: SIM905
+)
+# The commonest words of other languages in the Latin script, without those that English text also has.
+_OTHER_STOP_WORDS = frozenset(
+    """der das und ist nicht ein eine einer einem einen den dem von zu mit auf im für wie wer wo wann welche welcher
+    welches wurde wurden wird sind sich des el la los las de del que en es un una por con para se qué cuál cómo quién
+    cuándo dónde fue y le les du et est une dans pour qui sur au aux pas quel quelle il di che è della sono gli quale
+    da dos em uma não qual foi o het een niet zijn wat voor och att är som på og det ikke er jest nie się na w z je
+    și şi în cu ce din este pe fost ve bir bu için ile ne hangi nedir kaç của và là các có được trong những không gì
+    nào yang dan untuk dengan apa ja ei että az és hogy""".split()  # noqa: SIM905
+)
+_WORD = re.compile(r"[^\W\d_]+")
+_SAMPLE_CHARACTERS = 600
+
+
+def is_foreign(text: str) -> bool:
+    """Whether a text shows more signs of another language than of English. Code, names and numbers show none."""
+    english = other = 0.0
+    for word in _WORD.findall(text[:_SAMPLE_CHARACTERS].lower()):
+        if word in ENGLISH_STOP_WORDS:
+            english += 1 if len(word) > 2 else 0.6  # many languages have "a", "in" or "to"
+        elif word in _OTHER_STOP_WORDS:
+            other += 1 if len(word) > 1 else 0.2
+        elif word.isascii():
+            english += 0.05
+        else:
+            other += max(len(word) / 6, 0.5)
+    return other > english

@@ -1,0 +1,1 @@
+"""The small models that search runs through onnxruntime: embedders and rerankers."""

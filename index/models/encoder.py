@@ -1,0 +1,89 @@
+"""A tokenizer and an ONNX graph: what embedders and rerankers share."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Encoding, Tokenizer
+
+from edge_rag.index.errors import IndexFault
+from edge_rag.index.models.files import find_weights, read_settings
+
+_ENGLISH = "people would often walk through the quiet streets before their children woke early every morning"
+_SMALLEST_MULTILINGUAL_VOCABULARY = 70_000
+
+
+@contextmanager
+def model_faults(folder: Path) -> Iterator[None]:
+    """onnxruntime, tokenizers and safetensors raise plain `Exception`s for bad files."""
+    try:
+        yield
+    except (IndexFault, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise IndexFault(
+            f"Cannot use the model in {folder} ({type(error).__name__}: {error}). Fetch it again, or name another."
+        ) from error
+
+
+def open_session(graph: Path) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the module is imported
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # the switch on Windows
+    options = onnxruntime.SessionOptions()
+    # One text a thread keeps every core busy, and leaves no pool to compete with the language model's.
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_mem_pattern = False  # a pattern would be kept for each length of text
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+
+
+class Encoder:
+    """Runs one unpadded text at a time: int8 graphs scale by their whole input, so batch mates would change it."""
+
+    def __init__(self, folder: Path, cache: Path) -> None:
+        self.folder = folder
+        graph = find_weights(folder)
+        if not (folder / "tokenizer.json").is_file():
+            raise IndexFault(f"{folder} has no tokenizer.json. Save the model again with a fast tokenizer.")
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.tokenizer.encode_special_tokens = True  # a document's "[SEP]" is text
+        if graph.suffix == ".safetensors":
+            from edge_rag.index.models.bert_graph import prepare_graph
+
+            graph = prepare_graph(folder, cache)
+        self._session = open_session(graph)
+        self._inputs = [entry.name for entry in self._session.get_inputs()]
+        self._output = self._session.get_outputs()[0].name
+
+        config = read_settings(folder / "config.json")
+        positions = config.get("max_position_embeddings", 512)
+        if positions % 8 == 2:  # RoBERTa and its kin count positions from 2
+            positions -= 2
+        self.positions: int = positions
+        one_token_a_word = len(self.tokens(_ENGLISH)) <= len(_ENGLISH.split()) + 1
+        self.english_only: bool = one_token_a_word and config.get("vocab_size", 0) < _SMALLEST_MULTILINGUAL_VOCABULARY
+
+    def tokens(self, text: str) -> Encoding:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def run(self, first: Encoding, second: Encoding | None = None) -> NDArray[np.float32]:
+        """The graph's first output for one text or a pair, once special tokens are added."""
+        encoding = self.tokenizer.post_process(first, second)
+        values = {
+            "input_ids": encoding.ids,
+            "attention_mask": encoding.attention_mask,
+            "token_type_ids": encoding.type_ids,
+            "position_ids": range(len(encoding)),
+        }
+        with model_faults(self.folder):
+            feed = {name: np.array([values[name]], np.int64) for name in self._inputs}
+            return np.asarray(self._session.run([self._output], feed)[0][0], np.float32)

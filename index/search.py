@@ -1,0 +1,106 @@
+"""Ranks chunks by keywords, by vectors or by both."""
+
+import heapq
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from functools import lru_cache
+from sqlite3 import Connection
+
+import numpy as np
+
+from edge_rag.index.blocks import block_of
+from edge_rag.index.database import Database, from_column
+from edge_rag.index.documents import entry_of
+from edge_rag.index.filters import matcher
+from edge_rag.index.languages import is_foreign
+from edge_rag.index.quantizer import Floats, Probe
+from edge_rag.index.ranking import FOREIGN_VECTOR_WEIGHT, VECTOR_WEIGHT, Ranked, fuse, keyword_scores, to_hit
+from edge_rag.index.records import Embedder, Filter, Hit, Mode, Passage
+from edge_rag.index.space import Space
+from edge_rag.index.vectors import Vectors
+
+_CANDIDATES = 100
+_CACHED_EMBEDDINGS = 2048
+# A candidate is in doubt while its estimate is within this many standard deviations of the k-th best cosine.
+_DOUBT = 1.6
+_RECOMPUTED_AT_ONCE = 4
+_MOST_DOUBTS = 64
+
+
+class Searcher:
+    """`embedder_for` returns the embedder of a space, once it has been verified."""
+
+    def __init__(self, database: Database, embedder_for: Callable[[Space], Embedder], workers: Executor) -> None:
+        self._database, self._embedder_for, self._workers = database, embedder_for, workers
+        self._vectors = Vectors()
+        self._space: Space | None = None
+        # Held from before a snapshot is taken, so that the codes in memory are those of the snapshot.
+        self._lock = threading.Lock()
+        self.recompute = lru_cache(_CACHED_EMBEDDINGS)(self._recompute)
+
+    def search(self, query: str, k: int, mode: Mode, where: Filter | None) -> list[Hit]:
+        with self._lock, self._database.reading() as db:
+            space = Space.read(db)
+            allowed = _allowed(db, where)
+            if space is None or allowed is None or not query:
+                return []
+            if space != self._space:
+                self._space = space  # the one in hand has its quantizer ready
+            if mode == "keyword":
+                ranked = [Ranked(*row) for row in keyword_scores(db, query, k, allowed).items()]
+            else:
+                ranked = self._by_vector(db, self._space, query, k, mode, allowed)
+            return [to_hit(_fetch(db, one.id)[0], one) for one in ranked]
+
+    def _by_vector(self, db: Connection, space: Space, query: str, k: int, mode: Mode, allowed: bytes) -> list[Ranked]:
+        vector = self._embedder_for(space).embed_query(query)
+        probe = space.quantizer.probe(vector)
+        self._vectors.refresh(db, space)
+        if mode == "vector":
+            return self._decide(db, space, vector, probe, k, self._vectors.nearest(probe, k + _MOST_DOUBTS, allowed))
+        count = max(k, _CANDIDATES)
+        estimates = dict(self._vectors.nearest(probe, count, allowed))
+        keywords = keyword_scores(db, query, count, allowed)
+        weight = FOREIGN_VECTOR_WEIGHT if space.english_only and is_foreign(query) else VECTOR_WEIGHT
+        floor = min(estimates.values(), default=0)
+        estimates |= zip(keywords, self._vectors.estimates(probe, list(keywords)), strict=True)
+        return fuse(estimates, floor, keywords, count, weight)[:k]
+
+    def _decide(
+        self, db: Connection, space: Space, vector: Floats, probe: Probe, k: int, found: Sequence[tuple[int, float]]
+    ) -> list[Ranked]:
+        """Recomputes candidates, a batch at a time, until none that is left could plausibly be among the best."""
+        exact: list[Ranked] = []
+        batch = [id for id, _ in found[:k]]
+        while batch:
+            readings = [_fetch(db, id)[1] for id in batch]
+            vectors = self._workers.map(lambda reading: self.recompute(space, reading), readings)
+            cosines = [float(other @ vector) for other in vectors]
+            exact += map(Ranked, batch, cosines, cosines)
+            bar = heapq.nlargest(k, (one.score for one in exact))[-1] - _DOUBT * probe.error
+            batch = [id for id, estimate in found[len(exact) :][:_RECOMPUTED_AT_ONCE] if estimate > bar]
+        return sorted(exact, key=lambda one: -one.score)[:k]
+
+    def _recompute(self, space: Space, reading: str) -> Floats:
+        return self._embedder_for(space).embed_passage(reading)
+
+
+def _allowed(db: Connection, where: Filter | None) -> bytes | None:
+    """A byte for each chunk id; empty where all are allowed, and None where none is."""
+    if where is None or where == Filter():
+        return b""
+    allows = matcher(where)
+    rows = db.execute("SELECT path, format, mtime_ns, first_chunk, first_chunk + chunks FROM documents")
+    spans = [(start, end) for path, format, ns, start, end in rows if allows(from_column(path), format, ns / 1e9)]
+    mask = np.zeros(max((end for _, end in spans), default=0), np.uint8)
+    for start, end in spans:
+        mask[start:end] = 1
+    return mask.tobytes() if mask.any() else None
+
+
+def _fetch(db: Connection, id: int) -> tuple[Passage, str]:
+    """A chunk, and what the embedder reads for it."""
+    entry = entry_of(db, id)
+    chunk, text = block_of(db, id).chunk(id)
+    return entry.passage(chunk, text), chunk.reading(entry.title, text)

@@ -1,0 +1,290 @@
+"""A library: documents in, ranked chunks out."""
+
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Self
+
+from edge_rag.index import documents, integrity
+from edge_rag.index.coding import Coder, valid_unicode
+from edge_rag.index.database import Database, from_column, set_setting, setting, to_column
+from edge_rag.index.errors import Damage, IndexFault
+from edge_rag.index.ranking import checked_query, reranked
+from edge_rag.index.records import (
+    Added,
+    Document,
+    Embedder,
+    Filter,
+    Hit,
+    IndexKind,
+    Mode,
+    Passage,
+    Problem,
+    Progress,
+    Reranker,
+    Stamp,
+    Status,
+)
+from edge_rag.index.reindexing import reindex
+from edge_rag.index.search import Searcher
+from edge_rag.index.space import Space
+from edge_rag.index.vectors import graph_is_current, update_graph
+
+# Merging the keyword index takes time in proportion to all of it, so it waits until this share has changed.
+_CHANGE_WORTH_A_MERGE = 0.1
+_FOREIGN_SHARE_WORTH_A_NOTICE = 0.2
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Store:
+    """One library file. Any thread may call any method, and other processes may use the file meanwhile.
+
+    `load_embedder` is called only when vectors are needed, with the name that the library has recorded, or None for
+    a new library. An embedder that does not match the library's codes is refused.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        load_embedder: Callable[[str | None], Embedder],
+        *,
+        create: bool = True,
+        threads: int | None = None,
+    ) -> None:
+        self.path = Path(path)
+        self._database = Database(self.path, create)
+        self._load_embedder = load_embedder
+        self._verified: tuple[Space, Embedder] | None = None
+        self._embedder_lock = threading.RLock()
+        # Two pools, so that a search does not queue behind an ingestion.
+        self._ingestion_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-embed")
+        self._search_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-search")
+        self._searcher = Searcher(self._database, self._embedder_for, self._search_workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for workers in (self._ingestion_workers, self._search_workers):
+            workers.shutdown(cancel_futures=True)
+        self._database.close()
+
+    def search(
+        self,
+        query: str,
+        k: int = 5,
+        *,
+        mode: Mode = "hybrid",
+        where: Filter | None = None,
+        reranker: Reranker | None = None,
+    ) -> list[Hit]:
+        """The best `k` chunks, best first. Any string is a valid query; a blank one finds nothing."""
+        query = checked_query(query, k, mode)
+        return reranked(
+            lambda count: self._searcher.search(query, count, mode, where), query, k, reranker, self._search_workers
+        )
+
+    def add(self, document: Document, progress: Progress | None = None) -> Added:
+        (added,) = self.add_all([document], progress)
+        return added
+
+    def add_all(self, stream: Iterable[Document], progress: Progress | None = None) -> Generator[Added, None, None]:
+        """Commits each document whole, in order, in place of whatever was at its path, and yields it.
+
+        It takes a few documents ahead, to keep every core embedding. `progress` counts the chunks of the oldest one
+        not yet yielded, against an estimate that ends exact. Raising from it cancels; the embedding done is kept.
+        """
+        stream = iter(stream)
+        if (first := next(stream, None)) is None:
+            return
+        space, embedder = self._space_for_writing()
+        held = [first]
+        del first  # a large text must not outlive its turn
+        coder = Coder(self._database, space, embedder, self._ingestion_workers)
+        with closing(coder.code(_chained(held, stream), progress)) as results:
+            for coded in results:
+                stamp = coded.document.stamp
+                with self._database.writing() as db:
+                    if Space.read(db) not in (None, space):
+                        raise IndexFault("The library was given another embedder meanwhile. Run the command again.")
+                    space.write(db)
+                    documents.write(db, space, coded.document, coded.chunks, coded.codes(space))
+                    _forget_attempts(db, stamp.path)
+                yield Added(stamp, len(coded.chunks), coded.embedded)
+
+    def touch(self, stamps: Iterable[Stamp]) -> None:
+        """Gives stored documents new stamps, when their files have changed and their content has not."""
+        rows = [documents.stamp_values(stamp) for stamp in stamps]
+        query = f"UPDATE documents SET ({documents.STAMP_COLUMNS}) = (?, ?, ?, ?, ?) WHERE path = ?"
+        with self._database.writing() as db:
+            db.executemany(query, ((*row, row[0]) for row in rows))
+
+    def remove(self, paths: Iterable[str]) -> int:
+        """Forgets documents and problems, and returns how many documents. `tidy` then wipes their last traces."""
+        removed = 0
+        paths = list(paths)
+        with self._database.writing() as db:
+            space = Space.read(db)
+            for path in paths:
+                _forget_attempts(db, path)
+                if space and (entry := documents.entry_at(db, path)):
+                    documents.erase(db, space, entry)
+                    set_setting(db, "needs_wiping", True)
+                    removed += 1
+        return removed
+
+    def tidy(self, progress: Progress | None = None) -> None:
+        """Ends a round of changes: updates the graph, wipes what was removed from the file, and shrinks it."""
+        changed = update_graph(self._database, progress)
+        with self._database.writing() as db:
+            db.execute("DELETE FROM spare_codes WHERE path IS NULL")
+            wiping = setting(db, "needs_wiping")
+            if wiping or setting(db, "changed_chunks", 0) > _CHANGE_WORTH_A_MERGE * _counts(db)[1]:
+                # Until its segments are merged, FTS5 keeps the terms of deleted rows.
+                db.execute("INSERT INTO keywords (keywords) VALUES ('optimize')")
+                set_setting(db, "changed_chunks", 0)
+                set_setting(db, "needs_wiping", False)
+                changed = True
+        if changed:
+            self._database.compact()
+
+    def choose_index(self, kind: IndexKind) -> None:
+        """Whether to keep a graph. The library remembers, and `tidy` carries it out."""
+        if kind not in ("auto", "scan", "graph"):
+            raise IndexFault(f"There is no index {kind!r}. Choose auto, scan or graph.")
+        with self._database.writing() as db:
+            set_setting(db, "index", kind)
+
+    def reindex(self, embedder: Embedder, progress: Progress | None = None) -> None:
+        """Cuts and embeds the stored text again. Until the end the library is as it was; a second try resumes.
+
+        `progress` counts the old chunks.
+        """
+        self._verified = (reindex(self._database, embedder, self._ingestion_workers, progress), embedder)
+        self.tidy()
+
+    def stamps(self) -> dict[str, Stamp]:
+        with self._database.reading() as db:
+            stamps = map(documents.to_stamp, db.execute(f"SELECT {documents.STAMP_COLUMNS} FROM documents"))
+            return {stamp.path: stamp for stamp in stamps}
+
+    def text(self, path: str) -> str | None:
+        with self._database.reading() as db:
+            entry = documents.entry_at(db, path)
+            return entry.text(db) if entry else None
+
+    def passages(self, path: str) -> list[Passage]:
+        """A document's chunks, in order."""
+        with self._database.reading() as db:
+            entry = documents.entry_at(db, path)
+            return [entry.passage(chunk, text) for _, chunk, text in entry.chunks(db)] if entry else []
+
+    def record_problems(self, problems: Iterable[Problem]) -> None:
+        """Notes why files could not be read. Their last good text stays."""
+        rows = [(to_column(one.path), one.kind, valid_unicode(one.reason), one.mark) for one in problems]
+        with self._database.writing() as db:
+            db.executemany("INSERT OR REPLACE INTO problems VALUES (?, ?, ?, ?)", rows)
+
+    def clear_problems(self, paths: Iterable[str]) -> None:
+        rows = [(to_column(path),) for path in paths]
+        with self._database.writing() as db:
+            db.executemany("DELETE FROM problems WHERE path = ?", rows)
+
+    def problems(self) -> dict[str, Problem]:
+        with self._database.reading() as db:
+            found = (Problem(from_column(path), *rest) for path, *rest in db.execute("SELECT * FROM problems"))
+            return {problem.path: problem for problem in found}
+
+    @property
+    def embedder_name(self) -> str | None:
+        with self._database.reading() as db:
+            space = Space.read(db)
+        return space.name if space else None
+
+    def language_notice(self) -> str | None:
+        """Advice for the user, if much of the library is not in its embedder's language."""
+        with self._database.reading() as db:
+            space = Space.read(db)
+            share = db.execute("SELECT total(foreign_chunks) / max(total(chunks), 1) FROM documents").fetchone()[0]
+        if not space or not space.english_only or share < _FOREIGN_SHARE_WORTH_A_NOTICE:
+            return None
+        return (
+            f"About {share:.0%} of this library is not in English, the only language of its embedder, so that part is "
+            "found by its words and not by its meaning. `edge-rag reindex --embedder multilingual` changes that."
+        )
+
+    def status(self) -> Status:
+        with self._database.reading() as db:
+
+            def size(table: str, column: str = "data") -> int:
+                return int(db.execute(f"SELECT total(length({column})) FROM {table}").fetchone()[0])
+
+            space = Space.read(db)
+            pages, page_size = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
+            return Status(
+                *_counts(db),
+                embedder=space.name if space else None,
+                index="graph" if graph_is_current(db) else "scan",
+                text_bytes=size("blocks"),
+                keyword_bytes=size("keywords_data", "block") + size("keywords_docsize", "sz"),
+                vector_bytes=size("codes") + size("edges"),
+                total_bytes=pages * page_size,
+            )
+
+    def check(self) -> list[str]:
+        """Reads the whole library, and returns what is wrong with it."""
+        found: list[str] = []
+        try:
+            with self._database.reading() as db:
+                found.extend(integrity.problems(db))
+            if os.access(self.path, os.W_OK):
+                with self._database.writing() as db:  # FTS5's check is spelt as a write
+                    db.execute("INSERT INTO keywords (keywords) VALUES ('integrity-check')")
+        except Damage as damage:
+            found.append(f"Damaged: {damage.what}.")
+        return found
+
+    def _space_for_writing(self) -> tuple[Space, Embedder]:
+        """A new library records its embedder with its first document."""
+        with self._embedder_lock:
+            with self._database.reading() as db:
+                space = Space.read(db)
+            if space:
+                return space, self._embedder_for(space)
+            if not self._verified:
+                embedder = self._load_embedder(None)
+                self._verified = (Space.of(embedder), embedder)
+            return self._verified
+
+    def _embedder_for(self, space: Space) -> Embedder:
+        with self._embedder_lock:
+            if not self._verified or self._verified[0] != space:
+                embedder = self._load_embedder(space.name)
+                space.verify(embedder)
+                self._verified = (space, embedder)
+            return self._verified[1]
+
+
+def _chained(held: list[Document], rest: Iterable[Document]) -> Iterator[Document]:
+    yield held.pop()
+    yield from rest
+
+
+def _counts(db: Connection) -> tuple[int, int]:
+    count, chunks = db.execute("SELECT count(*), total(chunks) FROM documents").fetchone()
+    return count, int(chunks)
+
+
+def _forget_attempts(db: Connection, path: str) -> None:
+    for table in ("problems", "spare_codes"):
+        db.execute(f"DELETE FROM {table} WHERE path = ?", (to_column(path),))

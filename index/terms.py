@@ -1,0 +1,87 @@
+"""Turns text in any script into keyword terms, for FTS5 to split at spaces and to stem as English.
+
+FTS5's own tokenizers see a sentence of Chinese or Thai as one word, and lose part numbers among their pieces.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+from edge_rag.index.languages import ENGLISH_STOP_WORDS
+
+# A contentless index can delete a row only if given the very terms that it was given before. So a library records the
+# rules that made its terms, and is indexed again when they differ. Raise the number with any change to this file.
+RULES = f"1, Unicode {unicodedata.unidata_version}"
+
+_HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_PAIRED = f"{_HAN}\u3041-\u3096\u30a1-\u30fa\u30fc\uac00-\ud7a3"  # with kana and Hangul
+_TRIPLED = "\u0e01-\u0e4e\u0e81-\u0ece\u1000-\u103f\u1780-\u17d3"  # Thai, Lao, Burmese, Khmer
+_INDIC = "\u0900-\u0963\u0971-\u0dff"  # `\w` lacks their vowel signs
+_RUN = re.compile(rf"([{_PAIRED}]+)|([{_TRIPLED}]+)|((?:[^\W_{_PAIRED}{_TRIPLED}]|[{_INDIC}])+)")
+_ONE_HAN = re.compile(f"[{_HAN}]")
+_ASCII_WORD = re.compile("[a-z0-9]+")
+# Accents, Hebrew and Arabic vowel points, and invisible characters that join or stretch letters.
+_IGNORED = re.compile(
+    "[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u064b-\u065f\u0670\u0640\u093c\u00ad\u200c\u200d\u2060\ufe0f]"
+)
+_PLAIN_LETTERS = str.maketrans(
+    dict(zip("ıđøłħىةیک", "idolhيهيك", strict=True))
+    | {"æ": "ae", "œ": "oe"}
+    | {chr(zero + digit): str(digit) for zero in (0x660, 0x6F0, 0x966, 0x9E6, 0xE50) for digit in range(10)}
+)
+_ARABIC_STEM = re.compile("(?:[وفبك]?ال|لل|و(?=...))?(..+?)(?:ها|ان|ات|ون|ين|يه|ه|ي)?")
+_STEM_LETTERS = 5
+_LONGEST_TERM = 64
+
+_COMPOUND = re.compile(r"[A-Za-z0-9]++(?:[-_./\u2010-\u2013]++[A-Za-z0-9]++)*+")
+_IDENTIFIER_SIGN = re.compile(r"[0-9_]|[a-z][A-Z]|[A-Z]{2}[a-z]{2}")
+_DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+_PIECE = re.compile(r"[A-Z]+(?![a-z]{2})[a-z]?|[A-Z]?[a-z]+|[0-9]+")
+_MOST_QUERY_TERMS = 128
+
+
+def terms(text: str) -> list[str]:
+    if text.isascii():
+        found = _ASCII_WORD.findall(text.lower())
+    else:
+        text = unicodedata.normalize("NFKC", text)
+        bare = _IGNORED.sub("", unicodedata.normalize("NFD", text.casefold()))
+        found = list(_words(unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)))
+    return [term[:_LONGEST_TERM] for term in (*found, *_identifier_forms(text))]
+
+
+def match_expression(query: str) -> str:
+    """An FTS5 query for any of the query's terms, or "" if it has none. No term holds a quote, so none is syntax."""
+    found = list(dict.fromkeys(terms(query)))
+    telling = [term for term in found if term not in ENGLISH_STOP_WORDS] or found
+    return " OR ".join(f'"{term}"' for term in telling[:_MOST_QUERY_TERMS])
+
+
+def _words(text: str) -> Iterator[str]:
+    for paired, tripled, word in _RUN.findall(text):
+        if paired:
+            yield from _overlapping(paired, 2)
+            if len(paired) > 1:
+                yield from _ONE_HAN.findall(paired)
+        elif tripled:
+            yield from _overlapping(tripled, 3)
+        elif "\u0620" <= word[0] <= "\u06ff" and (stem := _ARABIC_STEM.fullmatch(word)):
+            yield stem[1]
+        elif "\u0370" <= word[0] <= "\u0dff":
+            yield word[:_STEM_LETTERS]  # Greek, Cyrillic and Indic words inflect at their ends
+        else:
+            yield word
+
+
+def _overlapping(run: str, length: int) -> Iterator[str]:
+    return (run[start : start + length] for start in range(max(len(run) - length, 0) + 1))
+
+
+def _identifier_forms(text: str) -> Iterator[str]:
+    """An identifier whole and in its pieces, so that "XR-200" finds "xr200", and "user name" finds "getUserName"."""
+    for compound in _COMPOUND.findall(text):
+        if _IDENTIFIER_SIGN.search(compound) and not _DECIMAL.fullmatch(compound):
+            words = _ASCII_WORD.findall(compound.lower())
+            if len(words) > 1:
+                yield "".join(words)
+            yield from (piece for piece in map(str.lower, _PIECE.findall(compound)) if piece not in words)
