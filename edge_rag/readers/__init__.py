@@ -92,7 +92,7 @@ def read(source: Source) -> Iterator[Section]:
         if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
             raise
         detail = " ".join(str(error).split())[:120] or type(error).__name__
-        raise Unreadable(f"is damaged, or is not a {name.upper()} file ({detail})") from error
+        raise Unreadable(f"is damaged, or is not really {name.upper()} ({detail})") from error
 
 
 def read_attachment(parent: Source, name: str, data: bytes, charset: str | None = None) -> Iterator[Section]:

@@ -76,9 +76,7 @@ def _encoding_of(stream: IO[bytes], declared: str | None) -> str:
     if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
         return marked
     claimed = _codec(declared)
-    # Some programs pad a text file with NULs, so those at the end prove nothing.
-    body = head.rstrip(b"\0") or head
-    if (len(body) - len(body.translate(None, _CONTROLS))) * 100 > len(body):
+    if _has_many_controls(head):
         import chardet
 
         wide = chardet.detect(head)["encoding"] or ""
@@ -94,6 +92,16 @@ def _encoding_of(stream: IO[bytes], declared: str | None) -> str:
     if claimed and not claimed.startswith(("utf", "ascii")):
         return claimed
     return _guess(sample)
+
+
+def _has_many_controls(head: bytes) -> bool:
+    """Fixed-width exports pad text with runs of NULs. UTF-16 and binary files have more of them, or other codes."""
+    words = [word for word in head.split(b"\0") if word]
+    body = b"".join(words)
+    controls = len(body) - len(body.translate(None, _CONTROLS))
+    if len(words) * 6 > len(body) + 6 or not _is_mostly_utf8(body):
+        controls += len(words) - 1
+    return controls * 100 > len(body) or (bool(head) and not body)
 
 
 def _codec(label: str | None) -> str | None:

@@ -8,11 +8,21 @@ from typing import Any
 # Numbers stay as they were written, however long.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
 _BETWEEN = re.compile(r"[\s,\x00\x1a\x1e\ufeff]*")
+# Strings, which stay; then what people add by hand: comments, trailing commas and Markdown fences.
+_LIBERTIES = re.compile(
+    r"""("(?:[^"\\]++|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+(?://[^\n]*+\s*+)?[]}])|^```\w*$""", re.S | re.M
+)
 _PATH_CHARACTERS = 200
 
 
 def values(text: str) -> list[Any] | None:
     """The JSON values that follow each other in the text, or None if it holds anything else."""
+    if (found := _strict_values(text)) is None:
+        found = _strict_values(_LIBERTIES.sub(lambda match: match[1] or "", text))
+    return found
+
+
+def _strict_values(text: str) -> list[Any] | None:
     found, at = [], 0
     try:
         while (between := _BETWEEN.match(text, at)) and between.end() < len(text):

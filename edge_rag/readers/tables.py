@@ -111,7 +111,7 @@ def _header(survey: list[Row]) -> tuple[int, int, Row]:
     end = start + 1
     above = survey[start - 1] if start else []
     below = survey[end] if end < len(survey) else []
-    if "" in [*names, *[""] * (len(below) - len(names))][1:] and below[:1] == [""] and _is_second_row(survey[end:]):
+    if _is_second_row(names, below, survey[end + 1 :]):
         names, end = _stacked(names, below), end + 1
     elif _filled(above) > 1 and "" in above[1:] and _names_columns(above):
         names, start = _stacked(above, names), start - 1
@@ -129,8 +129,13 @@ def _names_columns(row: Row) -> bool:
     return len(figures) * 4 < _filled(row) and not (row and _FIGURE.fullmatch(row[0]))
 
 
-def _is_second_row(rows: list[Row]) -> bool:
-    return _names_columns(rows[0]) and any(row[0] for row in rows[1:] if row)
+def _is_second_row(names: Row, row: Row, data: list[Row]) -> bool:
+    """Whether a row holds the parts of merged names, or units: it has words where the rows below have figures."""
+    first = next(filter(None, data), [])
+    if not row or row[0] or not first or not first[0] or not _names_columns(row):
+        return False
+    is_merged = "" in names[1:] or len(row) > len(names)
+    return is_merged or all(_FIGURE.fullmatch(cell) for name, cell in zip(row, first, strict=False) if name)
 
 
 def _stacked(groups: Row, names: Row) -> Row:

@@ -1,18 +1,20 @@
 """Jupyter notebooks: cells and their text output."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from edge_rag.index.records import Locator
+from edge_rag.readers import json_text
 from edge_rag.readers.decoding import decode
 from edge_rag.readers.formats import md
 from edge_rag.readers.outline import HeadingPath
-from edge_rag.readers.source import Section, Source
+from edge_rag.readers.source import Section, Source, Unreadable
 
 
 def read(source: Source) -> Iterator[Section]:
-    notebook = json.loads(decode(source.whole()))
+    if not (values := json_text.values(decode(source.whole()))):
+        raise Unreadable("is damaged: it is not valid JSON")
+    notebook = values[0]
     # Before version 4, cells were kept in worksheets.
     cells = [cell for sheet in notebook.get("worksheets") or [notebook] for cell in sheet["cells"]]
     path = HeadingPath()

@@ -13,7 +13,7 @@ def read(source: Source) -> Iterator[Section]:
     text = text_of(source)
     values = json_text.values(text) if source.size <= limits.PIECE_BYTES else None
     if values is None:
-        # With comments, trailing commas or a missing end, it is still text.
+        # Cut short or mistyped, it is still text.
         yield Section(text, Locator(line=1))
     elif len(values) > 1:
         yield from jsonl.read(source)

@@ -12,7 +12,7 @@ from edge_rag.readers.source import Section, Source, check_text
 def read(source: Source) -> Iterator[Section]:
     with open_text(source.stream, source.charset) as text:
         check_text(source.size)
-        if json_text.values(next(filter(str.strip, text), "")) is None and source.size <= limits.PIECE_BYTES:
+        if not json_text.values(next(filter(str.strip, text), "")) and source.size <= limits.PIECE_BYTES:
             text.seek(0)
             if spread_over_lines := json_text.values(text.read()):
                 yield from _records(spread_over_lines, 0)

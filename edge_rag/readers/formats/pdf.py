@@ -41,9 +41,10 @@ def read(source: Source) -> Iterator[Section]:
                     text = max(text, ocr.recognise(picture), key=len)
                 else:
                     unread.append(index + 1)
-            text = "\n\n".join(filter(None, [text, "\n".join(_annotations(document, page))]))
+            annotations = "\n".join(_annotations(document, page))
             page.close()
-            has_text |= bool(text)
+            has_text |= bool(annotations or (text and index + 1 not in unread[-1:]))
+            text = "\n\n".join(filter(None, [text, annotations]))
             for piece in _divided(text, bookmarks[index], path):
                 yield Section(piece, Locator(page=index + 1, headings=path.names), title)
         if unread and not has_text:

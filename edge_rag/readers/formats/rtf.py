@@ -17,9 +17,23 @@ _TOKEN = re.compile(
     rb"\\([a-zA-Z]{1,32})(-?\d{1,10})? ?|\\'([0-9a-fA-F]{2})|\\(.)|([{}])|([^\\{}\r\n]+)|[\r\n]+|\\", re.DOTALL
 )
 _CHARACTERS = {
-    "line": "\n", "tab": "\t", "cell": " | ", "nestcell": " | ", "nestrow": "\n", "~": " ", "_": "-",
-    "emdash": "—", "endash": "–", "bullet": "•", "emspace": " ", "enspace": " ", "qmspace": " ",
-    "lquote": "‘", "rquote": "’", "ldblquote": "“", "rdblquote": "”",
+    "line": "\n",
+    "tab": "\t",
+    "cell": " | ",
+    "nestcell": " | ",
+    "nestrow": "\n",
+    "~": " ",
+    "_": "-",
+    "emdash": "—",
+    "endash": "–",
+    "bullet": "•",
+    "emspace": " ",
+    "enspace": " ",
+    "qmspace": " ",
+    "lquote": "‘",
+    "rquote": "’",
+    "ldblquote": "“",
+    "rdblquote": "”",
 }
 _PARAGRAPH_ENDS = {"par", "sect", "page", "row", "\n", "\r"}
 _DROPPED = {"fonttbl", "colortbl", "stylesheet", "info", "pict", "fldinst", "xe", "tc", "sn", "sv", "shprslt"}

@@ -1,0 +1,129 @@
+import csv
+import datetime
+import io
+import zipfile
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.documents import sections_of, text_of, zipped
+
+ROWS = [["name", "pay", "note"], ["Zoë", "1,5", 'says "hi"; waves'], ["José", "2,25", "two\nlines"]]
+LINES = ['name: Zoë | pay: 1,5 | note: says "hi"; waves', "name: José | pay: 2,25 | note: two lines"]
+
+
+def separated(rows, **options):
+    file = io.StringIO()
+    csv.writer(file, **options).writerows(rows)
+    return file.getvalue()
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append([cell[0] if isinstance(cell, tuple) else cell for cell in row])
+            for column, cell in enumerate(row, 1):
+                if isinstance(cell, tuple):
+                    sheet.cell(sheet.max_row, column).number_format = cell[1]
+    book.save(file)
+    return file.getvalue()
+
+
+def by_row(name, data):
+    return {
+        section.locator.row + offset: line
+        for section in sections_of(name, data)
+        for offset, line in enumerate(section.text.split("\n"))
+        if line
+    }
+
+
+@pytest.mark.parametrize("above", [[], [["Staff, 2024"], []], [["Staff", "", ""], ["Exported", "2024-05-01"]]])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_rows_keep_their_column_names(separator, quoting, above):
+    data = separated(above + ROWS, delimiter=separator, quoting=quoting).encode("cp1252")
+    lines = by_row("a.CSV", data)
+    assert [lines[len(above) + 2], lines[len(above) + 3]] == LINES
+
+
+@pytest.mark.parametrize(
+    ("data", "last"),
+    [
+        ("sep=:\na:b\nx:1", "a: x | b: 1"),
+        ("item;price\ntea;1,5\nrye;2,5", "item: rye | price: 2,5"),
+        ('a, b\nx, "y, z"', "a: x | b: y, z"),
+        ("Ann,31\nBob,42", "Bob | 42"),
+        ("1,Ann,a,b,c\n2,Bob,d,e,f", "2 | Bob | d | e | f"),
+        ("Land,2022,2023\nPeru,5,6", "Land: Peru | 2022: 5 | 2023: 6"),
+        (",x,y\n0,5,6", "0 | x: 5 | y: 6"),
+        ("a,b\nx,1\ny,2,extra", "a: y | b: 2 | extra"),
+        ("only\none", "one"),
+        ('a\tb\n"stray\t1\nnext\t2', "a: next | b: 2"),
+        ("Who,Score,\n,Low,High\nAnn,1,2", "Who: Ann | Score Low: 1 | Score High: 2"),
+        (
+            "Person,,Score,\nfirst,last,low,high\nA,B,1,2",
+            "Person first: A | Person last: B | Score low: 1 | Score high: 2",
+        ),
+        ("item,mass\n,kg\nrye,5", "item: rye | mass kg: 5"),
+        ("item,price\ntea,3\n\nCosts\nplace,rent\nLeeds,900", "place: Leeds | rent: 900"),
+        ("item,price\ntea,3\n\nrye,n/a\noat,4", "item: oat | price: 4"),
+    ],
+)
+def test_headers(data, last):
+    lines = by_row("a.csv", data)
+    assert lines[max(lines)] == last
+
+
+@given(st.lists(st.lists(st.sampled_from(["", "", "word", "other", "7", "2024"]), max_size=4), max_size=130))
+def test_no_cell_is_lost_and_every_row_keeps_its_number(rows):
+    lines = by_row("a.tsv", "sep=\t\n" + "".join("\t".join(row) + "\n" for row in rows))
+    assert set(lines) == {number for number, row in enumerate(rows, 1) if any(row)}
+    for number, line in lines.items():
+        assert [cell.rpartition(": ")[2] for cell in line.split(" | ")] == list(filter(None, rows[number - 1]))
+
+
+def test_workbooks_show_values_as_people_see_them():
+    names = ["day", "at", "share", "zip", "price", "sum", "ok"]
+    day, at = datetime.date(2024, 2, 29), datetime.datetime(2024, 3, 1, 9, 30)
+    row = [day, at, (0.345, "0.0%"), (501, "00000"), (9.5, '#,##0.00 "€"'), 0.1 + 0.2, True]
+    notes, staff = sections_of("a.xlsx", workbook(Notes=[["Read me"]], Staff=[[], ["Our staff"], names, row]))
+    assert (notes.text, staff.locator.sheet, staff.locator.headings) == ("[Notes] Read me", "Staff", ("Our staff",))
+    assert staff.text.split("\n")[3] == (
+        "day: 2024-02-29 | at: 2024-03-01 09:30:00 | share: 34.5% | zip: 00501 | price: 9.5 € | sum: 0.3 | ok: TRUE"
+    )
+
+
+def test_a_workbook_whose_styles_openpyxl_refuses_is_still_read():
+    with zipfile.ZipFile(io.BytesIO(workbook(S=[["a", "b"], ["x", 1]]))) as book:
+        parts = {name: book.read(name) for name in book.namelist()}
+    parts["xl/styles.xml"] = parts["xl/styles.xml"].replace(b"<font>", b'<font unheard="of">')
+    assert text_of("a.xlsx", zipped(parts)).endswith("a: x | b: 1")
+
+
+def test_opendocument_spreadsheets():
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in ("office", "table", "text")
+    )
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'.format
+    date = '<table:table-cell office:value-type="date" office:date-value="2024-02-29"/>'
+    rows = "".join(
+        f"<table:table-row>{row}</table:table-row>" for row in (cell("who") + cell("day"), cell("Al") + date)
+    )
+    content = (
+        f'<office:document-content {spaces}><office:body><office:spreadsheet><table:table table:name="S">{rows}'
+        "</table:table></office:spreadsheet></office:body></office:document-content>"
+    )
+    kind = "application/vnd.oasis.opendocument.spreadsheet"
+    data = zipped({"mimetype": kind, "META-INF/manifest.xml": "<manifest/>", "content.xml": content})
+    assert text_of("a.ods", data) == "[S] who | day\nwho: Al | day: 2024-02-29"
+
+
+def test_exports_that_only_claim_to_be_excel():
+    assert text_of("a.xls", "<table><tr><td>a<td>b</table>") == "a | b"
+    assert text_of("a.xls", "a\tb\nx\t1") == "a | b\na: x | b: 1"
