@@ -2,9 +2,21 @@
 
 from functools import cache
 
+from hypothesis import strategies as st
+
 from benchmarks import llama_cpp_peer
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
+from tests.support.small_gguf import TRAINING_TEXT
+
+VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "qwen35", "phi-3", "gpt-2", "mpt", "refact", "starcoder"]
+VOCABULARIES += ["command-r", "deepseek-coder"]
+
+FRAGMENTS = st.sampled_from(
+    [*TRAINING_TEXT.split(), " ", " ", "  ", "\n", "\r\n", "\t", "'S", "'ll", "12345", "👩‍🚀", "ไทย"]
+)
+# SentencePiece cannot tell "▁" from a space.
+TEXTS = st.lists(FRAGMENTS | st.text(st.characters(codec="utf-8", exclude_characters="▁"), max_size=4)).map("".join)
 
 
 def models_folder():

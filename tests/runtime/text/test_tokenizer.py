@@ -5,24 +5,14 @@ import pytest
 import sentencepiece
 import tokenizers
 from hypothesis import example, given
-from hypothesis import strategies as st
 
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.text import TextStream, load_tokenizer
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from tests.support.reference_models import random_model, smollm2_folder, smollm2_vocabulary
-from tests.support.small_gguf import TRAINING_TEXT, write_small_qwen3
-from tests.support.vocabularies import expected_ids, real_tokenizer
-
-VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "qwen35", "phi-3", "gpt-2", "mpt", "refact", "starcoder"]
-VOCABULARIES += ["command-r", "deepseek-coder"]
-
-FRAGMENTS = st.sampled_from(
-    [*TRAINING_TEXT.split(), " ", " ", "  ", "\n", "\r\n", "\t", "'S", "'ll", "12345", "👩‍🚀", "ไทย"]
-)
-# SentencePiece cannot tell "▁" from a space.
-TEXTS = st.lists(FRAGMENTS | st.text(st.characters(codec="utf-8", exclude_characters="▁"), max_size=4)).map("".join)
+from tests.support.small_gguf import write_small_qwen3
+from tests.support.vocabularies import TEXTS, VOCABULARIES, expected_ids, real_tokenizer
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)

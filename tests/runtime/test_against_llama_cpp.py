@@ -1,0 +1,54 @@
+"""GGUF files against the compiled llama.cpp."""
+
+from contextlib import closing
+
+import pytest
+from hypothesis import given, settings
+
+from benchmarks.llama_cpp_binding import import_llama_cpp
+from edge_rag.runtime.checkpoint import open_checkpoint
+from edge_rag.runtime.native import load_engine
+from edge_rag.runtime.text import load_tokenizer
+from tests.support.reference_models import RANDOM_MODELS, random_model
+from tests.support.small_gguf import TRAINING_TEXT, write_small_qwen3
+from tests.support.vocabularies import TEXTS, VOCABULARIES, models_folder, real_tokenizer
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=VOCABULARIES)
+def tokenizers(request):
+    path = models_folder() / f"ggml-vocab-{request.param}.gguf"
+    with closing(import_llama_cpp().Llama(str(path), vocab_only=True, verbose=False)) as oracle:
+        yield real_tokenizer(request.param), oracle
+
+
+@settings(max_examples=300)
+@given(text=TEXTS)
+def test_any_text_has_the_same_ids(tokenizers, text):
+    ours, oracle = tokenizers
+    assert ours.encode(text) == oracle.tokenize(text.encode(), add_bos=False)
+
+
+def difference(path, tokens, cache_folder):
+    """The root mean square difference between the two engines' logits, over their standard deviation."""
+    with closing(
+        import_llama_cpp().Llama(str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
+    ) as oracle:
+        oracle.eval(tokens)
+        expected = oracle.scores[: len(tokens)].copy()
+    with closing(load_engine(open_checkpoint(path), cache_folder, context=128)) as engine:
+        return (engine.extend(tokens, logits=len(tokens)) - expected).std() / expected.std()
+
+
+# llama.cpp ignores the YaRN settings that its converter writes beyond the factor. We follow transformers there.
+@pytest.mark.parametrize("name", [name for name in RANDOM_MODELS if name != "qwen3-tuned-yarn"])
+def test_converted_models_have_the_same_logits(name, tmp_path):
+    model = random_model(name, "gguf")
+    assert difference(model.path, model.tokens, tmp_path) < 0.02  # it rounds activations to the weights' 16 bits
+
+
+def test_k_quants_have_the_same_logits(tmp_path):
+    path = write_small_qwen3(tmp_path / "m.gguf")
+    tokens = load_tokenizer(open_checkpoint(path)).encode(TRAINING_TEXT)[:100]
+    assert difference(path, tokens, tmp_path) < 0.04  # both round activations to 8 bits, each in its own way
