@@ -13,7 +13,7 @@ from pathlib import Path
 import platformdirs
 
 VERSION = "0.3.38"
-TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-simple")
+TOOLS = ("llama-quantize", "llama-completion")
 
 # Compiler settings by name: everything that this CPU has, or AVX2 alone.
 BUILDS = {

@@ -61,7 +61,7 @@ KvCache cache_shape(const std::string& type, int heads, int head_size, int capac
 void bind_steps(nb::module_& module) {
     module.def("packed_bytes", matrix_bytes, "type"_a, "rows"_a, "columns"_a);
     module.def("kv_bytes", [](const std::string& type, int heads, int head_size, int capacity) {
-        return cache_shape(type, heads, head_size, capacity).head_bytes() * heads;
+        return cache_shape(type, heads, head_size, capacity).bytes();
     }, "type"_a, "heads"_a, "head_size"_a, "capacity"_a);
 
     nb::class_<Held<Weight>>(module, "Weight");
@@ -76,7 +76,7 @@ void bind_steps(nb::module_& module) {
     nb::class_<Held<KvCache>>(module, "KvCache");
     module.def("kv_cache", [](const std::string& type, int heads, int head_size, int capacity, Array<uint8_t, 1> memory) {
         KvCache cache = cache_shape(type, heads, head_size, capacity);
-        require(memory.size() == cache.head_bytes() * heads, "the bytes do not fit the cache's shape");
+        require(memory.size() == cache.bytes(), "the bytes do not fit the cache's shape");
         cache.data = memory.data();
         return Held<KvCache>{cache, {checked(memory)}};
     }, "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "memory"_a.noconvert());

@@ -1,7 +1,7 @@
 // How packed weights lie in memory. The layout is the same for every CPU.
 //
 // A matrix is a run of panels, each of 16 rows, so that a vector lane is always a row and no sum
-// ever crosses lanes. Rows are padded with zeros to a multiple of kRowMultiple.
+// ever crosses lanes. Rows are padded with zeros to a multiple of kTaskRows.
 //
 // A float panel is [column][16 rows] in the checkpoint's own type.
 //
@@ -23,7 +23,8 @@
 namespace edge {
 
 constexpr int kPanelRows = 16;
-constexpr int kRowMultiple = 32;
+constexpr int kTaskPanels = 4;
+constexpr int kTaskRows = kTaskPanels * kPanelRows;
 constexpr int kBlockValues = 32;
 constexpr int kLineBytes = kPanelRows * 4;
 
@@ -99,7 +100,7 @@ static constexpr size_t panel_bytes(Type type, size_t columns) {
 }
 
 static constexpr size_t packed_bytes(Type type, size_t rows, size_t columns) {
-    return round_up(rows, kRowMultiple) / kPanelRows * panel_bytes(type, columns);
+    return round_up(rows, kTaskRows) / kPanelRows * panel_bytes(type, columns);
 }
 
 struct Matrix {
@@ -117,17 +118,27 @@ struct ActivationBlock {
     float half_sums[2];  // the same for spans of 16
 };
 
-// A head's KV cache is a run of tiles, each of kKeyTile positions, read front to back:
-//     keys     4 float panels, [dimension][16 positions]
-//     values   head_size / 16 float panels, [position][16 dimensions]
-//     scales   8-bit caches only: a float for each key, then one for each value
+// A head's KV cache is read in tiles of kKeyTile positions, and kept in strips, each of them a stream:
+//     4 key strips                strip s has positions 16 s.. of each tile, as [tile][dimension][16 positions]
+//     head_size / 16 value strips strip s has dimensions 16 s.., as [position][16 dimensions]
+//     8-bit caches only           a float scale for each key, then one for each value
 constexpr int kKeyTile = 64;
 constexpr int kLargestHead = 512;
 
 enum class KvType { F16, Q8 };
 
-static constexpr size_t kv_tile_bytes(KvType type, size_t head_size) {
-    return 2 * kKeyTile * (type == KvType::F16 ? 2 * head_size : head_size + sizeof(float));
+struct KvLayout {
+    size_t key_strip, value_strip;  // distances, in elements
+    size_t values, scales, end;     // offsets, in bytes
+    size_t rows;
+};
+
+static constexpr KvLayout kv_layout(KvType type, size_t head_size, size_t capacity) {
+    constexpr size_t kSkew = 320;  // keeps the strips from falling in the same cache sets
+    const size_t rows = round_up(capacity, kKeyTile), element = type == KvType::F16 ? 2 : 1;
+    const size_t key_strip = rows / 4 * head_size + kSkew, value_strip = rows * kPanelRows + kSkew;
+    const size_t values = 4 * key_strip * element, scales = values + head_size / kPanelRows * value_strip * element;
+    return {key_strip, value_strip, values, scales, scales + (type == KvType::Q8 ? 2 * rows * sizeof(float) : 0), rows};
 }
 
 }  // namespace edge

@@ -8,9 +8,17 @@
 
 namespace edge {
 
-constexpr int kTaskRows = 64;      // the most rows in one call of `multiply`
 constexpr int kTaskQueries = 48;   // the most queries in one call of `attend`
 constexpr int kScratchBytes = 256 * 1024;
+
+// One task's share of a matrix: the same panel from each quarter. A core reads four streams from memory
+// about 1.4 times as fast as one, and a run of tasks makes each of them long.
+struct Panels {
+    Type type;
+    int columns;
+    const uint8_t* first;
+    size_t stride;  // in bytes
+};
 
 // The input of a product. Float weights read `values`, quantized ones `blocks`.
 struct Activations {
@@ -22,7 +30,8 @@ struct Activations {
 struct KvHead {
     KvType type;
     int size;
-    uint8_t* tiles;
+    KvLayout layout;
+    uint8_t* data;
 };
 
 struct Query {
@@ -33,14 +42,11 @@ struct Query {
 
 struct Kernels {
     int tile_tokens;
-    // Up to this many tokens, weights are unpacked in registers; beyond it, once into scratch.
-    int direct_tokens;
 
     // One token's values into blocks that lie tile_tokens apart.
     void (*quantize_activations)(const float* values, int columns, ActivationBlock* blocks);
-    // Writes sums[token * kTaskRows + row]. `first_row` and `rows` are multiples of kRowMultiple, and
-    // `sums` has room for a whole number of token tiles.
-    void (*multiply)(const Matrix&, int first_row, int rows, const Activations&, float* sums, uint8_t* scratch);
+    // Writes sums[token][panel][row], which has room for a whole number of token tiles.
+    void (*multiply)(const Panels&, const Activations&, float* sums, uint8_t* scratch);
     void (*read_row)(const Matrix&, int row, float* values);
     // Sixteen rows, `columns` apart, into one panel. The type is one that can_quantize_to.
     void (*quantize_panel)(Type, const float* rows, int columns, uint8_t* panel);

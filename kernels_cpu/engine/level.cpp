@@ -25,13 +25,13 @@ struct ElementOf<Type::BF16> {
     using type = BFloat;
 };
 
-void multiply_rows(const Matrix& matrix, int first_row, int rows, const Activations& input, float* sums, uint8_t* scratch) {
-    with_type(matrix.type, [&](auto kind) {
+void multiply_panels(const Panels& panels, const Activations& input, float* sums, uint8_t* scratch) {
+    with_type(panels.type, [&](auto kind) {
         constexpr Type kKind = decltype(kind)::value;
         if constexpr (is_float(kKind)) {
-            multiply_unquantized<typename ElementOf<kKind>::type>(matrix, first_row, rows, input, sums);
+            multiply_unquantized<typename ElementOf<kKind>::type>(panels, input, sums);
         } else {
-            multiply_quantized<kKind>(matrix, first_row, rows, input, sums, scratch);
+            multiply_quantized<kKind>(panels, input, sums, scratch);
         }
     });
 }
@@ -61,9 +61,8 @@ void widen(Type type, const uint8_t* source, size_t count, float* values) {
 
 extern const Kernels EDGE_TABLE = {
     .tile_tokens = kTileTokens,
-    .direct_tokens = kMostDirectTokens,
     .quantize_activations = quantize_activations,
-    .multiply = multiply_rows,
+    .multiply = multiply_panels,
     .read_row = read_row,
     .quantize_panel = quantize_panel,
     .widen = widen,

@@ -15,7 +15,7 @@ int checked_threads(int threads) {
     return threads;
 }
 
-KvHead head_of(const KvCache& cache, int head) { return {cache.type, cache.head_size, cache.data + head * cache.head_bytes()}; }
+KvHead head_of(const KvCache& cache, int head) { return {cache.type, cache.head_size, cache.layout(), cache.data + head * cache.layout().end}; }
 
 }  // namespace
 
@@ -117,22 +117,35 @@ void Machine::linear(const Step& step, const Operation& operation, Tokens tokens
 
     // The outputs' rows form one run of tasks, so that several projections cost one wait.
     const bool gated = operation.action == Action::kGatedLinear;
-    const int task_rows = input.tokens <= kernels_.direct_tokens ? kRowMultiple : kTaskRows;
+    const auto tasks_of = [&](size_t slot) { return pieces(operation.buffers[slot + 1].width, kTaskRows); };
     int tasks = 0;
-    for (size_t i = 1; i < operation.buffers.size(); ++i) tasks += pieces(operation.buffers[i].width, task_rows);
+    for (size_t slot = 0; slot + 1 < operation.buffers.size(); ++slot) tasks += tasks_of(slot);
 
     pool_.run(tasks, [&](int task, int thread) {
         size_t slot = 0;
-        while (task >= pieces(operation.buffers[slot + 1].width, task_rows)) task -= pieces(operation.buffers[++slot].width, task_rows);
-        const Buffer& output = operation.buffers[slot + 1];
-        const int first_row = task * task_rows, rows = std::min(task_rows, output.width - first_row);
-        const int padded = int(round_up(rows, kRowMultiple));
+        while (task >= tasks_of(slot)) task -= tasks_of(slot++);
+        const int quarter = tasks_of(slot);  // in panels
+        const auto multiply = [&](const Matrix& matrix, SumRow* sums) {
+            const size_t bytes = panel_bytes(matrix.type, matrix.columns);
+            kernels_.multiply({matrix.type, matrix.columns, matrix.data + task * bytes, quarter * bytes}, input, sums->rows,
+                              scratch_[thread].bytes);
+        };
         SumRow *sums = &sums_[2 * sum_rows * thread], *ups = sums + sum_rows;
-        kernels_.multiply(step.matrix(operation, slot), first_row, padded, input, sums->rows, scratch_[thread].bytes);
-        if (gated) kernels_.multiply(step.matrix(operation, 1), first_row, padded, input, ups->rows, scratch_[thread].bytes);
+        multiply(step.matrix(operation, slot), sums);
+        if (gated) multiply(step.matrix(operation, 1), ups);
+
+        const Buffer& output = operation.buffers[slot + 1];
         for (int i = 0; i < input.tokens; ++i) {
-            if (gated) kernels_.gate(sums[i].rows, ups[i].rows, padded);
-            std::memcpy(output.row(tokens.first + i) + first_row, sums[i].rows, rows * sizeof(float));
+            if (gated) kernels_.gate(sums[i].rows, ups[i].rows, kTaskRows);
+            for (int panel = 0; panel < kTaskPanels; ++panel) {
+                const int row = (task + panel * quarter) * kPanelRows;
+                const float* from = sums[i].rows + panel * kPanelRows;
+                if (row + kPanelRows <= output.width) {
+                    std::memcpy(output.row(tokens.first + i) + row, from, kPanelRows * sizeof(float));
+                } else if (row < output.width) {
+                    std::copy(from, from + (output.width - row), output.row(tokens.first + i) + row);
+                }
+            }
         }
     });
 }
@@ -182,7 +195,7 @@ void Machine::pack(Type from, Type to, const uint8_t* source, int rows, int colu
     std::vector<float> widened(from == to ? 0 : panel_values * pool_.threads());
 
     const std::lock_guard lock(turn_);
-    pool_.run(int(round_up(rows, kRowMultiple)) / kPanelRows, [&](int index, int thread) {
+    pool_.run(int(round_up(rows, kTaskRows)) / kPanelRows, [&](int index, int thread) {
         const int first = std::min(index * kPanelRows, rows), count = std::min(kPanelRows, rows - first);
         uint8_t* panel = packed + index * panel_bytes(to, columns);
         if (from == to) return pack_panel(from, source + first * row_bytes, count, columns, panel);

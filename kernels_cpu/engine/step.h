@@ -43,7 +43,8 @@ struct KvCache {
     int heads, head_size, capacity;
     uint8_t* data;
 
-    size_t head_bytes() const { return round_up(capacity, kKeyTile) / kKeyTile * kv_tile_bytes(type, head_size); }
+    KvLayout layout() const { return kv_layout(type, head_size, capacity); }
+    size_t bytes() const { return heads * layout().end; }
     void check() const;
 };
 

@@ -18,7 +18,7 @@ from edge_rag.runtime.native.pack_file import PackedWeights, header_for, open_pa
 from edge_rag.runtime.tensors import StoredTensor
 
 PIECE_BYTES = 16 << 20
-ROW_MULTIPLE = 32  # the kernels pad a matrix to this, so only a tensor's last piece may have fewer
+ROW_MULTIPLE = 64  # the kernels pad a matrix to this, so only a tensor's last piece may have fewer
 
 
 def pack(

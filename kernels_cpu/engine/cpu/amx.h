@@ -24,7 +24,7 @@ class MatrixUnit {
 
     template <class Source>
     static EDGE_INLINE void dot(Ints (&sums)[16][2], const Source& source, const ActivationBlock* blocks, int first_group) {
-        compiler_barrier();
+        reload_memory();
         _tile_zero(0);
         _tile_zero(1);
         _tile_loadd(2, blocks->codes + 4 * first_group, sizeof(ActivationBlock));
@@ -34,14 +34,6 @@ class MatrixUnit {
         _tile_dpbsud(1, 2, 4);
         _tile_stored(0, &sums[0][0], sizeof sums[0]);
         _tile_stored(1, &sums[0][1], sizeof sums[0]);
-    }
-
-   private:
-    // GCC's tile loads do not declare that they read memory.
-    static EDGE_INLINE void compiler_barrier() {
-#if defined(__GNUC__) || defined(__clang__)
-        asm volatile("" ::: "memory");
-#endif
     }
 };
 

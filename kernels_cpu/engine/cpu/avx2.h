@@ -11,11 +11,8 @@ using Floats = __m256;
 
 constexpr int kLanes = 8;
 constexpr int kTileVectors = 2;
-#ifndef TT
-#define TT 4
-#endif
-constexpr int kTileTokens = TT;
-constexpr int kDirectTokens = TT;
+constexpr int kTileTokens = 4;
+constexpr int kDirectTokens = 4;
 constexpr int kFloatAccumulators = 12;
 
 EDGE_INLINE Ints load_ints(const void* from) { return _mm256_loadu_si256(static_cast<const Ints*>(from)); }

@@ -55,6 +55,14 @@ EDGE_INLINE int32_t group_of(const ActivationBlock& block, int group) {
     return word;
 }
 
+// Makes the compiler forget what it has loaded, so that it neither hoists a whole block's codes out of a
+// loop only to spill them, nor delays a store past an instruction whose reads it cannot see.
+EDGE_INLINE void reload_memory() {
+#if defined(__GNUC__) || defined(__clang__)
+    asm volatile("" ::: "memory");
+#endif
+}
+
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
 
 }  // namespace

@@ -15,11 +15,12 @@ struct KvTile {
     Element *keys, *values;
     float *key_scales, *value_scales;
 
+    // `row` is the tile's first.
     KvTile(const KvHead& head, int row)
-        : keys(reinterpret_cast<Element*>(head.tiles + row / kKeyTile * kv_tile_bytes(head.type, head.size))),
-          values(keys + kKeyTile * head.size),
-          key_scales(reinterpret_cast<float*>(values + kKeyTile * head.size)),
-          value_scales(kScaled ? key_scales + kKeyTile : nullptr) {}
+        : keys(reinterpret_cast<Element*>(head.data) + size_t(row) / 4 * head.size),
+          values(reinterpret_cast<Element*>(head.data + head.layout.values) + size_t(row) * kPanelRows),
+          key_scales(kScaled ? reinterpret_cast<float*>(head.data + head.layout.scales) + row : nullptr),
+          value_scales(kScaled ? key_scales + head.layout.rows : nullptr) {}
 };
 
 // Each returns the scale of what it wrote.
@@ -36,17 +37,17 @@ EDGE_INLINE float narrow(const float* values, int count, int8_t* to) {
 
 template <class Element>
 void store_row(const KvHead& head, int row, const float* key, const float* value) {
-    const KvTile<Element> tile(head, row);
     const int within = row % kKeyTile;
+    const KvTile<Element> tile(head, row - within);
     Element narrowed[kLargestHead];
 
     const float key_scale = narrow(key, head.size, narrowed);
-    Element* column = tile.keys + within / kPanelRows * kPanelRows * head.size + within % kPanelRows;
+    Element* column = tile.keys + within / kPanelRows * head.layout.key_strip + within % kPanelRows;
     for (int i = 0; i < head.size; ++i) column[i * kPanelRows] = narrowed[i];
 
     const float value_scale = narrow(value, head.size, narrowed);
     for (int i = 0; i < head.size; i += kPanelRows) {
-        memcpy(tile.values + i * kKeyTile + within * kPanelRows, narrowed + i, kPanelRows * sizeof(Element));
+        memcpy(tile.values + i / kPanelRows * head.layout.value_strip + within * kPanelRows, narrowed + i, kPanelRows * sizeof(Element));
     }
     if constexpr (KvTile<Element>::kScaled) {
         tile.key_scales[within] = key_scale;
@@ -86,7 +87,7 @@ EDGE_INLINE void scale_tile(float* scores, const float* scales) {
 template <class Element>
 void attend_tiles(const KvHead& head, const Query* queries, int count, uint8_t* scratch) {
     static_assert(2 * kTaskQueries * kLargestHead * sizeof(float) <= kScratchBytes);
-    const size_t size = head.size, next_tile = kv_tile_bytes(head.type, size);
+    const size_t size = head.size;
     float* scaled = reinterpret_cast<float*>(scratch);
     float* outputs = scaled + count * size;
     RunningSoftmax softmax[kTaskQueries];
@@ -107,16 +108,16 @@ void attend_tiles(const KvHead& head, const Query* queries, int count, uint8_t* 
             if (visible <= 0) continue;
             alignas(64) float scores[kFloatInputs][kKeyTile] = {};
             float keep[kFloatInputs];
-            multiply_floats<Element>({tile.keys, kPanelRows * size, head.size, scaled + first * size, size, scores[0], kKeyTile,
-                                      nullptr, next_tile},
+            multiply_floats<Element>({tile.keys, head.layout.key_strip, head.size, scaled + first * size, size, scores[0], kKeyTile,
+                                      nullptr},
                                      (visible + kPanelRows - 1) / kPanelRows, inputs);
             for (int q = 0; q < inputs; ++q) {
                 if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.key_scales);
                 keep[q] = softmax[first + q].weigh(scores[q], queries[first + q].length - row);
                 if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.value_scales);
             }
-            multiply_floats<Element>({tile.values, kPanelRows * kKeyTile, visible, scores[0], kKeyTile, outputs + first * size, size,
-                                      keep, next_tile},
+            multiply_floats<Element>({tile.values, head.layout.value_strip, visible, scores[0], kKeyTile, outputs + first * size, size,
+                                      keep},
                                      head.size / kPanelRows, inputs);
         }
     }

@@ -19,12 +19,11 @@ struct FloatProduct {
     float* outputs;  // [input][panel][16], `output_stride` apart
     size_t output_stride;
     const float* keep;  // for each input, the factor on what the output holds; null to overwrite it
-    size_t prefetch_bytes;
 };
 
-template <int Panels, int T, class Element>
+template <int P, int T, class Element>
 EDGE_FLAT void float_tile(const FloatProduct<Element>& product, int first_panel) {
-    constexpr int V = Panels * kPanelVectors;
+    constexpr int V = P * kPanelVectors;
     const Element* weights = product.panels + first_panel * product.panel_stride;
     float* outputs = product.outputs + first_panel * kPanelRows;
     Floats totals[T][V];
@@ -38,7 +37,7 @@ EDGE_FLAT void float_tile(const FloatProduct<Element>& product, int first_panel)
         Floats column[V];
         EDGE_UNROLL for (int v = 0; v < V; ++v) {
             const Element* address = weights + v / kPanelVectors * product.panel_stride + v % kPanelVectors * kLanes;
-            if (v % kPanelVectors == 0) prefetch(address, product.prefetch_bytes);
+            if (v % kPanelVectors == 0) prefetch(address, P > 1 ? kPrefetchBytes : 4 * kPrefetchBytes);
             column[v] = load(address);
         }
         EDGE_UNROLL for (int t = 0; t < T; ++t) {
@@ -69,13 +68,12 @@ void multiply_floats(const FloatProduct<Element>& product, int panels, int input
 }
 
 template <class Element>
-void multiply_unquantized(const Matrix& matrix, int first_row, int rows, const Activations& input, float* sums) {
-    const size_t columns = matrix.columns;
-    const Element* panels = reinterpret_cast<const Element*>(matrix.data) + first_row * columns;
+void multiply_unquantized(const Panels& panels, const Activations& input, float* sums) {
+    const size_t columns = panels.columns;
     for (int token = 0; token < input.tokens; token += kFloatInputs) {
-        multiply_floats<Element>({panels, kPanelRows * columns, matrix.columns, input.values + token * columns, columns,
-                                  sums + token * kTaskRows, kTaskRows, nullptr, 1024},
-                                 rows / kPanelRows, input.tokens - token);
+        multiply_floats<Element>({reinterpret_cast<const Element*>(panels.first), panels.stride / sizeof(Element), panels.columns,
+                                  input.values + token * columns, columns, sums + token * kTaskRows, kTaskRows, nullptr},
+                                 kTaskPanels, input.tokens - token);
     }
 }
 

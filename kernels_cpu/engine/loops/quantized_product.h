@@ -1,7 +1,7 @@
 // Quantized weights times 8-bit activations: one tiled loop for every type and CPU.
 //
 // A few tokens wait for memory, so they unpack the weights in registers as these stream by. Many tokens
-// wait for arithmetic, so the weights are first staged as bytes and floats. Both feed `add_span`, and so
+// wait for arithmetic, so the weights are first staged as bytes and floats. Both feed `add_block`, and so
 // give the same bits.
 #pragma once
 
@@ -12,14 +12,9 @@ namespace {
 
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kTilePanels = kTileRows / kPanelRows;
-#ifndef SLAB
-#define SLAB 64
-#endif
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-constexpr int kSlabBlocks = SLAB;  // staged at once, so that a task's weights stay in the second-level cache
-constexpr size_t kPrefetchBytes = AHEAD;
+constexpr int kMostDirectTokens = 12;
+constexpr int kTaskTiles = kTaskPanels / kTilePanels;
+constexpr int kSlabBlocks = 32;  // staged at once, so that a task's weights stay in the second-level cache
 
 void quantize_activations(const float* values, int columns, ActivationBlock* block) {
     for (int column = 0; column < columns; column += kBlockValues, block += kTileTokens) {
@@ -44,21 +39,6 @@ struct SpanScales {
     Floats scale[kTileVectors], offset[kTileVectors];
 };
 
-// Adds the exact integer sums of one span of a block to the totals.
-template <Type Kind, int T>
-EDGE_INLINE void add_span(Floats (&totals)[T][kTileVectors], const Ints (&sums)[T][kTileVectors], const SpanScales& scales,
-                          const ActivationBlock* blocks, int span) {
-    EDGE_UNROLL for (int t = 0; t < T; ++t) {
-        const Floats scale = splat(blocks[t].scale);
-        const Floats sum = splat(format_of(Kind).span == kBlockValues ? blocks[t].sum : blocks[t].half_sums[span]);
-        EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            Floats total = totals[t][v];
-            if constexpr (Unpack<Kind>::kHasOffset) total = multiply_add(scales.offset[v], sum, total);
-            totals[t][v] = multiply_add(to_floats(sums[t][v]), multiply(scales.scale[v], scale), total);
-        }
-    }
-}
-
 // The CPU's vector `dot`, in the shape of a matrix unit.
 template <Type Kind>
 struct VectorUnit {
@@ -76,14 +56,22 @@ template <Type Kind>
 using StagedUnit = VectorUnit<Kind>;
 #endif
 
+// Adds one block's products to the totals of T tokens, which lie kTaskRows floats apart.
 template <Type Kind, class Unit, int T, class Source>
-EDGE_INLINE void add_block(Floats (&totals)[T][kTileVectors], const Source& source, const SpanScales* scales,
-                           const ActivationBlock* blocks) {
-    constexpr int kSpan = format_of(Kind).span;
-    EDGE_UNROLL for (int span = 0; span < kBlockValues / kSpan; ++span) {
+EDGE_INLINE void add_block(float* __restrict totals, const Source& source, const SpanScales* scales, const ActivationBlock* blocks) {
+    constexpr int kSpans = Unpack<Kind>::kBlockSpans;
+    EDGE_UNROLL for (int span = 0; span < kSpans; ++span) {
         Ints sums[T][kTileVectors];
-        Unit::dot(sums, source, blocks, span * kSpan / 4);
-        add_span<Kind>(totals, sums, scales[span], blocks, span);
+        Unit::dot(sums, source, blocks, span * 8 / kSpans);
+        EDGE_UNROLL for (int t = 0; t < T; ++t) {
+            const Floats scale = splat(blocks[t].scale), sum = splat(kSpans == 1 ? blocks[t].sum : blocks[t].half_sums[span]);
+            EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                float* place = totals + t * kTaskRows + v * kLanes;
+                Floats total = load(place);
+                if constexpr (Unpack<Kind>::kHasOffset) total = multiply_add(scales[span].offset[v], sum, total);
+                store(place, multiply_add(to_floats(sums[t][v]), multiply(scales[span].scale[v], scale), total));
+            }
+        }
     }
 }
 
@@ -106,117 +94,101 @@ struct StagedBlock {
     EDGE_INLINE Ints operator()(int group, int v) const { return *address(group, v); }
 };
 
-// Calls visit(block index, codes, scales) for `count` blocks of a tile's rows, from a superblock on.
+// Calls visit(tile, block, codes, scales) for `count` blocks from `first` on, reading all the panels abreast.
 template <Type Kind, class Visit>
-EDGE_INLINE void walk_blocks(const uint8_t* superblock, size_t panel_stride, int count, Visit&& visit) {
+EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const Visit& visit) {
     constexpr Format kFormat = format_of(Kind);
     constexpr int kBlocks = kFormat.values / kBlockValues;
-    constexpr int kShare = kFormat.superblock_bytes / kBlocks;
-    for (int first = 0; first < count; first += kBlocks, superblock += kFormat.superblock_bytes) {
-        SpanScales scales[Unpack<Kind>::kSpans];
-        EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            Unpack<Kind>::scales(superblock + v / kPanelVectors * panel_stride, v % kPanelVectors * kLanes,
-                                 [&](int span, Floats scale, Floats offset) {
-                                     scales[span].scale[v] = scale;
-                                     scales[span].offset[v] = offset;
-                                 });
+    const size_t stride = panels.stride;
+    const auto fetch = [&](const uint8_t* tile, auto bytes) {
+        EDGE_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
+            EDGE_UNROLL for (int line = 0; line < bytes.value; line += 64) prefetch(tile + panel * stride, kPrefetchBytes + line);
         }
+    };
+    const uint8_t* superblock = panels.first + panel_bytes(Kind, first * kBlockValues);
+    for (int done = 0; done < count; done += kBlocks, superblock += kFormat.superblock_bytes) {
+        SpanScales scales[kTaskTiles][Unpack<Kind>::kSpans];
         EDGE_ROLLED for (int block = 0; block < kBlocks; ++block) {
-            EDGE_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
-                EDGE_UNROLL for (int line = 0; line < kShare; line += 64) {
-                    prefetch(superblock + panel * panel_stride + block * kShare, kPrefetchBytes + line);
+            EDGE_ROLLED for (int tile = 0; tile < kTaskTiles; ++tile) {
+                const uint8_t* header = superblock + tile * kTilePanels * stride;
+                if (block == 0) {
+                    fetch(header, Constant<kFormat.header_bytes>());
+                    EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                        Unpack<Kind>::scales(header + v / kPanelVectors * stride, v % kPanelVectors * kLanes,
+                                             [&](int span, Floats scale, Floats offset) {
+                                                 scales[tile][span].scale[v] = scale;
+                                                 scales[tile][span].offset[v] = offset;
+                                             });
+                    }
                 }
+                const PackedBlock<Kind> codes{header + kFormat.header_bytes + block * kFormat.block_bytes, stride};
+                fetch(codes.lines, Constant<kFormat.block_bytes>());
+                visit(tile, done + block, codes, scales[tile] + block * Unpack<Kind>::kBlockSpans);
             }
-            const PackedBlock<Kind> codes{superblock + kFormat.header_bytes + block * kFormat.block_bytes, panel_stride};
-            visit(first + block, codes, scales + block * Unpack<Kind>::kBlockSpans);
         }
     }
 }
 
-template <int T>
-EDGE_INLINE void start_totals(Floats (&totals)[T][kTileVectors], const float* earlier) {
-    EDGE_UNROLL for (int t = 0; t < T; ++t) {
-        EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            totals[t][v] = earlier ? load(earlier + t * kTaskRows + v * kLanes) : splat(0);
+EDGE_INLINE const ActivationBlock* blocks_of(const Activations& input, int count, unsigned token) {
+    return input.blocks + size_t(token / kTileTokens) * count * kTileTokens + token % kTileTokens;
+}
+
+// Tokens is 1 for decoding, which has a loop to itself, and 0 for any number.
+template <Type Kind, int Tokens>
+EDGE_FLAT void multiply_directly(const Panels& panels, const Activations input, float* sums) {
+    const int count = panels.columns / kBlockValues, tokens = Tokens ? Tokens : input.tokens;
+    walk_blocks<Kind>(panels, 0, count, [&](int tile, int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
+        for (int token = 0; token < tokens; token += kDirectTokens) {
+            with_count<Tokens ? Tokens : kDirectTokens>(tokens - token, [&](auto some) {
+                reload_memory();
+                add_block<Kind, VectorUnit<Kind>, decltype(some)::value>(
+                    sums + token * kTaskRows + tile * kTileRows, codes, scales, blocks_of(input, count, token) + block * kTileTokens);
+            });
         }
-    }
-}
-
-template <int T>
-EDGE_INLINE void store_totals(const Floats (&totals)[T][kTileVectors], float* sums) {
-    EDGE_UNROLL for (int t = 0; t < T; ++t) {
-        EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) store(sums + t * kTaskRows + v * kLanes, totals[t][v]);
-    }
-}
-
-template <Type Kind, int T>
-EDGE_FLAT void direct_tile(const uint8_t* panel, size_t panel_stride, int count, const ActivationBlock* blocks, float* sums) {
-    Floats totals[T][kTileVectors];
-    start_totals(totals, nullptr);
-    walk_blocks<Kind>(panel, panel_stride, count, [&](int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
-        add_block<Kind, VectorUnit<Kind>>(totals, codes, scales, blocks + block * kTileTokens);
     });
-    store_totals(totals, sums);
 }
 
+// Into staged[tile][block].
 template <Type Kind>
-EDGE_FLAT void stage(const uint8_t* superblock, size_t panel_stride, int count, StagedBlock<Kind>* staged) {
-    walk_blocks<Kind>(superblock, panel_stride, count, [&](int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
+EDGE_FLAT void stage(const Panels& panels, int first, int count, StagedBlock<Kind>* staged) {
+    walk_blocks<Kind>(panels, first, count, [&](int tile, int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
+        StagedBlock<Kind>& to = staged[tile * count + block];
         EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
             EDGE_UNROLL for (int group = 0; group < kBlockValues / 4; ++group) {
-                staged[block].codes[v / kPanelVectors][group][v % kPanelVectors] = codes(group, v);
-            }
-            EDGE_UNROLL for (int span = 0; span < Unpack<Kind>::kBlockSpans; ++span) {
-                staged[block].scales[span].scale[v] = scales[span].scale[v];
-                staged[block].scales[span].offset[v] = scales[span].offset[v];
+                to.codes[v / kPanelVectors][group][v % kPanelVectors] = codes(group, v);
             }
         }
+        memcpy(to.scales, scales, sizeof to.scales);
     });
 }
 
 template <Type Kind>
-EDGE_FLAT void staged_tile(const StagedBlock<Kind>* staged, int count, const ActivationBlock* blocks, bool resume, float* sums) {
-    Floats totals[kTileTokens][kTileVectors];
-    start_totals(totals, resume ? sums : nullptr);
+EDGE_FLAT void multiply_staged(const StagedBlock<Kind>* __restrict staged, int count, const ActivationBlock* __restrict blocks,
+                               float* __restrict sums) {
     for (const StagedBlock<Kind>* end = staged + count; staged < end; ++staged, blocks += kTileTokens) {
-        add_block<Kind, StagedUnit<Kind>>(totals, *staged, staged->scales, blocks);
+        add_block<Kind, StagedUnit<Kind>, kTileTokens>(sums, *staged, staged->scales, blocks);
     }
-    store_totals(totals, sums);
 }
 
-constexpr int kMostDirectTokens = kDirectTokens == 1 ? 1 : 3 * kDirectTokens;
-
 template <Type Kind>
-void multiply_quantized(const Matrix& matrix, int first_row, int rows, const Activations& input, float* sums, uint8_t* scratch) {
-    constexpr Format kFormat = format_of(Kind);
-    const int count = matrix.columns / kBlockValues;
-    const size_t stride = panel_bytes(Kind, matrix.columns);
-    const auto panel_at = [&](int row) { return matrix.data + size_t(first_row + row) / kPanelRows * stride; };
-    const auto blocks_of = [&](int token) { return input.blocks + size_t(token / kTileTokens) * count * kTileTokens + token % kTileTokens; };
-
-    if (input.tokens <= kMostDirectTokens) {
-        for (int row = 0; row < rows; row += kTileRows) {
-            for (int token = 0; token < input.tokens; token += kDirectTokens) {
-                with_count<kDirectTokens>(input.tokens - token, [&](auto tokens) {
-                    direct_tile<Kind, decltype(tokens)::value>(panel_at(row), stride, count, blocks_of(token),
-                                                               sums + token * kTaskRows + row);
-                });
-            }
-        }
-        return;
+void multiply_quantized(const Panels& panels, const Activations& input, float* sums, uint8_t* scratch) {
+    memset(sums, 0, (input.tokens == 1 ? 1 : round_up(input.tokens, kTileTokens)) * kTaskRows * sizeof(float));
+    if (input.tokens == 1) return multiply_directly<Kind, 1>(panels, input, sums);
+    if constexpr (kDirectTokens > 1) {
+        if (input.tokens <= kMostDirectTokens) return multiply_directly<Kind, 0>(panels, input, sums);
     }
 
-    static_assert(sizeof(StagedBlock<Kind>) * kSlabBlocks * (kTaskRows / kTileRows) <= kScratchBytes);
+    static_assert(sizeof(StagedBlock<Kind>) * kSlabBlocks * kTaskTiles <= kScratchBytes);
     [[maybe_unused]] const StagedUnit<Kind> unit{};
     auto* staged = reinterpret_cast<StagedBlock<Kind>*>(scratch);
+    const int count = panels.columns / kBlockValues;
     for (int first = 0; first < count; first += kSlabBlocks) {
         const int slab = lesser(kSlabBlocks, count - first);
-        const size_t skipped = size_t(first) * kBlockValues / kFormat.values * kFormat.superblock_bytes;
-        for (int row = 0; row < rows; row += kTileRows) stage(panel_at(row) + skipped, stride, slab, staged + row / kTileRows * slab);
+        stage(panels, first, slab, staged);
         for (int token = 0; token < input.tokens; token += kTileTokens) {
-            for (int row = 0; row < rows; row += kTileRows) {
-                staged_tile(staged + row / kTileRows * slab, slab, blocks_of(token) + first * kTileTokens, first > 0,
-                            sums + token * kTaskRows + row);
+            for (int tile = 0; tile < kTaskTiles; ++tile) {
+                multiply_staged(staged + tile * slab, slab, blocks_of(input, count, token) + first * kTileTokens,
+                                sums + token * kTaskRows + tile * kTileRows);
             }
         }
     }

@@ -5,6 +5,8 @@ namespace edge {
 namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
+// For each of four streams. Asking from further ahead only takes buffers from the hardware's own prefetcher.
+constexpr size_t kPrefetchBytes = 512;
 
 template <auto Value>
 struct Constant {
