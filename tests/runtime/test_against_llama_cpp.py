@@ -7,17 +7,21 @@ from hypothesis import given, settings
 
 from benchmarks.llama_cpp_binding import import_llama_cpp
 from edge_rag.runtime.checkpoint import open_checkpoint
+from edge_rag.runtime.checkpoint.gguf_header import read_header
+from edge_rag.runtime.checkpoint.settings import Settings
 from edge_rag.runtime.native import load_engine
 from edge_rag.runtime.text import load_tokenizer
+from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
+from edge_rag.runtime.text.splitters import SPLITTERS
 from tests.support.reference_models import RANDOM_MODELS, random_model
 from tests.support.small_gguf import TRAINING_TEXT, write_small_qwen3
-from tests.support.vocabularies import TEXTS, VOCABULARIES, models_folder, real_tokenizer
+from tests.support.vocabularies import TEXTS, VOCABULARIES, expected_ids, models_folder, real_tokenizer
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=VOCABULARIES)
-def tokenizers(request):
+def real_vocabulary(request):
     path = models_folder() / f"ggml-vocab-{request.param}.gguf"
     with closing(import_llama_cpp().Llama(str(path), vocab_only=True, verbose=False)) as oracle:
         yield real_tokenizer(request.param), oracle
@@ -25,9 +29,22 @@ def tokenizers(request):
 
 @settings(max_examples=300)
 @given(text=TEXTS)
-def test_any_text_has_the_same_ids(tokenizers, text):
-    ours, oracle = tokenizers
+def test_any_text_has_the_same_ids(real_vocabulary, text):
+    ours, oracle = real_vocabulary
     assert ours.encode(text) == oracle.tokenize(text.encode(), add_bos=False)
+
+
+@pytest.mark.parametrize("name", SPLITTERS)
+def test_every_pre_tokenizer_cuts_as_in_llama_cpp(name):
+    """Llama 3's vocabulary stands in for those that are not to hand: it has tokens that span most cuts."""
+    path, key = models_folder() / "ggml-vocab-llama-bpe.gguf", "tokenizer.ggml.pre"
+    ours = read_gguf_tokenizer(Settings(path, {**read_header(path).settings.values, key: name}))
+    texts = [text for text, _ in expected_ids("llama-bpe")] + [TRAINING_TEXT, "getHTTPResponse iPhone's;\n//x  12345"]
+    with closing(
+        import_llama_cpp().Llama(str(path), vocab_only=True, kv_overrides={key: name}, verbose=False)
+    ) as oracle:
+        for text in texts:
+            assert ours.encode_raw(text) == oracle.tokenize(text.encode()), text
 
 
 def difference(path, tokens, cache_folder):
