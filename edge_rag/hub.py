@@ -3,6 +3,7 @@
 Files on disk are found by reading the cache's folders, so the hub's client is imported only to download.
 """
 
+import inspect
 import os
 import re
 import shutil
@@ -87,12 +88,11 @@ def download(listing: Listing, files: Sequence[str], progress: ProgressCallback 
         raise NotOnHub(f"The repository {repository} has no {', '.join(absent)}. Name another model.")
     folder = cache / f"models--{repository.replace('/', '--')}" / "snapshots" / listing.revision
     with _client(repository) as client:
+        from huggingface_hub import hf_hub_download, hf_hub_url
 
-        def request(name: str, **options: Any) -> Any:
-            return client.hf_hub_download(repository, name, revision=listing.revision, cache_dir=cache, **options)
-
+        where = {"revision": listing.revision, "endpoint": client.endpoint}
         sizes = {
-            name: listing.sizes[name] or request(name, dry_run=True).file_size
+            name: listing.sizes[name] or client.get_hf_file_metadata(url=hf_hub_url(repository, name, **where)).size
             for name in files
             if not (folder / name).is_file()
         }
@@ -109,7 +109,11 @@ def download(listing: Listing, files: Sequence[str], progress: ProgressCallback 
     report(done, total)
     with _client(repository):
         for name, size in sizes.items():
-            request(name, tqdm_class=_reporting_bar(report, done, size, total))
+            options = {**where, "cache_dir": cache}
+            # The leann extra holds the client below 1.0, where it takes no such class and draws a bar of its own.
+            if "tqdm_class" in inspect.signature(hf_hub_download).parameters:
+                options["tqdm_class"] = _reporting_bar(report, done, size, total)
+            hf_hub_download(repository, name, **options)
             done += size
     report(done, total)
     return folder

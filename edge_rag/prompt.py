@@ -28,7 +28,7 @@ def messages(question: str, passages: Sequence[str], history: Sequence[Turn]) ->
         conversation += [Message("user", asked), Message("assistant", answered)]
     # The best passage goes last, beside the question, where a small model attends most.
     text = "\n\n".join(reversed(passages))
-    return [*conversation, Message("user", f"{text}\n\nAnswer from the text above: {question}")]
+    return [*conversation, Message("user", f"{text}\n\nQuestion: {question}\nAnswer using only the text above.")]
 
 
 def fit(

@@ -11,7 +11,7 @@ from textual.containers import VerticalGroup, VerticalScroll
 from textual.content import Content
 from textual.widgets import Collapsible, Footer, Input, Static
 
-from edge_rag.tui.session import Answered, Failed, Piece, Ready, Session, SourcesFound, Working
+from edge_rag.tui.session import Answered, Failed, Piece, Session, SourcesFound, Started, Working
 
 
 def as_text(text: str) -> Content:
@@ -97,7 +97,7 @@ class ChatApp(App[None]):
             share = f"{progress.done / progress.total:4.0%} " if progress.total else ""
             self._status.update(as_text(share + progress.message))
 
-    def on_ready(self, event: Ready) -> None:
+    def on_started(self, event: Started) -> None:
         self._summary = event.summary
         self._status.update(as_text(self._summary))
 

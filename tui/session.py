@@ -20,7 +20,7 @@ class Working(Message):
 
 
 @dataclass
-class Ready(Message):
+class Started(Message):
     summary: str
 
 
@@ -107,7 +107,7 @@ class Session:
         if not (documents := library.status().documents):
             raise LibraryError("The library is empty. Add documents with `edge-rag chat FOLDER` or `edge-rag ingest`.")
         model = opened.enter_context(edge_rag.Model(**self._model_options, progress=report))
-        post(Ready(f"{documents:,} document{'s' * (documents != 1)} · {model.name}"))
+        post(Started(f"{documents:,} document{'s' * (documents != 1)} · {model.name}"))
         return edge_rag.Chat(library, model)
 
     def _answer(self, chat: "edge_rag.Chat", question: str, post: Callable[[Message], object]) -> None:

@@ -1,10 +1,12 @@
 import asyncio
 import os
 import sys
+import time
 
 import pytest
 from textual.widgets import Collapsible, Input, Static
 
+from edge_rag import Stream
 from edge_rag.tui.app import ChatApp
 
 
@@ -13,8 +15,9 @@ def shown(app, selector):
 
 
 async def until(pilot, condition):
-    async with asyncio.timeout(300):
+    async with asyncio.timeout(120):
         while not condition():
+            assert pilot.app.return_code is None, "the app has ended"
             await pilot.pause(0.02)
 
 
@@ -42,13 +45,14 @@ async def test_a_question_gets_an_answer_and_its_source_opens(notes, real_model_
         assert "October" in app.export_screenshot() and not source.collapsed
 
 
-async def test_escape_stops_an_answer(notes_library, random_model):
+async def test_an_answer_streams_and_escape_stops_it(notes_library, random_model, monkeypatch):
+    next_piece = Stream.__next__
+    monkeypatch.setattr(Stream, "__next__", lambda stream: time.sleep(0.05) or next_piece(stream))  # a real pace
     app = ChatApp(model_options={"model": random_model})
     async with app.run_test() as pilot:
-        await until(pilot, lambda: "documents" in shown(app, "#status")[0])
-        app.query_one(Input).value = "When are the tomatoes watered?"
-        await app.on_input_submitted(Input.Submitted(app.query_one(Input), "When are the tomatoes watered?"))
-        await app.run_action("stop")
+        await ask(pilot, "When are the tomatoes watered?")
+        await until(pilot, lambda: any(shown(app, ".answer")))
+        await pilot.press("escape")
         await until(pilot, lambda: "Stopped." in shown(app, ".notice"))
         await ask(pilot, "And the boiler?")
         await until(pilot, lambda: len(shown(app, ".answer")) == 2 and shown(app, ".answer")[1])
