@@ -98,9 +98,11 @@ class Library:
             if dry_run:
                 return rehearse(plan_for(self._existing_store()))
             with self._writing(progress) as store:
-                if self._embedder_name and store.embedder_name not in (None, self._embedder_name):
+                # A folder may be a copy of the library's embedder; the store judges that by its vectors.
+                named = self._embedder_name
+                if named and not os.path.isabs(named) and store.embedder_name not in (None, named):
                     raise LibraryError(
-                        f"{self.path} was made with the embedder {store.embedder_name}, not {self._embedder_name}. "
+                        f"{self.path} was made with the embedder {store.embedder_name}, not {named}. "
                         "Leave the embedder out, or change it with `edge-rag reindex --embedder NAME`."
                     )
                 if index:
@@ -201,7 +203,6 @@ class Library:
                 loaded = search_models.load_embedder(name, self._offline, progress)
                 store.reindex(loaded, counter(progress, "index", "Embedding again", "chunks"))
                 self._embedder_name = None
-                store.tidy(counter(progress, "index", "Updating the index", "chunks"))
 
     def status(self) -> LibraryStatus:
         with translated(self.path):

@@ -13,7 +13,7 @@ from edge_rag.progress import ProgressCallback
 
 def embedder_name(given: str | os.PathLike[str] | None) -> str:
     """The name that a library records: a repository, or a folder in full so that it is found from anywhere."""
-    name = resolve_embedder(given and os.fspath(given))
+    name = resolve_embedder(os.fspath(given) if given else None)
     return os.path.realpath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else name
 
 

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
@@ -28,7 +28,6 @@ from edge_rag.sizes import format_size
 
 # -P and the parent's own path: a json.py in the current folder is a document, not a module.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from edge_rag.ingest.worker import main; main()"
-_GAP = "\n\n"
 _TICK_SECONDS = 0.25
 # How far parsing may run ahead of embedding.
 _FILES_AHEAD = 64
@@ -83,6 +82,16 @@ def parse_in_order(jobs: Iterable[tuple[Job, int]], waiting: Callable[[], None])
             worker.reap()
 
 
+def _placed(batch: list[Section], spans: list[records.Section]) -> Iterator[str]:
+    """The batch's texts with the gaps between them. Their spans in the whole are appended to `spans`."""
+    for section in batch:
+        carries_on = (section.locator.line or section.locator.row or 0) > 1
+        gap = "" if not spans else "\n" if carries_on else "\n\n"
+        start = spans[-1].end + len(gap) if spans else 0
+        spans.append(records.Section(start, start + len(section.text), section.locator, section.title))
+        yield from (gap, section.text)
+
+
 class _Worker:
     """One process, started on first use and again after it dies."""
 
@@ -105,15 +114,11 @@ class _Worker:
             self._process.stdin.write(pickle.dumps(job))
             self._process.stdin.flush()
             while not isinstance(reply := self._receive(), Outcome):
-                for section in reply:
-                    start = sections[-1].end + len(_GAP) if sections else 0
-                    sections.append(records.Section(start, start + len(section.text), section.locator, section.title))
-                if reply:
-                    texts.append(_GAP.join(section.text for section in reply))
+                texts.append("".join(_placed(reply, sections)))
         except (EOFError, OSError, pickle.UnpicklingError):
             self.reap()
             return Parsed(Outcome("interrupted", self._killed_for or "crashed its parser, and is probably damaged"))
-        return Parsed(reply, _GAP.join(texts), sections) if reply.kind == "read" else Parsed(reply)
+        return Parsed(reply, "".join(texts), sections) if reply.kind == "read" else Parsed(reply)
 
     def retire(self) -> None:
         with self._starting:

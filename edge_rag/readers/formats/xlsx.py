@@ -35,7 +35,7 @@ def read(source: Source) -> Iterator[Section]:
 def _shown(cell: Any) -> str:
     value = cell.value
     if isinstance(value, str):
-        return openpyxl.utils.escape.unescape(value)
+        return str(openpyxl.utils.escape.unescape(value))
     if type(value) not in (int, float):
         return tables.cell_text(value)
     pattern = cell.number_format.partition(";")[0]

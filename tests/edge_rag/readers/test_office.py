@@ -70,7 +70,9 @@ ODT = zipped(
         "content.xml": """<content xmlns:t="urn:text"><t:tracked-changes><t:p>deleted</t:p></t:tracked-changes>
         <t:h t:outline-level="1">Lease</t:h><t:p>Two<t:note><t:note-citation>1</t:note-citation><t:note-body>
         <t:p>Or more.</t:p></t:note-body></t:note><t:s/><t:span>months</t:span>.</t:p><t:table><t:table-row>
-        <t:table-cell><t:p>a</t:p></t:table-cell><t:table-cell><t:p>b</t:p></t:table-cell></t:table-row></t:table></content>"""
+        <t:table-cell><t:p>a</t:p></t:table-cell>
+        <t:table-cell><t:p>b</t:p></t:table-cell></t:table-row>
+        </t:table></content>"""
     }
 )
 BOOK = {
