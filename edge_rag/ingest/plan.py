@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from edge_rag import readers
@@ -38,11 +38,14 @@ def stamp_of(file: File, format_name: str, checksum: str) -> Stamp:
 class Plan:
     stamps: dict[str, Stamp]
     problems: dict[str, Problem]
-    has_ocr: bool = field(default_factory=ocr.available)
     report: IngestReport = field(default_factory=IngestReport)
     to_read: list[File] = field(default_factory=list)
     to_remove: list[str] = field(default_factory=list)
     to_record: list[Problem] = field(default_factory=list)
+
+    @cached_property
+    def has_ocr(self) -> bool:
+        return ocr.available()
 
     def mark_of(self, file: File) -> str:
         """A file that gave a problem is tried again when this changes."""
@@ -80,7 +83,7 @@ class Plan:
         )
 
     def _add_obstacle(self, key: str, obstacle: Obstacle) -> None:
-        if obstacle.is_fault or key in self.stamps:
+        if obstacle.kind == "fault" or (obstacle.kind == "special" and key in self.stamps):
             self.note(Problem(key, "failed", obstacle.reason, ""))
         else:
             self.report.skipped.append(FileNote(key, obstacle.reason))

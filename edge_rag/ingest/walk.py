@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from edge_rag.errors import InputError
 from edge_rag.ingest.names import is_within
@@ -25,11 +25,11 @@ class File(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    """Something that is not a readable file. It is a fault if documents may lie behind it."""
+    """Something that is passed over by rule, is not a file, or may hold documents and cannot be opened."""
 
     path: str
     reason: str
-    is_fault: bool = False
+    kind: Literal["rule", "special", "fault"] = "special"
 
 
 class _Ignores(NamedTuple):
@@ -69,16 +69,18 @@ class Selection:
                 with os.scandir(folder) as listing:
                     entries = sorted(listing, key=lambda entry: entry.name)
             except OSError as error:
-                yield Obstacle(folder, f"the folder cannot be listed: {error.strerror}", is_fault=True)
+                yield Obstacle(folder, f"the folder cannot be listed: {error.strerror}", "fault")
                 continue
             if any(entry.name == ".gitignore" for entry in entries):
                 ignores = [*_ignores_in(folder), *ignores]
             below = []
             for entry in entries:
                 is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-                if _is_hidden(entry) or _is_ignored(entry.path, is_folder, ignores):
-                    continue
                 if entry.path in visited or not self._wants(entry.path, root, is_folder):
+                    continue
+                if _is_hidden(entry) or _is_ignored(entry.path, is_folder, ignores):
+                    if entry.path not in roots:
+                        yield Obstacle(entry.path, "hidden" if _is_hidden(entry) else "in .gitignore", "rule")
                     continue
                 if not is_folder:
                     visited.add(entry.path)
@@ -134,7 +136,7 @@ def _file(path: str, device: int) -> File | Obstacle:
     except OSError as error:
         if os.path.islink(path):
             return Obstacle(path, "broken link")
-        return Obstacle(path, f"cannot be opened: {error.strerror}", is_fault=not isinstance(error, FileNotFoundError))
+        return Obstacle(path, f"cannot be opened: {error.strerror}", "fault")
     if not stat.S_ISREG(status.st_mode):
         return Obstacle(path, "pipe, socket or device")
     return File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, device)

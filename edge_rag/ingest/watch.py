@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 
-from edge_rag.ingest.walk import Selection
+from edge_rag.ingest.walk import File, Selection
 
 _PAUSE_SECONDS = 0.5
 # A large folder is listed less often, so that watching takes at most this share of one core.
@@ -17,7 +17,8 @@ def changes(roots: Sequence[str], selection: Selection) -> Iterator[None]:
     """Yields at once, and then whenever the files differ from what they were before the last yield."""
 
     def listing() -> int:
-        return hash(tuple(selection.walk([root for root in roots if os.path.exists(root)])))
+        found = selection.walk([root for root in roots if os.path.exists(root)])
+        return hash(tuple(item for item in found if isinstance(item, File) or item.kind != "rule"))
 
     handled = previous = listing()
     yield

@@ -1,0 +1,94 @@
+"""Helpers for the tests of ingestion. Run as a module, it ingests with the stand-in embedder and dies on cue."""
+
+import os
+import random
+import re
+import signal
+import sqlite3
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from edge_rag import Library, search_models
+from edge_rag.index import Store
+
+_WORD_VECTORS = np.random.default_rng(0).standard_normal((1024, 128), np.float32)
+
+
+class StandIn:
+    """A quick embedder: the sum of a random vector for each word."""
+
+    window, english_only = 128, False
+
+    def __init__(self, name="stand-in"):
+        self.name = name
+
+    def token_starts(self, text):
+        return [match.start() for match in re.finditer(r"\w+|\S", text)]
+
+    def embed_passage(self, text):
+        vector = _WORD_VECTORS[[zlib.crc32(word.encode()) % 1024 for word in ["", *text.split()]]].sum(axis=0)
+        return vector / np.linalg.norm(vector)
+
+    embed_query = embed_passage
+
+
+def load_stand_in(name, offline, progress):
+    return StandIn()
+
+
+def prose(seed, paragraphs):
+    generator = random.Random(seed)
+    words = [f"word{number}" for number in range(3000)]
+    return "\n\n".join(" ".join(generator.choices(words, k=45)) + "." for _ in range(paragraphs))
+
+
+def write(folder, files):
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def counts(report):
+    return report.added, report.updated, report.unchanged, report.removed
+
+
+def reasons(notes):
+    return {Path(note.path).name: note.reason for note in notes}
+
+
+def held(library_path):
+    """Each document's text and chunks, by path."""
+    with Store(library_path, lambda name: StandIn()) as store:
+        return {path: (store.text(path), store.passages(path)) for path in store.stamps()}
+
+
+def _die_at_statement(number):
+    """A real SIGKILL, just before SQLite runs the statement of that number."""
+    connect, seen = sqlite3.connect, [0]
+
+    def count(_):
+        seen[0] += 1
+        if seen[0] == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(count)
+        return connection
+
+    sqlite3.connect = traced
+    return seen
+
+
+if __name__ == "__main__":
+    search_models.load_embedder = load_stand_in
+    statements = _die_at_statement(int(sys.argv[3]))
+    print(flush=True)
+    with Library(sys.argv[1]) as library:
+        library.ingest(sys.argv[2])
+    print(statements[0])
