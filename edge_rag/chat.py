@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Reading the prompt is most of the wait, so a passage has to earn its place.
 _MOST_PASSAGES = 4
 _PASSAGE_BYTES = 2400  # of UTF-8, which follows tokens across scripts better than characters do
+_SUBJECT_CHARACTERS = 120
 _RELEVANCE_MARGIN = 5.0  # how far the reranker's logit may lie below the best one's
 
 
@@ -84,7 +85,7 @@ class Chat:
             hits = self._retrieve(question, notices)
             # Room is kept for the answer, though never more than a quarter of what the question leaves.
             limit = model.context - max(min(max_tokens, (model.context - bare) // 4), 1)
-            fitted = prompt.fit(question, [hit.text for hit in hits], self._history, model._encode, limit)
+            fitted = prompt.fit(question, list(map(_with_subject, hits)), self._history, model._encode, limit)
         if len(fitted.tokens) >= model.context:
             raise model._too_long("question", len(fitted.tokens))
         sources = tuple(hits[: fitted.passages])
@@ -131,3 +132,9 @@ def _affordable(hits: Sequence[Hit]) -> list[Hit]:
         if not chosen or (len(chosen) < _MOST_PASSAGES and spent <= _PASSAGE_BYTES):
             chosen.setdefault(hit.text, hit)
     return list(chosen.values())
+
+
+def _with_subject(hit: Hit) -> str:
+    """A passage from the middle of a section does not say what it is about; its title and headings do."""
+    subject = " > ".join(name for name in dict.fromkeys((hit.title, *hit.headings)) if name not in hit.text)
+    return f"{subject[:_SUBJECT_CHARACTERS]}\n{hit.text}" if subject else hit.text

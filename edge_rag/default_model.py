@@ -14,6 +14,7 @@ from edge_rag.sizes import format_size
 PATIENCE_S = 15
 TYPICAL_PROMPT_TOKENS = 500
 SMALLEST_CONTEXT = 1024  # a typical prompt and its answer
+_SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2
 _FORMAT_VERSION = 1
 
 
@@ -31,7 +32,7 @@ class Candidate:
         return int(self.weight_bytes) + self.kv_bytes_per_token * (context or SMALLEST_CONTEXT) + memory.PROCESS_BYTES
 
     def first_token_s(self, operations_per_s: float) -> float:
-        return 2 * self.layer_parameters * TYPICAL_PROMPT_TOKENS / operations_per_s
+        return 2 * self.layer_parameters * TYPICAL_PROMPT_TOKENS / (operations_per_s * _SUSTAINED_SHARE)
 
 
 RANKED = (

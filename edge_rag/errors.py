@@ -50,20 +50,20 @@ def storage_error(error: OSError, place: os.PathLike[str] | str | None = None) -
 @contextmanager
 def translated(place: os.PathLike[str] | str | None = None) -> Iterator[None]:
     """Turn the faults of the index, the runtime and the system into this module's. Every public call runs in it."""
-    from edge_rag.index.errors import IndexFault
-    from edge_rag.runtime.errors import ContextOverflow, ModelFault
-
     try:
         yield
-    except ContextOverflow as fault:
-        raise ContextError(str(fault)) from fault
-    except ModelFault as fault:
-        raise ModelError(str(fault)) from fault
-    except IndexFault as fault:
-        raise LibraryError(str(fault)) from fault
     except BrokenPipeError:
         raise  # from a caller's progress callback: not a fault of any file
     except OSError as error:
         raise storage_error(error, place) from error
     except MemoryError as error:
         raise EdgeRagError("Out of memory. Close other programs, or use a smaller model or context.") from error
+    except Exception as error:
+        # Imported only now, so that running a model loads nothing of the index.
+        from edge_rag.index.errors import IndexFault
+        from edge_rag.runtime.errors import ContextOverflow, ModelFault
+
+        for fault, public in ((ContextOverflow, ContextError), (ModelFault, ModelError), (IndexFault, LibraryError)):
+            if isinstance(error, fault):
+                raise public(str(error)) from error
+        raise

@@ -37,10 +37,10 @@ def choose(mock_hub, monkeypatch):
         ({"ram": 4 * GB}, QWEN_4B, "Qwen3-8B needs 5.6 GB"),
         ({"budget": 4 * GB}, QWEN_4B, "of the 4.0 GB available"),
         ({"ram": 8 * GB, "context": 32768}, QWEN_4B, "Qwen3-8B needs 10 GB"),
-        ({"gops": 150}, QWEN_SMALL, "Qwen3-4B would take 24 s"),
+        ({"gops": 250}, QWEN_SMALL, "Qwen3-4B would take 24 s"),
         ({"ram": 2 * GB}, SMOL_LARGE, "Qwen3-1.7B needs 2.3 GB"),
-        ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B-Instruct would take 32 s"),
-        ({"gops": 5}, SMOL_SMALL, "in about 63 s"),
+        ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B-Instruct would take 54 s"),
+        ({"gops": 5}, SMOL_SMALL, "in about 105 s"),
     ],
 )
 def test_the_best_that_suits_the_machine_is_chosen_with_its_reason(choose, machine_is, expected, reason):
@@ -68,7 +68,7 @@ def test_a_disk_with_room_for_none_is_named_as_the_cause(choose, mock_hub):
 
 
 def test_the_choice_is_remembered_and_then_costs_no_request(choose, mock_hub):
-    assert choose(gops=150)[0] == QWEN_SMALL
+    assert choose(gops=250)[0] == QWEN_SMALL
     mock_hub.requests.clear()
     assert choose(gops=1000) == (QWEN_SMALL, "")
     assert mock_hub.requests == []
