@@ -18,10 +18,11 @@ LONGEST_DRAFT = 15
 Evidence = tuple[int, bool]
 _LENGTH_CLASSES = (0, 0, 1, 2, 3, 4, 4, 4, 5, 5, 5, 5, 5, 5, 5, 5, 6)
 
-# How often such guesses came true in recorded answers, by agreement and length class. Only a starting point.
+# How often such guesses came true in recorded answers, by agreement and length class. Only a starting point;
+# `python -m benchmarks.answers_replay` measures them.
 _PRIOR_RATES = {
-    False: (0.15, 0.3, 0.4, 0.45, 0.5, 0.5, 0.5),
-    True: (0.3, 0.5, 0.65, 0.75, 0.8, 0.85, 0.9),
+    False: (0.2, 0.35, 0.45, 0.45, 0.5, 0.5, 0.5),
+    True: (0.5, 0.65, 0.75, 0.77, 0.83, 0.9, 0.94),
 }
 _PRIOR_WEIGHT = 8  # in guesses
 _MEMORY = 0.99  # what is left of a class's record after one more guess of that class
@@ -108,10 +109,12 @@ class PassCosts:
             return [1.0]
         costs = {1: 1.0}
         for size in sorted(samples):
-            if len(samples[size]) > 1:  # one timing may be a hiccup
-                costs[size] = median_low(samples[size]) / step
+            cost = median_low(samples[size]) / step
+            if cost < size or len(samples[size]) > 1:  # one slow pass may be a hiccup
+                costs[size] = cost
+        # The first few tokens ride on the wait for the weights; later ones cost more.
         last = max(costs)
-        costs[2 * last] = costs[last] + last * max((costs[last] - 1) / max(last - 1, 1), self._LEAST_SLOPE)
+        costs[2 * last] = costs[last] + last * max(1.5 * (costs[last] - 1) / max(last - 1, 1), self._LEAST_SLOPE)
         curve = np.interp(np.arange(1, 2 * last + 1), list(costs), list(costs.values()))
         return [float(cost) for cost in np.maximum.accumulate(curve)]
 
