@@ -1,4 +1,4 @@
-"""Retrieval data sets in the BEIR layout, and an embedder that remembers its vectors between runs."""
+"""Retrieval data sets in the BEIR layout, and models that remember their answers between runs."""
 
 import csv
 import gzip
@@ -8,6 +8,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.results_log import FOLDER
-from edge_rag.index.records import Document, Embedder, Locator, Section, Stamp
+from edge_rag import search_models
+from edge_rag.index.records import Document, Embedder, Locator, Reranker, Section, Stamp
 
 Floats = NDArray[np.float32]
 
@@ -57,12 +59,15 @@ def read_queries(folder: Path) -> list[Query]:
     return [query for query in queries if query.relevant]
 
 
-class RememberingEmbedder:
-    """Embeds each text once for all runs. It serves the measures of quality, never those of time."""
+@cache
+def default_embedder() -> Embedder:
+    return search_models.load_embedder(search_models.embedder_name(None), offline=False, progress=None)
 
-    def __init__(self, embedder: Embedder) -> None:
-        self.name, self.window, self.english_only = embedder.name, embedder.window, embedder.english_only
-        self._embedder = embedder
+
+class _Memory:
+    """Runs a model once for each input, over all runs. It serves the measures of quality, never those of time."""
+
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         FOLDER.mkdir(exist_ok=True)
         self._db = sqlite3.connect(FOLDER / "embeddings.db", 60, isolation_level=None, check_same_thread=False)
@@ -71,22 +76,42 @@ class RememberingEmbedder:
             "CREATE TABLE IF NOT EXISTS vectors(key BLOB PRIMARY KEY, vector BLOB)"
         )
 
-    def token_starts(self, text: str) -> Sequence[int]:
-        return self._embedder.token_starts(text)
-
-    def embed_passage(self, text: str) -> Floats:
-        return self._remembered("passage", text, self._embedder.embed_passage)
-
-    def embed_query(self, text: str) -> Floats:
-        return self._remembered("query", text, self._embedder.embed_query)
-
-    def _remembered(self, role: str, text: str, embed: Callable[[str], Floats]) -> Floats:
-        key = hashlib.sha256(f"{self.name}\n{role}\n{text}".encode()).digest()[:16]
+    def recall(self, question: Sequence[str], answer: Callable[[], Floats]) -> Floats:
+        key = hashlib.sha256("\n".join(question).encode()).digest()[:16]
         with self._lock:
             row = self._db.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone()
         if row:
             return np.frombuffer(row[0], np.float32)
-        vector = embed(text)
+        vector = answer()
         with self._lock:
             self._db.execute("INSERT OR IGNORE INTO vectors VALUES (?, ?)", (key, vector.tobytes()))
         return vector
+
+
+class RememberingEmbedder(_Memory):
+    def __init__(self, embedder: Embedder) -> None:
+        super().__init__()
+        self.name, self.window, self.english_only = embedder.name, embedder.window, embedder.english_only
+        self._embedder = embedder
+
+    def token_starts(self, text: str) -> Sequence[int]:
+        return self._embedder.token_starts(text)
+
+    def embed_passage(self, text: str) -> Floats:
+        return self.recall((self.name, "passage", text), lambda: self._embedder.embed_passage(text))
+
+    def embed_query(self, text: str) -> Floats:
+        return self.recall((self.name, "query", text), lambda: self._embedder.embed_query(text))
+
+
+class RememberingReranker(_Memory):
+    def __init__(self, reranker: Reranker) -> None:
+        super().__init__()
+        self.english_only = reranker.english_only
+        self._reranker = reranker
+
+    def relevance(self, query: str, passage: str) -> float:
+        def answer() -> Floats:
+            return np.array([self._reranker.relevance(query, passage)], np.float32)
+
+        return float(self.recall(("reranker", query, passage), answer)[0])

@@ -120,9 +120,12 @@ class Database:
         return self._transaction("BEGIN IMMEDIATE")
 
     def compact(self) -> None:
-        """Hands free pages back, and empties the write-ahead log, which holds old copies of pages."""
+        """Writes the file afresh and empties its log, so that both hold live rows alone.
+
+        `secure_delete` is not enough for that: a row that once moved between pages may have left a copy behind.
+        """
         with self._connection() as db:
-            db.executescript("PRAGMA incremental_vacuum")
+            _patiently(db, "VACUUM")
             deadline = time.monotonic() + _PATIENCE_S
             while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 if time.monotonic() > deadline:
@@ -134,7 +137,6 @@ class Database:
             if self._has_schema(db):
                 return
         with self._connection() as db:
-            _patiently(db, "PRAGMA auto_vacuum = INCREMENTAL")
             _patiently(db, "PRAGMA journal_mode = WAL")
         with self.writing() as db:
             if not self._has_schema(db):
@@ -168,15 +170,18 @@ class Database:
             raise
         return db
 
+    def _idle_connection(self) -> Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
         if self._closed:
             raise IndexFault(f"The library {self.path} has been closed. Open it again.")
         try:
-            try:
-                db = self._idle.pop()
-            except IndexError:
-                db = self._connect()
+            db = self._idle_connection() or self._connect()
             try:
                 yield db
             finally:
@@ -186,6 +191,8 @@ class Database:
                     self._idle.append(db)
         except sqlite3.Error as error:
             raise self._explain(error) from error
+        except UnicodeDecodeError as error:  # of a stored name, or of SQLite's message that quotes one
+            raise Damage(f"{self.path}: a name is garbled") from error
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:

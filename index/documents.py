@@ -137,10 +137,8 @@ def erase(db: Connection, space: Space, entry: Entry) -> None:
     for table in ("blocks", "documents"):
         db.execute(f"DELETE FROM {table} WHERE first_chunk >= ? AND first_chunk < ?", (ids.start, ids.stop))
     if db.execute("SELECT 1 FROM edges").fetchone():
-        db.execute(
-            "INSERT INTO vacated_ids VALUES (?, ?) ON CONFLICT DO UPDATE SET count = max(count, excluded.count)",
-            (ids.start, len(ids)),
-        )
+        longest = "ON CONFLICT (first) DO UPDATE SET count = max(count, excluded.count)"
+        db.execute(f"INSERT INTO vacated_ids VALUES (?, ?) {longest}", (ids.start, len(ids)))
     _free_ids(db, ids.start, ids.stop)
     increase(db, "changed_chunks", len(ids))
 

@@ -30,6 +30,6 @@ def is_foreign(text: str) -> bool:
             other += 1 if len(word) > 1 else 0.2
         elif word.isascii():
             english += 0.05
-        else:
+        elif len(word) > 1 or not "α" <= word <= "ω":  # a lone Greek letter is a symbol
             other += max(len(word) / 6, 0.5)
     return other > english

@@ -1,7 +1,7 @@
 """One-bit codes (RaBitQ), from which a cosine is estimated with a known error.
 
-A unit vector is split into its *lean*, its part along a fixed axis, and the rest. The rest is rotated into a sixth
-more dimensions than it has, and only the signs are kept, with the *scale* that makes their estimate unbiased.
+A unit vector is split into its *lean*, its part along a fixed axis, and the rest. The rest is rotated into up to a
+sixth more dimensions than it has, and only the signs are kept, with the *scale* that makes their estimate unbiased.
 
 The axis is the direction that all of an embedder's vectors share. It comes from the embedder and not from the
 library, so a code suits whatever is added later, and is the same wherever and whenever its text is embedded.
@@ -28,15 +28,20 @@ _ERROR = 0.70
 
 @dataclass(frozen=True)
 class Probe:
-    """A query, as the native index takes it. `error` is the standard deviation of its estimates."""
+    """A query, as the native index takes it.
+
+    `error` is the standard deviation of its estimates. `spread` is how widely its cosines range: 1 for an embedder
+    whose vectors share nothing, and less for one that puts all texts close together.
+    """
 
     weights: Floats
     lean: float
     error: float
+    spread: float
 
 
 def code_bits(dimensions: int) -> int:
-    return -(-dimensions * 7 // (6 * 64)) * 64
+    return max(dimensions * 7 // 6, dimensions + 63) // 64 * 64
 
 
 @cache
@@ -72,7 +77,7 @@ class Quantizer:
         # No query has a part in the spare dimensions, so rounding error that is pushed into them costs nothing.
         for _ in range(_REFINEMENTS):
             signs = np.sign(target + signs @ self._spare.T @ self._spare)
-        scale = length * self.bits / np.maximum((target * signs).sum(axis=1), 1e-9)
+        scale = length * self.bits / np.maximum((target * signs).sum(axis=1), 1)
         return np.column_stack(
             (
                 np.packbits(signs > 0, axis=1, bitorder="little"),
@@ -84,6 +89,7 @@ class Quantizer:
     def probe(self, query: Floats) -> Probe:
         lean, rest = self._split(query)
         weights = (rest * (_SCALE_STEP / self.bits**0.5)).astype(np.float32)
-        # The error grows with both vectors' rests, and a query's neighbours have a rest about as long as its own.
-        error = _ERROR * float(rest @ rest) / self.bits**0.5
-        return Probe(weights, float(lean) * _LEAN_STEP, error + _LEAN_STEP * abs(float(lean)) / 4)
+        # Both grow with the rests of the query and of the chunk, and the two are about as long.
+        spread = max(float(rest @ rest), 1e-3)
+        error = _ERROR * spread / self.bits**0.5 + _LEAN_STEP * abs(float(lean)) / 4
+        return Probe(weights, float(lean) * _LEAN_STEP, error, spread)

@@ -1,5 +1,6 @@
 """What any search shares: the query's checks, BM25, the fusion of two rankings, and reranking."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
@@ -9,14 +10,15 @@ from edge_rag.index.coding import valid_unicode
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.languages import is_foreign
 from edge_rag.index.records import Hit, Passage, Reranker
-from edge_rag.index.terms import match_expression
+from edge_rag.index.terms import match_expression, query_terms
 
 # No embedder reads more, and the keywords of so much say nothing.
 _LONGEST_QUERY = 8192
-VECTOR_WEIGHT = 0.5
-FOREIGN_VECTOR_WEIGHT = 0.1
+# In cosine, the worth of matching one very rare term. It is more in a short query, such as a name or a part number.
+_RARE_MATCH = 0.27
+_RARE_MATCHES_OF_ALL_TERMS = 0.85
 _RERANKED = 10
-_FIRST_STAGE_WEIGHT = 4.0
+_FIRST_STAGE_WEIGHT = 8.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,21 +48,23 @@ def keyword_scores(db: Connection, query: str, count: int, allowed: bytes) -> di
 
 
 def fuse(
-    estimates: dict[int, float], floor: float, keywords: dict[int, float], count: int, weight: float
+    query: str, chunks: int, vectors: dict[int, float], vector_weight: float, keywords: dict[int, float], count: int
 ) -> list[Ranked]:
-    """Adds the two scores, each scaled to run from 0 for the last of its own candidates to 1 for the first."""
-    span = max(estimates.values(), default=0) - floor or 1
-    least = min(keywords.values()) if len(keywords) == count else 0
-    keyword_span = max(keywords.values(), default=0) - least or 1
-    ranked = [
-        Ranked(
-            id,
-            weight * max(estimate - floor, 0) / span + (1 - weight) * (keywords.get(id, least) - least) / keyword_span,
-            estimate,
-        )
-        for id, estimate in estimates.items()
-    ]
-    return sorted(ranked, key=lambda one: -one.score)
+    """Adds cosine and BM25, of which there are up to `count`. A chunk that one of them lacks is as good as its last.
+
+    Neither is scaled by its best hit, which would make a weak match as strong as a good one. BM25 is counted in
+    matches of a term that only one chunk has, so that a library's size does not shift the balance.
+    """
+    rarest = max(math.log(max(chunks - 0.5, 1) / 1.5), 1e-6)  # as FTS5 has it
+    terms = max(len(query_terms(query)), 1)
+    keyword_weight = max(_RARE_MATCH, _RARE_MATCHES_OF_ALL_TERMS / terms) / rarest
+    least_vector = min(vectors.values(), default=0)
+    least_keyword = min(keywords.values()) if len(keywords) == count else 0
+    scores = {
+        id: vector_weight * vectors.get(id, least_vector) + keyword_weight * keywords.get(id, least_keyword)
+        for id in vectors | keywords
+    }
+    return [Ranked(id, scores[id], vectors.get(id)) for id in sorted(scores, key=lambda id: -scores[id])]
 
 
 def to_hit(passage: Passage, ranked: Ranked) -> Hit:

@@ -1,10 +1,9 @@
 """Ranks chunks by keywords, by vectors or by both."""
 
-import heapq
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor
-from functools import lru_cache
+from functools import lru_cache, partial
 from sqlite3 import Connection
 
 import numpy as np
@@ -15,7 +14,7 @@ from edge_rag.index.documents import entry_of
 from edge_rag.index.filters import matcher
 from edge_rag.index.languages import is_foreign
 from edge_rag.index.quantizer import Floats, Probe
-from edge_rag.index.ranking import FOREIGN_VECTOR_WEIGHT, VECTOR_WEIGHT, Ranked, fuse, keyword_scores, to_hit
+from edge_rag.index.ranking import Ranked, fuse, keyword_scores, to_hit
 from edge_rag.index.records import Embedder, Filter, Hit, Mode, Passage
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import Vectors
@@ -26,6 +25,23 @@ _CACHED_EMBEDDINGS = 2048
 _DOUBT = 1.6
 _RECOMPUTED_AT_ONCE = 4
 _MOST_DOUBTS = 64
+# How far an English embedder's cosines count, for a query in another language.
+_FOREIGN_QUERY_WEIGHT = 0.25
+
+
+def decide(
+    vectors: Vectors, probe: Probe, k: int, cosines: Callable[[list[int]], list[float]], allowed: bytes = b""
+) -> list[Ranked]:
+    """Recomputes the codes' candidates, a batch at a time, until none that is left could well be among the best."""
+    found = vectors.nearest(probe, k + _MOST_DOUBTS, allowed)
+    exact: list[Ranked] = []
+    batch = [id for id, _ in found[:k]]
+    while batch:
+        exact += (Ranked(id, cosine, cosine) for id, cosine in zip(batch, cosines(batch), strict=True))
+        exact.sort(key=lambda one: -one.score)
+        bar = exact[:k][-1].score - _DOUBT * probe.error
+        batch = [id for id, estimate in found[len(exact) :][:_RECOMPUTED_AT_ONCE] if estimate > bar]
+    return exact[:k]
 
 
 class Searcher:
@@ -58,29 +74,18 @@ class Searcher:
         probe = space.quantizer.probe(vector)
         self._vectors.refresh(db, space)
         if mode == "vector":
-            return self._decide(db, space, vector, probe, k, self._vectors.nearest(probe, k + _MOST_DOUBTS, allowed))
+
+            def cosines(ids: list[int]) -> list[float]:
+                readings = [_fetch(db, id)[1] for id in ids]
+                return [float(other @ vector) for other in self._workers.map(partial(self.recompute, space), readings)]
+
+            return decide(self._vectors, probe, k, cosines, allowed)
         count = max(k, _CANDIDATES)
         estimates = dict(self._vectors.nearest(probe, count, allowed))
         keywords = keyword_scores(db, query, count, allowed)
-        weight = FOREIGN_VECTOR_WEIGHT if space.english_only and is_foreign(query) else VECTOR_WEIGHT
-        floor = min(estimates.values(), default=0)
         estimates |= zip(keywords, self._vectors.estimates(probe, list(keywords)), strict=True)
-        return fuse(estimates, floor, keywords, count, weight)[:k]
-
-    def _decide(
-        self, db: Connection, space: Space, vector: Floats, probe: Probe, k: int, found: Sequence[tuple[int, float]]
-    ) -> list[Ranked]:
-        """Recomputes candidates, a batch at a time, until none that is left could plausibly be among the best."""
-        exact: list[Ranked] = []
-        batch = [id for id, _ in found[:k]]
-        while batch:
-            readings = [_fetch(db, id)[1] for id in batch]
-            vectors = self._workers.map(lambda reading: self.recompute(space, reading), readings)
-            cosines = [float(other @ vector) for other in vectors]
-            exact += map(Ranked, batch, cosines, cosines)
-            bar = heapq.nlargest(k, (one.score for one in exact))[-1] - _DOUBT * probe.error
-            batch = [id for id, estimate in found[len(exact) :][:_RECOMPUTED_AT_ONCE] if estimate > bar]
-        return sorted(exact, key=lambda one: -one.score)[:k]
+        weight = _FOREIGN_QUERY_WEIGHT if space.english_only and is_foreign(query) else 1
+        return fuse(query, len(self._vectors.native), estimates, weight / probe.spread, keywords, count)[:k]
 
     def _recompute(self, space: Space, reading: str) -> Floats:
         return self._embedder_for(space).embed_passage(reading)

@@ -11,7 +11,7 @@ from typing import Self
 
 from edge_rag.index import documents, integrity
 from edge_rag.index.coding import Coder, valid_unicode
-from edge_rag.index.database import Database, from_column, set_setting, setting, to_column
+from edge_rag.index.database import Database, from_column, increase, set_setting, setting, to_column
 from edge_rag.index.errors import Damage, IndexFault
 from edge_rag.index.ranking import checked_query, reranked
 from edge_rag.index.records import (
@@ -34,8 +34,8 @@ from edge_rag.index.search import Searcher
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import graph_is_current, update_graph
 
-# Merging the keyword index takes time in proportion to all of it, so it waits until this share has changed.
-_CHANGE_WORTH_A_MERGE = 0.1
+# Compacting takes time in proportion to the whole library, so it waits for a removal or for this share to change.
+_CHANGE_WORTH_COMPACTING = 0.1
 _FOREIGN_SHARE_WORTH_A_NOTICE = 0.2
 
 
@@ -66,7 +66,7 @@ class Store:
         # Two pools, so that a search does not queue behind an ingestion.
         self._ingestion_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-embed")
         self._search_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-search")
-        self._searcher = Searcher(self._database, self._embedder_for, self._search_workers)
+        self.searcher = Searcher(self._database, self._embedder_for, self._search_workers)
 
     def __enter__(self) -> Self:
         return self
@@ -91,7 +91,7 @@ class Store:
         """The best `k` chunks, best first. Any string is a valid query; a blank one finds nothing."""
         query = checked_query(query, k, mode)
         return reranked(
-            lambda count: self._searcher.search(query, count, mode, where), query, k, reranker, self._search_workers
+            lambda count: self.searcher.search(query, count, mode, where), query, k, reranker, self._search_workers
         )
 
     def add(self, document: Document, progress: Progress | None = None) -> Added:
@@ -139,24 +139,24 @@ class Store:
                 _forget_attempts(db, path)
                 if space and (entry := documents.entry_at(db, path)):
                     documents.erase(db, space, entry)
-                    set_setting(db, "needs_wiping", True)
+                    increase(db, "unwiped_removals")
                     removed += 1
         return removed
 
     def tidy(self, progress: Progress | None = None) -> None:
         """Ends a round of changes: updates the graph, wipes what was removed from the file, and shrinks it."""
-        changed = update_graph(self._database, progress)
+        update_graph(self._database, progress)
         with self._database.writing() as db:
             db.execute("DELETE FROM spare_codes WHERE path IS NULL")
-            wiping = setting(db, "needs_wiping")
-            if wiping or setting(db, "changed_chunks", 0) > _CHANGE_WORTH_A_MERGE * _counts(db)[1]:
-                # Until its segments are merged, FTS5 keeps the terms of deleted rows.
-                db.execute("INSERT INTO keywords (keywords) VALUES ('optimize')")
-                set_setting(db, "changed_chunks", 0)
-                set_setting(db, "needs_wiping", False)
-                changed = True
-        if changed:
-            self._database.compact()
+            removals = setting(db, "unwiped_removals", 0)
+            if not removals and setting(db, "changed_chunks", 0) <= _CHANGE_WORTH_COMPACTING * _counts(db)[1]:
+                return
+            # Until its segments are merged, FTS5 keeps the terms of deleted rows.
+            db.execute("INSERT INTO keywords (keywords) VALUES ('optimize')")
+        self._database.compact()
+        with self._database.writing() as db:
+            increase(db, "unwiped_removals", -min(removals, setting(db, "unwiped_removals", 0)))
+            set_setting(db, "changed_chunks", 0)
 
     def choose_index(self, kind: IndexKind) -> None:
         """Whether to keep a graph. The library remembers, and `tidy` carries it out."""

@@ -19,6 +19,7 @@ _TRIPLED = "\u0e01-\u0e4e\u0e81-\u0ece\u1000-\u103f\u1780-\u17d3"  # Thai, Lao, 
 _INDIC = "\u0900-\u0963\u0971-\u0dff"  # `\w` lacks their vowel signs
 _RUN = re.compile(rf"([{_PAIRED}]+)|([{_TRIPLED}]+)|((?:[^\W_{_PAIRED}{_TRIPLED}]|[{_INDIC}])+)")
 _ONE_HAN = re.compile(f"[{_HAN}]")
+_TOO_SHORT = re.compile(f"[{_TRIPLED}]{{2}}|[\uac00-\ud7a3]")
 _ASCII_WORD = re.compile("[a-z0-9]+")
 # Accents, Hebrew and Arabic vowel points, and invisible characters that join or stretch letters.
 _IGNORED = re.compile(
@@ -50,11 +51,16 @@ def terms(text: str) -> list[str]:
     return [term[:_LONGEST_TERM] for term in (*found, *_identifier_forms(text))]
 
 
+def query_terms(query: str) -> list[str]:
+    found = list(dict.fromkeys(terms(query)))
+    return ([term for term in found if term not in ENGLISH_STOP_WORDS] or found)[:_MOST_QUERY_TERMS]
+
+
 def match_expression(query: str) -> str:
     """An FTS5 query for any of the query's terms, or "" if it has none. No term holds a quote, so none is syntax."""
-    found = list(dict.fromkeys(terms(query)))
-    telling = [term for term in found if term not in ENGLISH_STOP_WORDS] or found
-    return " OR ".join(f'"{term}"' for term in telling[:_MOST_QUERY_TERMS])
+    found = query_terms(query)
+    # A word that is shorter than its script's terms is found at the start of one.
+    return " OR ".join(f'"{term}"*' if _TOO_SHORT.fullmatch(term) else f'"{term}"' for term in found)
 
 
 def _words(text: str) -> Iterator[str]:
@@ -65,6 +71,8 @@ def _words(text: str) -> Iterator[str]:
                 yield from _ONE_HAN.findall(paired)
         elif tripled:
             yield from _overlapping(tripled, 3)
+            if len(tripled) > 2:
+                yield tripled[-2:]
         elif "\u0620" <= word[0] <= "\u06ff" and (stem := _ARABIC_STEM.fullmatch(word)):
             yield stem[1]
         elif "\u0370" <= word[0] <= "\u0dff":

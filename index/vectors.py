@@ -86,8 +86,8 @@ class Vectors:
         return following
 
 
-def update_graph(database: Database, progress: Progress | None) -> bool:
-    """Builds, extends or drops the graph, as the library's size and choice ask. Returns whether anything changed.
+def update_graph(database: Database, progress: Progress | None) -> None:
+    """Builds, extends or drops the graph, as the library's size and choice ask.
 
     It commits as it goes, and holds only codes and edges in memory. Progress is counted in ids.
     """
@@ -103,9 +103,9 @@ def update_graph(database: Database, progress: Progress | None) -> bool:
             if space is None or not (wanted and chunks):
                 if exists:
                     drop_graph(db)
-                return exists
+                return
             if graph_is_current(db):
-                return generation is not None
+                return
             if setting(db, "generation") != generation:
                 position = 0  # another writer has had a turn
             position = min(vectors.link(db, space, position, _NODES_A_COMMIT), end)

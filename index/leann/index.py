@@ -21,6 +21,8 @@ from edge_rag.index.terms import terms
 
 # leann recomputes embeddings all along its walk, so asking it for more than its default width costs dearly.
 _CANDIDATES = 64
+# leann's scores need not be cosines. They are scaled to the range that the cosines of so many candidates usually span.
+_COSINE_SPAN = 0.3
 
 
 class LeannIndex:
@@ -77,7 +79,8 @@ class LeannIndex:
         keywords = ranking.keyword_scores(self._keywords, query, count, allowed) if mode != "vector" else {}
         vectors = self._nearest(query, count, k, allowed) if mode != "keyword" else {}
         if mode == "hybrid":
-            ranked = ranking.fuse(vectors, min(vectors.values(), default=0), keywords, count, ranking.VECTOR_WEIGHT)
+            span = max(vectors.values(), default=0) - min(vectors.values(), default=0)
+            ranked = ranking.fuse(query, len(self._ids), vectors, _COSINE_SPAN / (span or 1), keywords, count)
         else:
             ranked = [Ranked(number, score) for number, score in (vectors or keywords).items()]
         ranked = ranked[:k]

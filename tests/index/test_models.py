@@ -1,0 +1,180 @@
+"""Embedders and rerankers, against transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+
+from edge_rag import search_models
+from edge_rag.index import RERANKER, IndexFault, Store, load_embedder, load_reranker, model_files, resolve_embedder
+from edge_rag.index.models.bert_graph import prepare_graph
+from edge_rag.index.models.encoder import open_session
+from tests.index.stand_in import document
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+TEXTS = [
+    "How long is the notice period?",
+    "Either party may end the lease with two months' notice. " * 8,
+    "Kündigung 合同",
+]
+
+
+def fetched(name):
+    return snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def tokenizer_file():
+    return f"{fetched(RERANKER)}/tokenizer.json"
+
+
+def small_model(folder, family="bert", head=transformers.AutoModel, dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+    config = transformers.AutoConfig.for_model(family, vocab_size=30522, num_labels=1, **sizes | settings)
+    model = head.from_config(config).eval()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    model.to(dtype).save_pretrained(folder)
+    return model.float()
+
+
+@pytest.mark.parametrize("head", [transformers.AutoModel, transformers.AutoModelForSequenceClassification])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("bert", torch.float32), ("xlm-roberta", torch.float16), ("distilbert", torch.bfloat16)]
+)
+def test_built_graphs_match_transformers(tmp_path, family, dtype, head):
+    model = small_model(tmp_path, family, head, dtype)
+    ids = np.random.default_rng(0).integers(5, 30000, (1, 37))
+    types = (np.arange(37)[None] > 20).astype(np.int64)
+    with torch.no_grad():
+        expected = model(torch.tensor(ids), **({"token_type_ids": torch.tensor(types)} if family == "bert" else {}))[0]
+    session = open_session(prepare_graph(tmp_path, tmp_path / "cache", quantize=False))
+    feed = {"input_ids": ids, "token_type_ids": types, "position_ids": np.arange(37)[None]}
+    np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-4)
+
+
+def reference_vectors(name, texts):
+    folder = fetched(name)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        transformers.AutoModel.from_pretrained(folder),
+    )
+    with torch.no_grad():
+        vectors = np.array([model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).numpy() for text in texts])
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def test_the_default_embedder_matches_transformers(minilm):
+    expected = reference_vectors("sentence-transformers/all-MiniLM-L6-v2", TEXTS)
+    assert min(minilm.embed_passage(text) @ vector for text, vector in zip(TEXTS, expected, strict=True)) > 0.98
+    assert (minilm.window, minilm.english_only) == (254, True)
+    assert len(minilm.token_starts("[SEP]")) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "prefix", "window", "english_only"),
+    [("multilingual", "", 126, False), ("intfloat/e5-small-v2", "passage: ", 508, True)],
+)
+def test_other_embedders_match_transformers_and_search(tmp_path, name, prefix, window, english_only):
+    embedder = search_models.load_embedder(resolve_embedder(name), offline=False, progress=None)
+    assert (embedder.window, embedder.english_only) == (window, english_only)
+    expected = reference_vectors(embedder.name, [prefix + text for text in TEXTS])
+    assert min(embedder.embed_passage(text) @ vector for text, vector in zip(TEXTS, expected, strict=True)) > 0.99
+    with Store(tmp_path / "library.db", lambda name: embedder) as store:
+        list(store.add_all([document("a", "The cat sleeps on the sofa."), document("b", "Taxes are due in April.")]))
+        assert store.search("kitten napping" if english_only else "猫在睡觉", 1)[0].path == "a"
+
+
+def test_the_reranker_matches_transformers():
+    reranker, folder = search_models.load_reranker(offline=False, progress=None), fetched(RERANKER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    for passage in (*TEXTS, "notice " * 900):
+        with torch.no_grad():
+            expected = model(**tokenizer(TEXTS[0], passage, return_tensors="pt", truncation=True)).logits.item()
+        assert reranker.relevance(TEXTS[0], passage) == pytest.approx(expected, abs=0.4)
+
+
+def write_settings(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+
+
+def modules(*kinds):
+    return [{"type": f"sentence_transformers.models.{kind}", "path": f"{at}_{kind}"} for at, kind in enumerate(kinds)]
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pool"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda states: states[0]),
+        ({"pooling_mode": "max"}, lambda states: states.max(0)),
+        ({"pooling_mode": "lasttoken"}, lambda states: states[-1]),
+        ({"pooling_mode": "mean", "include_prompt": False}, lambda states: states[3:].mean(0)),
+    ],
+)
+def test_a_models_own_pooling_prefixes_window_and_dense_layer(tmp_path, tokenizer_file, pooling, pool):
+    from safetensors.numpy import save_file
+
+    model = small_model(tmp_path)
+    shutil.copy(tokenizer_file, tmp_path)
+    (tmp_path / "onnx").mkdir()
+    prepare_graph(tmp_path, tmp_path / "cache", quantize=False).rename(tmp_path / "onnx" / "model.onnx")
+    settings = {
+        "modules.json": modules("Transformer", "Pooling", "Dense", "Normalize"),
+        "1_Pooling/config.json": pooling,
+        "2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Tanh"},
+        "sentence_bert_config.json": {"max_seq_length": 24},
+        "config_sentence_transformers.json": {"prompts": {"query": "find: ", "document": "text: "}},
+    }
+    write_settings(tmp_path, settings)
+    weight = np.random.default_rng(0).standard_normal((8, 32), np.float32)
+    save_file({"linear.weight": weight, "linear.bias": weight[:, 0].copy()}, tmp_path / "2_Dense" / "model.safetensors")
+
+    embedder = load_embedder(tmp_path, "small", tmp_path / "cache")
+    assert embedder.window == 24 - 2 - 2
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=tokenizer_file)
+    for prefix, embed in (("find: ", embedder.embed_query), ("text: ", embedder.embed_passage)):
+        ids = tokenizer(prefix + TEXTS[1], truncation=True, max_length=24, return_tensors="pt").input_ids
+        expected = np.tanh(weight @ pool(model(ids)[0][0].detach().numpy()) + weight[:, 0])
+        np.testing.assert_allclose(embed(TEXTS[1]), expected / np.linalg.norm(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config.json": {"model_type": "mpnet"}}, "mpnet"),
+        ({"config.json": {"model_type": "bert", "hidden_act": "relu"}}, "relu"),
+        ({"modules.json": modules("Transformer", "LSTM")}, "LSTM"),
+        ({"model.safetensors": "cut short"}, "Cannot use"),
+        ({"onnx/model.onnx": "cut short"}, "Cannot use"),
+        ({"tokenizer.json": {}}, "Cannot use"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(tmp_path, tokenizer_file, files, message):
+    small_model(tmp_path)
+    shutil.copy(tokenizer_file, tmp_path)
+    write_settings(tmp_path, files)
+    with pytest.raises(IndexFault, match=message):
+        load_embedder(tmp_path, "small", tmp_path / "cache")
+
+
+def test_an_embedder_is_not_a_reranker(tmp_path, tokenizer_file):
+    small_model(tmp_path)
+    shutil.copy(tokenizer_file, tmp_path)
+    with pytest.raises(IndexFault, match="not a reranker"):
+        load_reranker(tmp_path, tmp_path / "cache").relevance("a", "b")
+
+
+def test_one_form_of_the_weights_is_chosen():
+    common = ["1_Pooling/config.json", "config.json", "tokenizer.json"]
+    others = ["README.md", "model.safetensors", "onnx/model.onnx", "onnx/model.onnx_data", "pytorch_model.bin"]
+    assert set(model_files(common + others)) == {*common, "onnx/model.onnx", "onnx/model.onnx_data"}
+    assert set(model_files([*common, *others, "onnx/model_quantized.onnx"])) == {*common, "onnx/model_quantized.onnx"}
