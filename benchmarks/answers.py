@@ -52,7 +52,7 @@ class Ours:
 class Peer:
     """llama-cpp-python's own loop, on the native build. It keeps the prompt in its KV cache between answers."""
 
-    def __init__(self, path: Path, threads: int, stop_tokens: Collection[int]) -> None:
+    def __init__(self, path: Path, threads: int, stop_tokens: Collection[int], flash_attention: bool) -> None:
         llama_cpp = import_llama_cpp()
         self._lookup = llama_cpp.llama_speculative.LlamaPromptLookupDecoding
         self._stop_tokens = stop_tokens
@@ -62,7 +62,7 @@ class Peer:
             n_threads=threads,
             n_threads_batch=threads,
             logits_all=True,
-            flash_attn=False,
+            flash_attn=flash_attention,
             verbose=False,
         )
 
@@ -87,6 +87,14 @@ class Peer:
 
 def rate(answers: list[Timed]) -> float:
     return float(sum(answer["steps"] for answer in answers) / sum(answer["seconds"] for answer in answers))
+
+
+def flash_attention_pays(make_peer: Callable[[bool], Peer], prompt: list[int]) -> bool:
+    peers = make_peer(False), make_peer(True)
+    rounds = [[peer.answer(0, prompt) for peer in peers] for _ in range(2)]
+    without, with_it = (rate(list(answers)) for answers in zip(*rounds, strict=True))
+    print(f"llama.cpp: {without:.1f} tokens/s without flash attention, {with_it:.1f} with it", file=sys.stderr)
+    return with_it > without
 
 
 def report(results: dict[str, list[Timed]]) -> None:
@@ -117,7 +125,8 @@ def main() -> None:
     del source
 
     ours = Ours(path, threads)
-    peer = Peer(path, threads, ours.tokenizer.stop_tokens)
+    make_peer = partial(Peer, path, threads, ours.tokenizer.stop_tokens)
+    peer = make_peer(log.measure("flash attention", partial(flash_attention_pays, make_peer, prompts[0])))
     ways: dict[str, Callable[[list[int]], Timed]] = {
         OURS: partial(ours.answer, True),
         OURS_PLAIN: partial(ours.answer, False),
