@@ -128,7 +128,7 @@ def _reporting_bar(report: Callable[[int, int], None], before: int, size: int, t
             super().__init__(**{**options, "disable": True})
 
         def update(self, n: float | None = 1) -> None:
-            self.n += n
+            self.n += n or 0
             try:
                 report(before + min(int(self.n), size), total)
             except Exception as error:

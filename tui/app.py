@@ -82,7 +82,9 @@ class ChatApp(App[None]):
         self._conversation.scroll_relative(y=pages * self._conversation.size.height, animate=False)
 
     async def on_input_submitted(self, event: Input.Submitted) -> None:
-        if self._turn is None and event.value.strip():
+        if self._turn is not None:
+            self.notify("Wait for this answer, or press Esc to stop it.")
+        elif event.value.strip():
             self._turn = Turn(event.value)
             self._input.clear()
             await self._conversation.mount(self._turn)

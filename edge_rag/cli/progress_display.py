@@ -60,7 +60,7 @@ class ProgressDisplay:
             message = message[: room - 3] + "..."
         line = tqdm.format_meter(
             event.done,
-            event.total,
+            event.total or 0,
             elapsed,
             ncols=columns,
             prefix=message,
