@@ -13,7 +13,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from edge_rag.readers import formats
-from edge_rag.readers.source import Section, Skipped, Source, Unreadable
+from edge_rag.readers.source import OLE_SIGNATURE, Section, Skipped, Source, Unreadable
 
 # Raise this when the readers' output changes: the next ingestion then reads every file again.
 VERSION = 1
@@ -51,7 +51,8 @@ _SIGNATURES = {
 _SIGNATURES_OF_UNNAMED = {
     "html": re.compile(rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype html|html)"),
     "mbox": re.compile(rb"From \S+ .*\d\d:\d\d.*\n[\w-]+: "),
-    "eml": re.compile(rb"(?i)(Return-Path|Received|Delivered-To|MIME-Version|Message-ID): .*\n([\w-]+: |[ \t])"),
+    "eml": re.compile(rb"(?i)(([\w-]+:|[ \t]).*\n)*?(Return-Path|Received|Delivered-To|MIME-Version|Message-ID): "),
+    "docx": re.compile(rb"(?s)PK\x03\x04.*word/"),
 }
 # Terminal colours, control codes, soft hyphens and byte-order marks.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|[\x00-\x08\x0e-\x1f\x7f\xad\ufeff\ufffe\uffff]")
@@ -71,7 +72,7 @@ def detect_format(source: Source) -> str:
     signatures = _SIGNATURES if named else _SIGNATURES | _SIGNATURES_OF_UNNAMED
     if found := next((name for name, signature in signatures.items() if signature.match(head)), named):
         return found
-    if source.name.lower().endswith(".doc") and not head.isascii():
+    if source.name.lower().endswith(".doc") and head.startswith(OLE_SIGNATURE):
         raise Skipped(_SKIPPED["ppt"])
     return "txt"
 

@@ -8,9 +8,9 @@ from typing import Any
 # Numbers stay as they were written, however long.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
 _BETWEEN = re.compile(r"[\s,\x00\x1a\x1e\ufeff]*")
-# Strings, which stay; then what people add by hand: comments, trailing commas and Markdown fences.
+# What people add by hand: comments, trailing commas and Markdown fences. Strings and unclosed comments stay.
 _LIBERTIES = re.compile(
-    r"""("(?:[^"\\]++|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+(?://[^\n]*+\s*+)?[]}])|^```\w*$""", re.S | re.M
+    r"""/\*.*?\*/|("(?:[^"\\]++|\\.)*+"?|/\*.*)|//[^\n]*|,(?=\s*+(?://[^\n]*+\s*+)?[]}])|^```\w*$""", re.S | re.M
 )
 _PATH_CHARACTERS = 200
 

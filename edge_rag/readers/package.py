@@ -9,14 +9,13 @@ from urllib.parse import unquote
 from lxml import etree
 
 from edge_rag.readers.outline import useful_title
-from edge_rag.readers.source import Source, Unreadable, check_piece
+from edge_rag.readers.source import OLE_SIGNATURE, Source, Unreadable, check_piece
 
 Element = etree._Element
 
 _PARSER = etree.XMLParser(
     resolve_entities=False, no_network=True, huge_tree=True, remove_comments=True, remove_pis=True
 )
-OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _ENCRYPTED = "is encrypted; save a copy without its password"
 
 

@@ -37,7 +37,10 @@ def lines_of(page: Any) -> Iterator[Line]:
         if spans:
             box = _boxes(handle, spans[0][0])
             words = [_word(text, start, end, box) for start, end in spans]
-            yield from _lines(_in_logical_order(words) if RIGHT_TO_LEFT.search(row[0]) else words)
+            if RIGHT_TO_LEFT.search(row[0]):
+                yield from _lines(_in_logical_order(words))
+            else:
+                yield from _lines(_mended(words, spans, handle, box))
     text_page.close()
 
 
@@ -69,6 +72,21 @@ def _word(text: str, start: int, end: int, box: Callable[[int], Box]) -> Line:
             word = word.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     first, last = box(start), box(end - 1)
     return Line(word, min(first[0], last[0]), first[1], max(first[2], last[2]), first[3])
+
+
+def _mended(words: list[Line], spans: list[tuple[int, int]], handle: Any, box: Callable[[int], Box]) -> list[Line]:
+    """In letter-spaced text, as scanners write it, PDFium adds spaces where the gap is like any other."""
+    mended = words[:1]
+    for word, (start, end) in zip(words[1:], spans, strict=False):
+        before = mended[-1]
+        gap = word.left - before.right
+        if abs(gap) < 0.2 * word.height and end - start > 1 and pdfium.FPDFText_IsGenerated(handle, end) == 1:
+            letter_gap = box(end - 1)[0] - box(end - 2)[2]
+            if letter_gap > 0.05 * word.height and abs(gap - letter_gap) < 0.05 * word.height:
+                mended[-1] = before._replace(text=before.text + word.text, right=word.right)
+                continue
+        mended.append(word)
+    return mended
 
 
 def _in_logical_order(words: list[Line]) -> list[Line]:

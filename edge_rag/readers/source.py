@@ -8,6 +8,9 @@ from edge_rag.index.records import Locator
 from edge_rag.readers import limits
 from edge_rag.sizes import format_size
 
+# How old Office files begin, and new ones that are encrypted.
+OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
+
 
 class Unreadable(Exception):
     """A document that cannot be read. The message follows the file's name, and gives the remedy if there is one."""

@@ -12,6 +12,8 @@ from edge_rag.readers.source import Section
 Row = list[str]
 
 _SURVEYED_ROWS = 50
+# A long sheet is yielded in parts, which shows that its parser has not hung.
+_SECTION_ROWS = 5000
 _NAME_CHARACTERS = 200
 # An amount, a date or a time: what a column holds and is seldom called.
 _FIGURE = re.compile(r"[^\w]{0,3}\d[\d\s.,:/'’%eET+-]*\W{0,2}")
@@ -42,14 +44,15 @@ def sections(cells: Iterable[Sequence[str]], sheet: str | None = None) -> Iterat
         start, end, names = _header(survey)
         titles = (" ".join(filter(None, row))[:_NAME_CHARACTERS] for row in survey[:start] if row)
         headings = tuple(islice(titles, 1))
-        lines = [_line(row, []) for row in survey[:end]]
         rest = iter(survey[end:])
         next_table: list[Row] = []
-        lines += (_line(row, names) for row in _until_next_table(chain(rest, rows), next_table))
-        if sheet and (first := next((index for index, line in enumerate(lines) if line), None)) is not None:
-            lines[first] = f"[{sheet}] {lines[first]}"
-        yield Section("\n".join(lines), Locator(sheet=sheet, row=number, headings=headings))
-        number += len(lines)
+        body = (_line(row, names) for row in _until_next_table(chain(rest, rows), next_table))
+        lines = chain((_line(row, []) for row in survey[:end]), body)
+        while batch := list(islice(lines, _SECTION_ROWS)):
+            if sheet and (first := next((index for index, line in enumerate(batch) if line), None)) is not None:
+                batch[first] = f"[{sheet}] {batch[first]}"
+            yield Section("\n".join(batch).rstrip(), Locator(sheet=sheet, row=number, headings=headings))
+            number += len(batch)
         survey = [*next_table, *rest]
 
 

@@ -38,11 +38,12 @@ def read_message(data: bytes, source: Source) -> Iterator[Section]:
 def _message(message: EmailMessage, source: Source, depth: int) -> Iterator[Section]:
     if depth > limits.NESTING:
         raise Unreadable(f"has messages nested more than {limits.NESTING} deep")
-    headers = {name: value for name in _HEADERS if (value := _header(message, name))}
+    headers = {name: _header(message, name) for name in _HEADERS}
     attached: list[EmailMessage] = []
     body = _body(message, attached)
-    head = "\n".join(f"{name}: {value}" for name, value in headers.items())
-    yield Section(f"{head}\n\n{body}".strip(), title=headers.get("Subject", ""))
+    headers["Attachments"] = ", ".join(filter(None, (part.get_filename() for part in attached)))
+    head = "\n".join(f"{name}: {value}" for name, value in headers.items() if value)
+    yield Section(f"{head}\n\n{body}".strip(), title=headers["Subject"])
     for part in attached:
         if part.is_multipart():
             for inner in cast(list[EmailMessage], part.get_payload()):
@@ -50,7 +51,7 @@ def _message(message: EmailMessage, source: Source, depth: int) -> Iterator[Sect
             continue
         name = part.get_filename() or f"attachment{mimetypes.guess_extension(part.get_content_type()) or ''}"
         for section in read_attachment(source, name, _payload(part), part.get_content_charset()):
-            yield replace(section, title=section.title or headers.get("Subject", ""))
+            yield replace(section, title=section.title or headers["Subject"])
 
 
 def _header(message: EmailMessage, name: str) -> str:

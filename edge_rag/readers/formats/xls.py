@@ -6,8 +6,8 @@ from python_calamine import CalamineWorkbook, PasswordError
 
 from edge_rag import readers
 from edge_rag.readers import tables
-from edge_rag.readers.package import OLE_SIGNATURE, Package
-from edge_rag.readers.source import Section, Source, Unreadable
+from edge_rag.readers.package import Package
+from edge_rag.readers.source import OLE_SIGNATURE, Section, Source, Unreadable
 
 
 def read(source: Source) -> Iterator[Section]:

@@ -26,10 +26,11 @@ def test_headers_bodies_and_attachments():
     for name, data in files.items():
         mail.add_attachment(data, "application", "octet-stream", filename=name)
     mail.add_attachment(message("Earlier", "Forwarded"))
+    head = "Subject: Договор аренды\nFrom: Zoë <zoe@example.org>\nAttachments: é.pdf, b.docx, bad.docx, c.mp3"
     reading = Reading()
     sections = sections_of("a.eml", bytes(mail), reading)
     assert [(section.locator.part, section.locator.page, section.text) for section in sections] == [
-        (None, None, "Subject: Договор аренды\nFrom: Zoë <zoe@example.org>\n\nСмотрите вложения."),
+        (None, None, f"{head}\n\nСмотрите вложения."),
         ("é.pdf", 2, "Rent"),
         ("b.docx", None, "Keys"),
         (None, None, "Subject: Earlier\n\nForwarded"),

@@ -83,7 +83,8 @@ BOOK = {
     "z.xhtml": "<h1>One</h1><p>Sooner</p>",
 }
 RTF = (
-    rb"{\rtf1\ansi\ansicpg1252{\fonttbl{\f0 Arial;}{\f1\fcharset128 Mincho;}}{\*\generator X;}\pard\outlinelevel0 Lease\par"
+    rb"{\rtf1\ansi\ansicpg1252{\fonttbl{\f0 Arial;}{\f1\fcharset128 Mincho;}}{\*\generator X;}"
+    rb"\pard\outlinelevel0 Lease\par"
     rb"\pard Caf\'e9 {\deleted old }{\f1 \'83e\'83X\'83g} \u-10179?\u-8704?{\footnote Note\par}\{x\}"
     rb"{\pict\bin3 }}}}{\field{\*\fldinst PAGE}{\fldrslt  7}}\par\intbl a\cell b\cell\row}"
 )
@@ -120,6 +121,10 @@ def test_files_that_cannot_be_read_say_why(monkeypatch):
         text_of("a.doc", old_office)
     with pytest.raises(Unreadable, match="encrypted"):
         text_of("a.docx", old_office)
+    assert (
+        text_of("a.docx", docx("<w:tbl><w:tr><w:tc>" * 50 + paragraph("deep") + "</w:tc></w:tr></w:tbl>" * 50))
+        == "deep"
+    )
     with pytest.raises(Unreadable, match="nested too deeply"):
         text_of("a.docx", docx("<w:sdt>" * 1500 + paragraph("deep") + "</w:sdt>" * 1500))
     monkeypatch.setattr(limits, "PIECE_BYTES", 10_000)

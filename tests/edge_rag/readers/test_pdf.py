@@ -63,6 +63,11 @@ def test_only_the_typesetters_hyphens_are_removed():
     assert text_of("a.pdf", pdf(page)) == "A well-known and efficient way is the well-known one of Smith-Jones."
 
 
+def test_letter_spaced_words_stay_whole():
+    page = "BT /F 10 Tf 1.8 Tc 40 700 Td (Nort) Tj 26.1 0 Td 0 Tc (h ) Tj 1.8 Tc (Drive) Tj ET"
+    assert text_of("a.pdf", pdf(page)) == "North Drive"
+
+
 def test_pages_count_blank_ones_and_bookmarks_give_headings():
     bookmarks = ["<< /First 4 0 R /Last 4 0 R >>", "<< /Title (Notice) /Parent 3 0 R /Dest [9 0 R /Fit] >>"]
     last = placed(40, 700, "The rest of the chapter before this one, which runs on for quite a while.")

@@ -88,6 +88,11 @@ def test_no_cell_is_lost_and_every_row_keeps_its_number(rows):
         assert [cell.rpartition(": ")[2] for cell in line.split(" | ")] == list(filter(None, rows[number - 1]))
 
 
+def test_a_long_table_comes_in_parts_that_keep_their_names_and_rows():
+    data = "item,cost\n" + "".join(f"tea,{row}\n" for row in range(2, 12_001))
+    assert (len(sections_of("a.csv", data)), by_row("a.csv", data)[12_000]) == (3, "item: tea | cost: 12000")
+
+
 def test_workbooks_show_values_as_people_see_them():
     names = ["day", "at", "share", "zip", "price", "sum", "ok"]
     day, at = datetime.date(2024, 2, 29), datetime.datetime(2024, 3, 1, 9, 30)

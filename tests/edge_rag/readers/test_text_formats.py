@@ -134,7 +134,9 @@ def test_json_is_flattened_with_its_numbers_as_written():
     assert text_of("a.json", data) == "shop: Café // Bar\nstaff.name: Zoë\nstaff.pay: 12.50\n\nstaff.name: Al"
 
 
-@pytest.mark.parametrize("data", ['{"cut": "short', "[" * 100_000 + "]" * 100_000], ids=["cut", "deep"])
+@pytest.mark.parametrize(
+    "data", ['{"cut": "short', "/* unclosed", "[" * 100_000 + "]" * 100_000], ids=["cut", "comment", "deep"]
+)
 def test_json_that_cannot_be_parsed_is_still_text(data):
     assert text_of("a.json", data) == data
 
