@@ -11,7 +11,7 @@ from edge_rag.errors import EdgeRagError, storage_error
 
 FAILED = 1
 SOME_FILES_SKIPPED = 3
-INTERRUPTED = 130  # what shells, and typer, use for Ctrl-C
+INTERRUPTED = 130  # what shells use for Ctrl-C
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,10 +41,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
+    import click
+
     from edge_rag.cli.app import app
 
     try:
-        app(arguments, prog_name="edge-rag")
+        # On Windows click would expand wildcards and variables, in questions too.
+        return app.main(arguments, "edge-rag", standalone_mode=False, windows_expand_args=False) or 0
+    except click.ClickException as misuse:
+        misuse.show()
+        return misuse.exit_code
+    except click.Abort:
+        return INTERRUPTED
     except SystemExit as stop:
         return int(stop.code or 0)
-    return 0

@@ -2,14 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, BadParameter, Exit, Option
+import click
 
 import edge_rag
 from edge_rag.cli import SOME_FILES_SKIPPED
-from edge_rag.cli.model_options import ModelOptions, with_model_options
-from edge_rag.cli.options import AsJson, LibraryFile
+from edge_rag.cli.model_options import model_arguments, model_options
+from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report, short
@@ -18,28 +18,25 @@ from edge_rag.errors import InputError, LibraryError
 if TYPE_CHECKING:
     from edge_rag import Generation, Stream
 
-Documents = Annotated[
-    list[Path] | None, Option("--docs", metavar="PATH", help="A file or folder to ingest first. May be repeated.")
-]
 
-
-def _not_blank(text: str) -> str:
+def _not_blank(_invocation: click.Context, _argument: click.Parameter, text: str) -> str:
     """Refused here as well as by the API, so that no model is fetched for nothing."""
     if not text.strip():
-        raise BadParameter("it is empty.")
+        raise click.BadParameter("it is empty.")
     return text
 
 
-@with_model_options
-def ask(
-    model_options: ModelOptions,
-    question: Annotated[str, Argument(metavar="QUESTION", callback=_not_blank)],
-    docs: Documents = None,
-    library_file: LibraryFile = None,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@click.argument("question", callback=_not_blank)
+@click.option(
+    "--docs", type=Path, multiple=True, metavar="PATH", help="A file or folder to ingest first. May be repeated."
+)
+@library_option
+@json_option
+@model_options
+def ask(question: str, docs: tuple[Path, ...], library_file: Path | None, as_json: bool, **options: Any) -> None:
     """Answer a question from your documents, and list the sources."""
-    offline, skipped = model_options.get("offline", False), False
+    offline, skipped = options["offline"], False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         if docs:
             report = library.ingest(*docs)
@@ -50,7 +47,7 @@ def ask(
             raise LibraryError(
                 f"The library {library.path} is empty. Add documents with --docs PATH or `edge-rag ingest`."
             )
-        with edge_rag.Model(**model_options, progress=progress) as model:
+        with edge_rag.Model(**model_arguments(**options), progress=progress) as model:
             stream = edge_rag.Chat(library, model).stream(question)
             if not as_json:
                 _print_pieces(stream)
@@ -63,18 +60,17 @@ def ask(
             say(", ".join(filter(None, (f"  [{number}] {short(source.path)}", source.location))))
     _print_notices(answer)
     if skipped:
-        raise Exit(SOME_FILES_SKIPPED)
+        sys.exit(SOME_FILES_SKIPPED)
 
 
-@with_model_options
-def generate(
-    model_options: ModelOptions,
-    prompt: Annotated[str, Argument(metavar="PROMPT", callback=_not_blank)],
-    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@click.argument("prompt", callback=_not_blank)
+@click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
+@json_option
+@model_options
+def generate(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
     """Run the language model alone, with no documents."""
-    with ProgressDisplay() as progress, edge_rag.Model(**model_options, progress=progress) as model:
+    with ProgressDisplay() as progress, edge_rag.Model(**model_arguments(**options), progress=progress) as model:
         stream = model.stream(prompt, raw=raw)
         if not as_json:
             _print_pieces(stream)
@@ -84,26 +80,21 @@ def generate(
     _print_notices(generation)
 
 
-@with_model_options
-def chat(
-    model_options: ModelOptions,
-    paths: Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="Files or folders to ingest first.")] = None,
-    library_file: LibraryFile = None,
-) -> None:
-    """Chat with your documents in the terminal. `edge-rag` alone does the same."""
-    open_chat(library_file, paths or [], model_options)
-
-
-def open_chat(library_file: Path | None, paths: list[Path], model_options: ModelOptions) -> None:
+@click.command(short_help="Chat with your documents in the terminal.")
+@click.argument("paths", nargs=-1, type=Path, metavar="[PATH]...")
+@library_option
+@model_options
+def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> None:
+    """Chat with your documents in the terminal, after ingesting any PATH."""
     if missing := [path for path in paths if not path.expanduser().exists()]:
         raise InputError(f"{missing[0]} does not exist. Check the path.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("Chat needs a terminal. In a script, use `edge-rag ask QUESTION`; see `edge-rag --help`.")
     from edge_rag.tui.app import ChatApp
 
-    app = ChatApp(library_file, paths, model_options)
+    app = ChatApp(library_file, paths, model_arguments(**options))
     app.run()
-    raise Exit(app.return_code or 0)
+    sys.exit(app.return_code or 0)
 
 
 def _print_pieces(stream: "Stream[Generation]") -> None:

@@ -1,20 +1,24 @@
 """`edge-rag doctor`. It downloads nothing, and creates no library."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
-from typer import Exit
+import click
 
 import edge_rag
 from edge_rag import paths
 from edge_rag.cli import FAILED
-from edge_rag.cli.options import AsJson, LibraryFile
+from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.errors import EdgeRagError, translated
 from edge_rag.sizes import format_size
 
 
-def doctor(library_file: LibraryFile = None, as_json: AsJson = False) -> None:
+@click.command()
+@library_option
+@json_option
+def doctor(library_file: Path | None, as_json: bool) -> None:
     """Say what this machine can do, and check the library."""
     with translated():
         findings = _examine_machine()
@@ -34,7 +38,7 @@ def doctor(library_file: LibraryFile = None, as_json: AsJson = False) -> None:
     else:
         _print(findings)
     if findings["problems"]:
-        raise Exit(FAILED)
+        sys.exit(FAILED)
 
 
 def _examine_machine() -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """The commands that need no language model: ingest, search, show, status, remove and reindex."""
 
+import sys
 import textwrap
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from typer import Argument, BadParameter, Exit, Option
+import click
 
 import edge_rag
 from edge_rag.cli import SOME_FILES_SKIPPED
-from edge_rag.cli.options import AsJson, LibraryFile, Offline
+from edge_rag.cli.options import json_option, library_option, offline_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import count, print_report, short
@@ -19,28 +20,40 @@ from edge_rag.sizes import format_size
 _DATES = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m", "%Y"]
 _EMBEDDERS = "default, multilingual, a Hugging Face repository or a folder"
 
-Paths = Annotated[list[str], Argument(metavar="PATH...", help="Files and folders.")]
-Patterns = list[str] | None
+Several = tuple[str, ...]
+paths_argument = click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 
 
+@click.command()
+@paths_argument
+@click.option("--include", multiple=True, metavar="PATTERN", help="Take only such files, as in '*.pdf'.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out such files or folders.")
+@click.option("--password", multiple=True, metavar="TEXT", help="A password to try on encrypted PDFs.")
+@click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")
+@click.option("--watch", is_flag=True, help="Keep up with changes until Ctrl-C.")
+@click.option(
+    "--index", type=click.Choice(["auto", "scan", "graph"]), help="How vectors are searched. The library remembers it."
+)
+@click.option("--embedder", metavar="NAME", help=f"For a new library: {_EMBEDDERS}.")
+@library_option
+@offline_option
+@json_option
 def ingest(
-    paths: Paths,
-    include: Annotated[Patterns, Option(metavar="PATTERN", help="Take only such files, as in '*.pdf'.")] = None,
-    exclude: Annotated[Patterns, Option(metavar="PATTERN", help="Leave out such files or folders.")] = None,
-    password: Annotated[Patterns, Option(metavar="TEXT", help="A password to try on encrypted PDFs.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List what would change, and change nothing.")] = False,
-    watch: Annotated[bool, Option("--watch", help="Keep up with changes until Ctrl-C.")] = False,
-    index: Annotated[
-        Literal["auto", "scan", "graph"] | None, Option(help="How vectors are searched. The library remembers it.")
-    ] = None,
-    embedder: Annotated[str | None, Option(metavar="NAME", help=f"For a new library: {_EMBEDDERS}.")] = None,
-    library_file: LibraryFile = None,
-    offline: Offline = False,
-    as_json: AsJson = False,
+    paths: Several,
+    include: Several,
+    exclude: Several,
+    password: Several,
+    dry_run: bool,
+    watch: bool,
+    index: Literal["auto", "scan", "graph"] | None,
+    embedder: str | None,
+    library_file: Path | None,
+    offline: bool,
+    as_json: bool,
 ) -> None:
     """Add files and folders to the library, or bring them up to date."""
     if watch and (dry_run or as_json):
-        raise BadParameter("it cannot be combined with --dry-run or --json", param_hint="--watch")
+        raise click.BadParameter("it cannot be combined with --dry-run or --json", param_hint="--watch")
     with (
         ProgressDisplay() as progress,
         edge_rag.Library(library_file, embedder=embedder, offline=offline, progress=progress) as library,
@@ -49,9 +62,9 @@ def ingest(
         def once() -> edge_rag.IngestReport:
             report = library.ingest(
                 *paths,
-                include=include or (),
-                exclude=exclude or (),
-                passwords=password or (),
+                include=include,
+                exclude=exclude,
+                passwords=password,
                 index=index,
                 dry_run=dry_run,
             )
@@ -60,17 +73,15 @@ def ingest(
             return report
 
         if watch:
-            _keep_up(paths, include or [], exclude or [], library.path, once)
+            _keep_up(paths, include, exclude, library.path, once)
         report = once()
     if as_json:
         say_json(report)
     if report.failed:
-        raise Exit(SOME_FILES_SKIPPED)
+        sys.exit(SOME_FILES_SKIPPED)
 
 
-def _keep_up(
-    paths: list[str], include: list[str], exclude: list[str], library: Path, once: Callable[[], object]
-) -> None:
+def _keep_up(paths: Several, include: Several, exclude: Several, library: Path, once: Callable[[], object]) -> None:
     from edge_rag.ingest import lock, names, walk, watch
 
     changes = watch.changes(list(map(names.absolute, paths)), walk.Selection(include, exclude, lock.own_files(library)))
@@ -84,28 +95,40 @@ def _keep_up(
             warn(str(absence))
 
 
+@click.command()
+@click.argument("query")
+@click.option("-k", type=click.IntRange(1), default=5, show_default=True, metavar="N", help="How many passages.")
+@click.option(
+    "--mode",
+    type=click.Choice(["hybrid", "vector", "keyword"]),
+    default="hybrid",
+    show_default=True,
+    help="By meaning, by words or both.",
+)
+@click.option("--rerank/--no-rerank", help="Order the best passages with a cross-encoder: slower and better.")
+@click.option("--path", multiple=True, metavar="PATTERN", help="Only this file, folder or glob pattern.")
+@click.option("--type", "types", multiple=True, metavar="EXTENSION", help="Only files of this type.")
+@click.option("--after", type=click.DateTime(_DATES), metavar="DATE", help="Only files modified on or after this date.")
+@click.option("--before", type=click.DateTime(_DATES), metavar="DATE", help="Only files modified before this date.")
+@library_option
+@offline_option
+@json_option
 def search(
-    query: Annotated[str, Argument(metavar="QUERY")],
-    k: Annotated[int, Option("-k", min=1, metavar="N", help="How many passages.")] = 5,
-    mode: Annotated[Literal["hybrid", "vector", "keyword"], Option(help="By meaning, by words or both.")] = "hybrid",
-    rerank: Annotated[bool, Option(help="Order the best passages with a cross-encoder: slower and better.")] = False,
-    path: Annotated[Patterns, Option(metavar="PATTERN", help="Only this file, folder or glob pattern.")] = None,
-    types: Annotated[Patterns, Option("--type", metavar="EXTENSION", help="Only files of this type.")] = None,
-    after: Annotated[
-        datetime | None, Option(formats=_DATES, metavar="DATE", help="Only files modified on or after this date.")
-    ] = None,
-    before: Annotated[
-        datetime | None, Option(formats=_DATES, metavar="DATE", help="Only files modified before this date.")
-    ] = None,
-    library_file: LibraryFile = None,
-    offline: Offline = False,
-    as_json: AsJson = False,
+    query: str,
+    k: int,
+    mode: Literal["hybrid", "vector", "keyword"],
+    rerank: bool,
+    path: Several,
+    types: Several,
+    after: datetime | None,
+    before: datetime | None,
+    library_file: Path | None,
+    offline: bool,
+    as_json: bool,
 ) -> None:
     """Find the passages that best match a query."""
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
-        hits = library.search(
-            query, k, mode=mode, rerank=rerank, paths=path or (), types=types or (), after=after, before=before
-        )
+        hits = library.search(query, k, mode=mode, rerank=rerank, paths=path, types=types, after=after, before=before)
     if as_json:
         say_json(hits)
     elif not hits:
@@ -116,12 +139,15 @@ def search(
             say(textwrap.indent(hit.text, "    ") + "\n")
 
 
-def show(
-    path: Annotated[str, Argument(metavar="PATH", help="A file, or its name alone if no other has it.")],
-    library_file: LibraryFile = None,
-    as_json: AsJson = False,
-) -> None:
-    """Print the text that the library holds for a file."""
+@click.command()
+@click.argument("path")
+@library_option
+@json_option
+def show(path: str, library_file: Path | None, as_json: bool) -> None:
+    """Print the text that the library holds for a file.
+
+    Its name alone will do if no other file has it.
+    """
     with edge_rag.Library(library_file, offline=True) as library:
         text = library.text(path)
     if as_json:
@@ -130,7 +156,10 @@ def show(
         say(text.removesuffix("\n"))
 
 
-def status(library_file: LibraryFile = None, as_json: AsJson = False) -> None:
+@click.command()
+@library_option
+@json_option
+def status(library_file: Path | None, as_json: bool) -> None:
     """Say what the library holds, and which files could not be read."""
     with edge_rag.Library(library_file, offline=True) as library:
         held = library.status()
@@ -153,7 +182,12 @@ def status(library_file: LibraryFile = None, as_json: AsJson = False) -> None:
         say(held.notice)
 
 
-def remove(paths: Paths, library_file: LibraryFile = None, offline: Offline = False, as_json: AsJson = False) -> None:
+@click.command()
+@paths_argument
+@library_option
+@offline_option
+@json_option
+def remove(paths: Several, library_file: Path | None, offline: bool, as_json: bool) -> None:
     """Make the library forget files or folders. The files themselves stay."""
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         removed = library.remove(*paths)
@@ -163,12 +197,12 @@ def remove(paths: Paths, library_file: LibraryFile = None, offline: Offline = Fa
         say(f"Removed {count(removed, 'document')}.")
 
 
-def reindex(
-    embedder: Annotated[str | None, Option(metavar="NAME", help=f"{_EMBEDDERS}. [default: the library's]")] = None,
-    library_file: LibraryFile = None,
-    offline: Offline = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@click.option("--embedder", metavar="NAME", help=f"{_EMBEDDERS}. Default: the library's.")
+@library_option
+@offline_option
+@json_option
+def reindex(embedder: str | None, library_file: Path | None, offline: bool, as_json: bool) -> None:
     """Embed the stored text again, usually with another embedder."""
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         library.reindex(embedder)

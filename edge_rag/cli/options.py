@@ -1,13 +1,15 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+import click
 
-AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON value.")]
-LibraryFile = Annotated[
-    Path | None,
-    Option("--library", metavar="FILE", help="The library. [default: EDGE_RAG_LIBRARY, or one in your data folder]"),
-]
-Offline = Annotated[bool, Option("--offline", help="Never download; fail if a model is not on disk.")]
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")
+library_option = click.option(
+    "--library",
+    "library_file",
+    type=Path,
+    metavar="FILE",
+    help="The library. Default: EDGE_RAG_LIBRARY, or one in your data folder.",
+)
+offline_option = click.option("--offline", is_flag=True, help="Never download; fail if a model is not on disk.")

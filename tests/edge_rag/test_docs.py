@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import typer.main
 
 import edge_rag
 from edge_rag import default_model
@@ -13,7 +12,7 @@ from tests.support.app_fixtures import REAL_MODEL
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = app.commands
 EXAMPLES = {
     f"{name}-{number}": code
     for name, page in PAGES.items()

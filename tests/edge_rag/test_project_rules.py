@@ -57,7 +57,7 @@ def modules_loaded(run_command, *arguments):
 @pytest.mark.parametrize("arguments", [["--help"], ["ask", "--help"], ["ingest", "--help"]], ids=" ".join)
 def test_help_imports_nothing_heavy(run_command, arguments):
     loaded = modules_loaded(run_command, *arguments)
-    assert "typer" in loaded
+    assert "click" in loaded
     assert not loaded & {*NEVER_FOR_GENERATE, "jinja2", "numpy", "sqlite3", "tokenizers", "tqdm", "zstandard"}
 
 
