@@ -27,7 +27,9 @@ struct Held {
     std::vector<nb::ndarray<nb::ro>> arrays;
 
     template <class Other>
-    void hold(const Held<Other>& other) { arrays.insert(arrays.end(), other.arrays.begin(), other.arrays.end()); }
+    void hold(const Held<Other>& other) {
+        arrays.insert(arrays.end(), other.arrays.begin(), other.arrays.end());
+    }
 };
 
 template <class Any>
@@ -60,26 +62,38 @@ KvCache cache_shape(const std::string& type, int heads, int head_size, int capac
 
 void bind_steps(nb::module_& module) {
     module.def("packed_bytes", matrix_bytes, "type"_a, "rows"_a, "columns"_a);
-    module.def("kv_bytes", [](const std::string& type, int heads, int head_size, int capacity) {
-        return cache_shape(type, heads, head_size, capacity).bytes();
-    }, "type"_a, "heads"_a, "head_size"_a, "capacity"_a);
+    module.def(
+        "kv_bytes",
+        [](const std::string& type, int heads, int head_size, int capacity) {
+            return cache_shape(type, heads, head_size, capacity).bytes();
+        },
+        "type"_a, "heads"_a, "head_size"_a, "capacity"_a);
 
     nb::class_<Held<Weight>>(module, "Weight");
-    module.def("matrix", [](const std::string& type, int rows, int columns, Array<const uint8_t, 1> packed) {
-        require(packed.size() == matrix_bytes(type, rows, columns), "the bytes do not fit the matrix's shape");
-        return Held<Weight>{Matrix{type_named(type), rows, columns, packed.data()}, {checked(packed)}};
-    }, "type"_a, "rows"_a, "columns"_a, "packed"_a.noconvert());
-    module.def("vector", [](Array<const float, 1> values) {
-        return Held<Weight>{Vector{values.data(), dimension(values.size())}, {checked(values)}};
-    }, "values"_a.noconvert());
+    module.def(
+        "matrix",
+        [](const std::string& type, int rows, int columns, Array<const uint8_t, 1> packed) {
+            require(packed.size() == matrix_bytes(type, rows, columns), "the bytes do not fit the matrix's shape");
+            return Held<Weight>{Matrix{type_named(type), rows, columns, packed.data()}, {checked(packed)}};
+        },
+        "type"_a, "rows"_a, "columns"_a, "packed"_a.noconvert());
+    module.def(
+        "vector",
+        [](Array<const float, 1> values) {
+            return Held<Weight>{Vector{values.data(), dimension(values.size())}, {checked(values)}};
+        },
+        "values"_a.noconvert());
 
     nb::class_<Held<KvCache>>(module, "KvCache");
-    module.def("kv_cache", [](const std::string& type, int heads, int head_size, int capacity, Array<uint8_t, 1> memory) {
-        KvCache cache = cache_shape(type, heads, head_size, capacity);
-        require(memory.size() == cache.bytes(), "the bytes do not fit the cache's shape");
-        cache.data = memory.data();
-        return Held<KvCache>{cache, {checked(memory)}};
-    }, "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "memory"_a.noconvert());
+    module.def(
+        "kv_cache",
+        [](const std::string& type, int heads, int head_size, int capacity, Array<uint8_t, 1> memory) {
+            KvCache cache = cache_shape(type, heads, head_size, capacity);
+            require(memory.size() == cache.bytes(), "the bytes do not fit the cache's shape");
+            cache.data = memory.data();
+            return Held<KvCache>{cache, {checked(memory)}};
+        },
+        "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "memory"_a.noconvert());
 
     nb::enum_<Action>(module, "Action")
         .value("NORM", Action::kNorm)
@@ -92,29 +106,35 @@ void bind_steps(nb::module_& module) {
         .value("ATTEND", Action::kAttend);
 
     nb::class_<Held<Operation>>(module, "Operation");
-    module.def("operation", [](Action action, const std::vector<Array<float, 2>>& buffers, std::vector<int> slots, float epsilon) {
-        Held<Operation> held{{action, {}, std::move(slots), epsilon}, {}};
-        for (const auto& array : buffers) {
-            require(array.is_valid(), "a buffer is missing");
-            held.view.buffers.push_back(buffer_of(array));
-            held.arrays.push_back(checked(array));
-        }
-        return held;
-    }, "action"_a, "buffers"_a.noconvert(), "slots"_a, "epsilon"_a = 0.0f);
+    module.def(
+        "operation",
+        [](Action action, const std::vector<Array<float, 2>>& buffers, std::vector<int> slots, float epsilon) {
+            Held<Operation> held{{action, {}, std::move(slots), epsilon}, {}};
+            for (const auto& array : buffers) {
+                require(array.is_valid(), "a buffer is missing");
+                held.view.buffers.push_back(buffer_of(array));
+                held.arrays.push_back(checked(array));
+            }
+            return held;
+        },
+        "action"_a, "buffers"_a.noconvert(), "slots"_a, "epsilon"_a = 0.0f);
 
     nb::class_<Held<Step>>(module, "Step");
-    module.def("step", [](const std::vector<Held<Operation>>& operations, const std::vector<Held<Weight>>& weights,
-                          const std::optional<Held<KvCache>>& cache) {
-        std::vector<Operation> operation_views;
-        std::vector<Weight> weight_views;
-        for (const auto& held : operations) operation_views.push_back(held.view);
-        for (const auto& held : weights) weight_views.push_back(held.view);
-        Held<Step> step{Step(operation_views, weight_views, cache ? std::optional(cache->view) : std::nullopt), {}};
-        for (const auto& held : operations) step.hold(held);
-        for (const auto& held : weights) step.hold(held);
-        if (cache) step.hold(*cache);
-        return step;
-    }, "operations"_a, "weights"_a, "cache"_a = nb::none());
+    module.def(
+        "step",
+        [](const std::vector<Held<Operation>>& operations, const std::vector<Held<Weight>>& weights,
+           const std::optional<Held<KvCache>>& cache) {
+            std::vector<Operation> operation_views;
+            std::vector<Weight> weight_views;
+            for (const auto& held : operations) operation_views.push_back(held.view);
+            for (const auto& held : weights) weight_views.push_back(held.view);
+            Held<Step> step{Step(operation_views, weight_views, cache ? std::optional(cache->view) : std::nullopt), {}};
+            for (const auto& held : operations) step.hold(held);
+            for (const auto& held : weights) step.hold(held);
+            if (cache) step.hold(*cache);
+            return step;
+        },
+        "operations"_a, "weights"_a, "cache"_a = nb::none());
 }
 
 void bind_machine(nb::module_& module) {
@@ -126,42 +146,58 @@ void bind_machine(nb::module_& module) {
 
     using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
     nb::class_<Machine>(module, "Machine")
-        .def("__init__", [](Machine* self, const std::string& level, int threads) { new (self) Machine(kernels_named(level), threads); },
-             "level"_a, "threads"_a)
+        .def(
+            "__init__",
+            [](Machine* self, const std::string& level, int threads) {
+                new (self) Machine(kernels_named(level), threads);
+            },
+            "level"_a, "threads"_a)
         // A tuple and a copy of the lengths, so that no other thread can change either during the run.
-        .def("run", [](Machine& self, nb::tuple steps, int tokens, Array<const int32_t, 1> lengths, int wanted) {
-            std::vector<const Step*> views;
-            for (nb::handle step : steps) {
-                require(nb::isinstance<Held<Step>>(step), "not a step");
-                views.push_back(&nb::cast<const Held<Step>&>(step).view);
-            }
-            checked(lengths);
-            const std::vector<int> copied(lengths.data(), lengths.data() + lengths.size());
-            const nb::gil_scoped_release release;
-            self.run(views, tokens, copied, wanted);
-        }, "steps"_a, "tokens"_a, "lengths"_a, "wanted"_a)
-        .def("read_rows", [](Machine& self, const Held<Weight>& weight, const std::vector<int>& rows, Array<float, 2> output) {
-            require(std::holds_alternative<Matrix>(weight.view), "only a matrix has rows");
-            const Buffer buffer = buffer_of(output);
-            const nb::gil_scoped_release release;
-            self.read_rows(std::get<Matrix>(weight.view), rows, buffer);
-        }, "matrix"_a, "rows"_a, "output"_a.noconvert())
-        .def("pack", [](Machine& self, const std::string& from, const std::string& to, int columns, Array<const uint8_t, 2> source,
-                        Array<uint8_t, 1> packed) {
-            const int rows = dimension(source.shape(0));
-            const Type type = type_named(from);
-            check_shape(type, rows, columns);
-            require(source.shape(1) == size_t(columns) / format_of(type).values * format_of(type).source_bytes,
-                    "the source's rows have the wrong length");
-            require(packed.size() == matrix_bytes(to, rows, columns), "the output has the wrong size");
-            checked(source);
-            checked(packed);
-            const nb::gil_scoped_release release;
-            self.pack(type, type_named(to), source.data(), rows, columns, packed.data());
-        }, "source_type"_a, "packed_type"_a, "columns"_a, "source"_a.noconvert(), "packed"_a.noconvert())
-        .def("read_memory", [](Machine& self, const Array<const uint8_t, 1>& bytes, int streams) {
-            self.read_memory({bytes.data(), bytes.size()}, streams);
-        }, "memory"_a.noconvert(), "streams"_a, WithoutGil())
+        .def(
+            "run",
+            [](Machine& self, nb::tuple steps, int tokens, Array<const int32_t, 1> lengths, int wanted) {
+                std::vector<const Step*> views;
+                for (nb::handle step : steps) {
+                    require(nb::isinstance<Held<Step>>(step) && nb::inst_ready(step), "not a step");
+                    views.push_back(&nb::cast<const Held<Step>&>(step).view);
+                }
+                checked(lengths);
+                const std::vector<int> copied(lengths.data(), lengths.data() + lengths.size());
+                const nb::gil_scoped_release release;
+                self.run(views, tokens, copied, wanted);
+            },
+            "steps"_a, "tokens"_a, "lengths"_a, "wanted"_a)
+        .def(
+            "read_rows",
+            [](Machine& self, const Held<Weight>& weight, const std::vector<int>& rows, Array<float, 2> output) {
+                require(std::holds_alternative<Matrix>(weight.view), "only a matrix has rows");
+                const Buffer buffer = buffer_of(output);
+                const nb::gil_scoped_release release;
+                self.read_rows(std::get<Matrix>(weight.view), rows, buffer);
+            },
+            "matrix"_a, "rows"_a, "output"_a.noconvert())
+        .def(
+            "pack",
+            [](Machine& self, const std::string& from, const std::string& to, int columns,
+               Array<const uint8_t, 2> source, Array<uint8_t, 1> packed) {
+                const int rows = dimension(source.shape(0));
+                const Type type = type_named(from);
+                check_shape(type, rows, columns);
+                require(source.shape(1) == size_t(columns) / format_of(type).values * format_of(type).source_bytes,
+                        "the source's rows have the wrong length");
+                require(packed.size() == matrix_bytes(to, rows, columns), "the output has the wrong size");
+                checked(source);
+                checked(packed);
+                const nb::gil_scoped_release release;
+                self.pack(type, type_named(to), source.data(), rows, columns, packed.data());
+            },
+            "source_type"_a, "packed_type"_a, "columns"_a, "source"_a.noconvert(), "packed"_a.noconvert())
+        .def(
+            "read_memory",
+            [](Machine& self, const Array<const uint8_t, 1>& bytes, int streams) {
+                self.read_memory({bytes.data(), bytes.size()}, streams);
+            },
+            "memory"_a.noconvert(), "streams"_a, WithoutGil())
         .def("multiply_in_cache", &Machine::multiply_in_cache, "rounds"_a, WithoutGil());
 }
 

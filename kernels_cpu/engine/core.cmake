@@ -28,7 +28,7 @@ function(add_level name header)
   add_library(level_${name} OBJECT ${ENGINE}/level.cpp)
   target_compile_definitions(level_${name} PRIVATE EDGE_CPU="cpu/${header}" EDGE_TABLE=kernels_${name} ${LEVEL_DEFINES})
   # A compiler that fused multiplies and adds as it liked could make tiles of different sizes disagree.
-  target_compile_options(level_${name} PRIVATE ${flags} $<$<NOT:$<BOOL:${MSVC}>>:-ffp-contract=off -fno-strict-aliasing -Wno-psabi -O2 -ftree-vectorize>)
+  target_compile_options(level_${name} PRIVATE ${flags} $<$<NOT:$<BOOL:${MSVC}>>:-ffp-contract=off -fno-strict-aliasing -Wno-psabi $<$<CONFIG:Release>:-O2 -ftree-vectorize>>)
   target_sources(engine_core PRIVATE $<TARGET_OBJECTS:level_${name}>)
   target_compile_definitions(engine_core PRIVATE EDGE_HAS_${name})
 endfunction()

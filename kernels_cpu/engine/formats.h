@@ -110,7 +110,10 @@ struct Matrix {
     const uint8_t* data;
 };
 
-// 32 activations of one token, each standing for scale * code.
+// 32 activations of one token, each standing for scale * code. The scale keeps not only each code within a
+// byte but also the sum of codes 2i and 2i + 1. AVX2's byte multiply then cannot saturate, whatever the weights.
+constexpr int kLargestPair = 128;
+
 struct ActivationBlock {
     int8_t codes[kBlockValues];
     float scale;

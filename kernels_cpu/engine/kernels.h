@@ -8,7 +8,7 @@
 
 namespace edge {
 
-constexpr int kTaskQueries = 48;   // the most queries in one call of `attend`
+constexpr int kTaskQueries = 48;  // the most queries in one call of `attend`
 constexpr int kScratchBytes = 256 * 1024;
 
 // One task's share of a matrix: the same panel from each quarter. A core reads four streams from memory

@@ -90,8 +90,9 @@ struct Features {
 #endif
         avx2 = has(state, {1, 2}) && has(extended.b, {5});
         avx_vnni = avx2 && extended.a >= 1 && has(cpuid(7, 1).a, {4});
-        avx512_vnni = avx2 && saves_512 && has(extended.b, {16, 17, 30, 31}) && has(extended.c, {11});  // F, DQ, BW, VL; VNNI
-        amx = avx512_vnni && has(state, {17, 18}) && has(extended.d, {24, 25});                         // tiles, 8-bit
+        avx512_vnni =
+            avx2 && saves_512 && has(extended.b, {16, 17, 30, 31}) && has(extended.c, {11});  // F, DQ, BW, VL; VNNI
+        amx = avx512_vnni && has(state, {17, 18}) && has(extended.d, {24, 25});               // tiles, 8-bit
     }
 };
 

@@ -15,7 +15,9 @@ int checked_threads(int threads) {
     return threads;
 }
 
-KvHead head_of(const KvCache& cache, int head) { return {cache.type, cache.head_size, cache.layout(), cache.data + head * cache.layout().end}; }
+KvHead head_of(const KvCache& cache, int head) {
+    return {cache.type, cache.head_size, cache.layout(), cache.data + head * cache.layout().end};
+}
 
 }  // namespace
 
@@ -72,7 +74,8 @@ void Machine::apply(const Step& step, const Operation& operation, Tokens tokens)
             const Vector& weight = step.vector(operation, 0);
             return each_token(tokens, [&](int token) {
                 for (int i = 0; i < first.width; i += weight.size) {
-                    kernels_.norm(first.row(token) + i, weight.data, weight.size, operation.epsilon, last.row(token) + i);
+                    kernels_.norm(first.row(token) + i, weight.data, weight.size, operation.epsilon,
+                                  last.row(token) + i);
                 }
             });
         }
@@ -104,7 +107,8 @@ Activations Machine::prepare_input(const Step& step, const Operation& operation,
         blocks_.resize(std::max(blocks_.size(), round_up(tokens.count(), tile) * blocks));
         each_token(tokens, [&](int token) {
             const size_t index = token - tokens.first;
-            kernels_.quantize_activations(input.row(token), input.width, &blocks_[index / tile * tile * blocks + index % tile]);
+            kernels_.quantize_activations(input.row(token), input.width,
+                                          &blocks_[index / tile * tile * blocks + index % tile]);
         });
     }
     return {input.row(tokens.first), blocks_.data(), tokens.count()};
@@ -127,8 +131,8 @@ void Machine::linear(const Step& step, const Operation& operation, Tokens tokens
         const int quarter = tasks_of(slot);  // in panels
         const auto multiply = [&](const Matrix& matrix, SumRow* sums) {
             const size_t bytes = panel_bytes(matrix.type, matrix.columns);
-            kernels_.multiply({matrix.type, matrix.columns, matrix.data + task * bytes, quarter * bytes}, input, sums->rows,
-                              scratch_[thread].bytes);
+            kernels_.multiply({matrix.type, matrix.columns, matrix.data + task * bytes, quarter * bytes}, input,
+                              sums->rows, scratch_[thread].bytes);
         };
         SumRow *sums = &sums_[2 * sum_rows * thread], *ups = sums + sum_rows;
         multiply(step.matrix(operation, slot), sums);
@@ -155,7 +159,8 @@ void Machine::store_kv(const KvCache& cache, const Operation& operation, Tokens 
     pool_.run(cache.heads, [&](int head, int) {
         const int column = head * cache.head_size;
         for (int token = tokens.first; token < tokens.end; ++token) {
-            kernels_.store_kv(head_of(cache, head), lengths[head] + token, keys.row(token) + column, values.row(token) + column);
+            kernels_.store_kv(head_of(cache, head), lengths[head] + token, keys.row(token) + column,
+                              values.row(token) + column);
         }
     });
 }
@@ -174,7 +179,8 @@ void Machine::attend(const KvCache& cache, const Operation& operation, Tokens to
         const int size = std::min(task_queries, count - first);
         Query list[kTaskQueries];
         for (int i = 0; i < size; ++i) {
-            const int token = tokens.first + (first + i) / group, column = (head * group + (first + i) % group) * cache.head_size;
+            const int token = tokens.first + (first + i) / group,
+                      column = (head * group + (first + i) % group) * cache.head_size;
             list[i] = {queries.row(token) + column, output.row(token) + column, lengths[head] + token + 1};
         }
         kernels_.attend(head_of(cache, head), list, size, scratch_[thread].bytes);
@@ -209,9 +215,10 @@ void Machine::pack(Type from, Type to, const uint8_t* source, int rows, int colu
 void Machine::read_memory(std::span<const uint8_t> bytes, int streams) {
     require(streams >= 1 && streams <= 16, "from 1 to 16 streams");
     const std::lock_guard lock(turn_);
-    const int tasks = 64 * pool_.threads();
+    const int tasks = 16 * pool_.threads();
     const size_t share = bytes.size() / tasks;
-    pool_.run(tasks, [&](int task, int) { checksum_ ^= kernels_.read_memory(bytes.data() + task * share, share, streams); });
+    pool_.run(tasks,
+              [&](int task, int) { checksum_ ^= kernels_.read_memory(bytes.data() + task * share, share, streams); });
 }
 
 double Machine::multiply_in_cache(int rounds) {

@@ -80,7 +80,8 @@ void put_plane(const uint8_t* codes, int from, uint8_t* lines) {
     std::memcpy(groups, codes, sizeof groups);
     for (int line = 0; line < Bits; ++line) {
         uint32_t word = 0;
-        for (int i = 0; i < 8 / Bits; ++i) word |= (groups[line * (8 / Bits) + i] >> from & 0x01010101u * ((1 << Bits) - 1)) << Bits * i;
+        for (int i = 0; i < 8 / Bits; ++i)
+            word |= (groups[line * (8 / Bits) + i] >> from & 0x01010101u * ((1 << Bits) - 1)) << Bits * i;
         std::memcpy(lines + line * kLineBytes, &word, sizeof word);
     }
 }

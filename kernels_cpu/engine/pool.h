@@ -23,7 +23,8 @@ class Pool {
     template <class Body>
     void run(int tasks, const Body& body) {
         if (tasks == 1) return body(0, 0);
-        run_job({tasks, &body, [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); }});
+        run_job({tasks, &body,
+                 [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); }});
     }
 
    private:

@@ -23,7 +23,8 @@ void check_shape(Type type, int rows, int columns) {
 
 void KvCache::check() const {
     require(in_range(capacity) && heads > 0 && heads <= 4096, "a KV cache has up to 4096 heads and 2^24 rows");
-    require(head_size > 0 && head_size <= kLargestHead && head_size % kPanelRows == 0, "a head's size is a multiple of 16, up to 512");
+    require(head_size > 0 && head_size <= kLargestHead && head_size % kPanelRows == 0,
+            "a head's size is a multiple of 16, up to 512");
 }
 
 Step::Step(std::vector<Operation> operations, std::vector<Weight> weights, std::optional<KvCache> cache)
@@ -41,14 +42,16 @@ Step::Step(std::vector<Operation> operations, std::vector<Weight> weights, std::
 void Step::check(const Operation& operation) const {
     const std::vector<Buffer>& buffers = operation.buffers;
     const auto takes = [&](size_t buffer_count, size_t slot_count) {
-        require(buffers.size() == buffer_count && operation.slots.size() == slot_count, "wrong number of buffers or slots");
+        require(buffers.size() == buffer_count && operation.slots.size() == slot_count,
+                "wrong number of buffers or slots");
     };
     const auto check_product = [&](size_t slot, const Buffer& output) {
         require(matrix(operation, slot).columns == buffers[0].width && matrix(operation, slot).rows == output.width,
                 "a matrix does not fit its input and output");
     };
     const auto check_runs = [&](int run) {
-        require(run > 0 && run % kPanelRows == 0 && buffers[0].width % run == 0, "a row must be whole runs of a multiple of 16");
+        require(run > 0 && run % kPanelRows == 0 && buffers[0].width % run == 0,
+                "a row must be whole runs of a multiple of 16");
     };
     switch (operation.action) {
         case Action::kNorm:
@@ -81,8 +84,9 @@ void Step::check(const Operation& operation) const {
             require(cache_.has_value(), "attention needs a KV cache");
             const int kv_width = cache_->heads * cache_->head_size;
             check_runs(kv_width);
-            return require(buffers[1].width == kv_width && buffers[2].width == kv_width && buffers[3].width == buffers[0].width,
-                           "attention's buffers do not fit its cache");
+            return require(
+                buffers[1].width == kv_width && buffers[2].width == kv_width && buffers[3].width == buffers[0].width,
+                "attention's buffers do not fit its cache");
         }
     }
     require(false, "unknown action");

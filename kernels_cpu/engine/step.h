@@ -56,7 +56,7 @@ enum class Action {
     kAdd,          // values, addends
     kRope,         // values, rotations (cosines, then sines, for one head); the second kind pairs i with i + half
     kRopeHalves,
-    kAttend,       // queries, keys, values, output
+    kAttend,  // queries, keys, values, output
 };
 
 struct Operation {

@@ -23,7 +23,8 @@ class MatrixUnit {
     ~MatrixUnit() { _tile_release(); }
 
     template <class Source>
-    static EDGE_INLINE void dot(Ints (&sums)[16][2], const Source& source, const ActivationBlock* blocks, int first_group) {
+    static EDGE_INLINE void dot(Ints (&sums)[16][2], const Source& source, const ActivationBlock* blocks,
+                                int first_group) {
         reload_memory();
         _tile_zero(0);
         _tile_zero(1);

@@ -14,6 +14,7 @@ constexpr int kTileVectors = 2;
 constexpr int kTileTokens = 4;
 constexpr int kDirectTokens = 4;
 constexpr int kFloatAccumulators = 12;
+constexpr bool kMultipliesSigned = false;
 
 EDGE_INLINE Ints load_ints(const void* from) { return _mm256_loadu_si256(static_cast<const Ints*>(from)); }
 EDGE_INLINE void store_ints(void* to, Ints a) { _mm256_storeu_si256(static_cast<Ints*>(to), a); }
@@ -59,51 +60,45 @@ EDGE_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 EDGE_INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
     return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }
+EDGE_INLINE Floats swap_neighbours(Floats a) { return _mm256_shuffle_ps(a, a, 0xb1); }
 template <Floats (*Combine)(Floats, Floats)>
 EDGE_INLINE float fold_lanes(Floats a) {
     a = Combine(a, _mm256_permute2f128_ps(a, a, 1));
     a = Combine(a, _mm256_shuffle_ps(a, a, 0x4e));
-    return _mm_cvtss_f32(_mm256_castps256_ps128(Combine(a, _mm256_shuffle_ps(a, a, 0xb1))));
+    return _mm_cvtss_f32(_mm256_castps256_ps128(Combine(a, swap_neighbours(a))));
 }
 EDGE_INLINE float lane_sum(Floats a) { return fold_lanes<add>(a); }
 EDGE_INLINE float lane_maximum(Floats a) { return fold_lanes<maximum>(a); }
 
 #ifdef EDGE_VNNI
 
-constexpr bool kMultipliesSigned = false;
 EDGE_INLINE Ints add_products(Ints sums, Ints codes, Ints activations) {
     return _mm256_dpbusd_avx_epi32(sums, codes, activations);
 }
 
 #else
 
-constexpr bool kMultipliesSigned = true;
-
-// The byte multiply gives saturating 16-bit sums of pairs. Narrow codes let several groups add up there
-// before they are widened: a whole block, for 4 bits. Signed codes pass their signs to the activations.
+// The byte multiply gives 16-bit sums of pairs. Narrow codes let several groups add up there before they
+// are widened: a whole span, for every type of up to 6 bits.
 template <int Largest, int Groups, int T, int V, class Source>
 EDGE_INLINE void dot(Ints (&sums)[T][V], const Source& source, const ActivationBlock* blocks, int first_group) {
-    constexpr bool kSigned = Largest == kSignedBytes;
-    constexpr int kRun = kSigned ? 1 : lesser(Groups, INT16_MAX / (2 * 127 * Largest));
-    EDGE_UNROLL for (int run = 0; run < Groups; run += kRun) {
-        Ints shorts[T][V];
-        EDGE_UNROLL for (int step = 0; step < kRun; ++step) {
-            const int group = first_group + run + step;
-            Ints codes[V];
-            EDGE_UNROLL for (int v = 0; v < V; ++v) codes[v] = source(group, v);
-            EDGE_UNROLL for (int t = 0; t < T; ++t) {
-                const Ints activations = splat_ints(group_of(blocks[t], group));
-                EDGE_UNROLL for (int v = 0; v < V; ++v) {
-                    const Ints pairs =
-                        kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes[v]), _mm256_sign_epi8(activations, codes[v]))
-                                : _mm256_maddubs_epi16(codes[v], activations);
-                    shorts[t][v] = step ? _mm256_add_epi16(shorts[t][v], pairs) : pairs;
-                    keep_in_register(shorts[t][v]);
-                    if (step + 1 < kRun) continue;
-                    const Ints wide = _mm256_madd_epi16(shorts[t][v], _mm256_set1_epi16(1));
-                    sums[t][v] = run ? _mm256_add_epi32(sums[t][v], wide) : wide;
-                    keep_in_register(sums[t][v]);
+    constexpr bool kNarrow = Groups * Largest * kLargestPair <= INT16_MAX;
+    const Ints ones = _mm256_set1_epi16(1);
+    EDGE_UNROLL for (int step = 0; step < Groups; ++step) {
+        Ints codes[V];
+        EDGE_UNROLL for (int v = 0; v < V; ++v) codes[v] = source(first_group + step, v);
+        EDGE_UNROLL for (int t = 0; t < T; ++t) {
+            const Ints activations = splat_ints(group_of(blocks[t], first_group + step));
+            EDGE_UNROLL for (int v = 0; v < V; ++v) {
+                Ints& sum = sums[t][v];
+                const Ints pairs = _mm256_maddubs_epi16(codes[v], activations);
+                if constexpr (kNarrow) {
+                    sum = step ? _mm256_add_epi16(sum, pairs) : pairs;
+                    if (step == Groups - 1) sum = _mm256_madd_epi16(sum, ones);
+                } else {
+                    sum = step ? _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, ones)) : _mm256_madd_epi16(pairs, ones);
                 }
+                keep_in_register(sum);
             }
         }
     }

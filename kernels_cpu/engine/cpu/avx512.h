@@ -51,7 +51,9 @@ EDGE_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a); }
 EDGE_INLINE void store(Half* to, Floats a) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
-EDGE_INLINE void store(int8_t* to, Ints a) { _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(a)); }
+EDGE_INLINE void store(int8_t* to, Ints a) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(a));
+}
 
 EDGE_INLINE Floats splat(float a) { return _mm512_set1_ps(a); }
 EDGE_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
@@ -64,6 +66,7 @@ EDGE_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 EDGE_INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
 }
+EDGE_INLINE Floats swap_neighbours(Floats a) { return _mm512_shuffle_ps(a, a, 0xb1); }
 EDGE_INLINE float lane_sum(Floats a) { return _mm512_reduce_add_ps(a); }
 EDGE_INLINE float lane_maximum(Floats a) { return _mm512_reduce_max_ps(a); }
 

@@ -17,7 +17,7 @@
 
 // Tiles stay in registers only if their loops unroll. Where vectors are themselves loops, that would gain
 // nothing and take minutes to compile.
-#if defined(EDGE_PORTABLE) || defined(EDGE_EMULATED)
+#if defined(EDGE_NO_UNROLLING) || defined(EDGE_EMULATED)
 #define EDGE_INLINE inline
 #define EDGE_FLAT
 #define EDGE_ROLLED

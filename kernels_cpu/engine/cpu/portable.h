@@ -1,7 +1,9 @@
 // Plain C++ for any little-endian CPU. A vector is a whole panel, in loops that compilers vectorize.
 #pragma once
 
-#define EDGE_PORTABLE
+#ifndef EDGE_NO_UNROLLING
+#define EDGE_NO_UNROLLING
+#endif
 #include "common.h"
 
 namespace edge {
@@ -21,9 +23,9 @@ struct Floats {
     float lane[kLanes];
 };
 
-#define EDGE_EACH_LANE(Vector, expression)                            \
-    Vector result;                                                    \
-    for (int i = 0; i < kLanes; ++i) result.lane[i] = (expression);   \
+#define EDGE_EACH_LANE(Vector, expression)                          \
+    Vector result;                                                  \
+    for (int i = 0; i < kLanes; ++i) result.lane[i] = (expression); \
     return result
 
 inline float widen_half(Half half) {
@@ -64,7 +66,9 @@ inline Ints look_up(const int8_t* table, const Ints& a) {
 inline Floats to_floats(const Ints& a) { EDGE_EACH_LANE(Floats, float(int32_t(a.lane[i]))); }
 inline Floats as_floats(const Ints& a) { return same_bits<Floats>(a); }
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits, for magnitudes below 2^22.
-inline Ints round_to_ints(const Floats& a) { EDGE_EACH_LANE(Ints, same_bits<uint32_t>(a.lane[i] + 0x1.8p23f) - 0x4b400000); }
+inline Ints round_to_ints(const Floats& a) {
+    EDGE_EACH_LANE(Ints, same_bits<uint32_t>(a.lane[i] + 0x1.8p23f) - 0x4b400000);
+}
 inline Floats load(const float* from) { return as_floats(load_ints(from)); }
 inline Floats load(const Half* from) { EDGE_EACH_LANE(Floats, widen_half(from[i])); }
 inline Floats load(const BFloat* from) { EDGE_EACH_LANE(Floats, same_bits<float>(uint32_t(from[i]) << 16)); }
@@ -88,6 +92,7 @@ inline Floats if_less(const Floats& a, const Floats& b, Floats then, Floats othe
 }
 inline Floats maximum(const Floats& a, const Floats& b) { return if_less(b, a, a, b); }
 inline Floats minimum(const Floats& a, const Floats& b) { return if_less(a, b, a, b); }
+inline Floats swap_neighbours(const Floats& a) { EDGE_EACH_LANE(Floats, a.lane[i ^ 1]); }
 inline float lane_sum(const Floats& a) {
     float sum = 0;
     for (float value : a.lane) sum += value;

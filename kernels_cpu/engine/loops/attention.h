@@ -30,8 +30,9 @@ EDGE_INLINE float narrow(const float* values, int count, Half* to) {
 }
 
 EDGE_INLINE float narrow(const float* values, int count, int8_t* to) {
-    const ByteScale scale = byte_scale(values, count);
-    for (int i = 0; i < count; i += kLanes) store(to + i, round_to_ints(multiply(load(values + i), splat(scale.inverse))));
+    const ByteScale scale = byte_scale<false>(values, count);
+    for (int i = 0; i < count; i += kLanes)
+        store(to + i, round_to_ints(multiply(load(values + i), splat(scale.inverse))));
     return scale.scale;
 }
 
@@ -47,7 +48,8 @@ void store_row(const KvHead& head, int row, const float* key, const float* value
 
     const float value_scale = narrow(value, head.size, narrowed);
     for (int i = 0; i < head.size; i += kPanelRows) {
-        memcpy(tile.values + i / kPanelRows * head.layout.value_strip + within * kPanelRows, narrowed + i, kPanelRows * sizeof(Element));
+        memcpy(tile.values + i / kPanelRows * head.layout.value_strip + within * kPanelRows, narrowed + i,
+               kPanelRows * sizeof(Element));
     }
     if constexpr (KvTile<Element>::kScaled) {
         tile.key_scales[within] = key_scale;
@@ -81,7 +83,8 @@ struct RunningSoftmax {
 };
 
 EDGE_INLINE void scale_tile(float* scores, const float* scales) {
-    EDGE_UNROLL for (int i = 0; i < kKeyTile; i += kLanes) store(scores + i, multiply(load(scores + i), load(scales + i)));
+    EDGE_UNROLL for (int i = 0; i < kKeyTile; i += kLanes)
+        store(scores + i, multiply(load(scores + i), load(scales + i)));
 }
 
 template <class Element>
@@ -108,23 +111,24 @@ void attend_tiles(const KvHead& head, const Query* queries, int count, uint8_t* 
             if (visible <= 0) continue;
             alignas(64) float scores[kFloatInputs][kKeyTile] = {};
             float keep[kFloatInputs];
-            multiply_floats<Element>({tile.keys, head.layout.key_strip, head.size, scaled + first * size, size, scores[0], kKeyTile,
-                                      nullptr},
+            multiply_floats<Element>({tile.keys, head.layout.key_strip, head.size, scaled + first * size, size,
+                                      scores[0], kKeyTile, nullptr},
                                      (visible + kPanelRows - 1) / kPanelRows, inputs);
             for (int q = 0; q < inputs; ++q) {
                 if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.key_scales);
                 keep[q] = softmax[first + q].weigh(scores[q], queries[first + q].length - row);
                 if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.value_scales);
             }
-            multiply_floats<Element>({tile.values, head.layout.value_strip, visible, scores[0], kKeyTile, outputs + first * size, size,
-                                      keep},
+            multiply_floats<Element>({tile.values, head.layout.value_strip, visible, scores[0], kKeyTile,
+                                      outputs + first * size, size, keep},
                                      head.size / kPanelRows, inputs);
         }
     }
 
     for (int q = 0; q < count; ++q) {
         const Floats inverse = splat(1 / lane_sum(softmax[q].sum));
-        for (size_t i = 0; i < size; i += kLanes) store(queries[q].output + i, multiply(load(outputs + q * size + i), inverse));
+        for (size_t i = 0; i < size; i += kLanes)
+            store(queries[q].output + i, multiply(load(outputs + q * size + i), inverse));
     }
 }
 

@@ -37,7 +37,7 @@ EDGE_FLAT void float_tile(const FloatProduct<Element>& product, int first_panel)
         Floats column[V];
         EDGE_UNROLL for (int v = 0; v < V; ++v) {
             const Element* address = weights + v / kPanelVectors * product.panel_stride + v % kPanelVectors * kLanes;
-            if (v % kPanelVectors == 0) prefetch(address, P > 1 ? kPrefetchBytes : 4 * kPrefetchBytes);
+            if (v % kPanelVectors == 0) prefetch(address, (P > 1 ? 1 : 2) * kPrefetchBytes);
             column[v] = load(address);
         }
         EDGE_UNROLL for (int t = 0; t < T; ++t) {
@@ -71,9 +71,10 @@ template <class Element>
 void multiply_unquantized(const Panels& panels, const Activations& input, float* sums) {
     const size_t columns = panels.columns;
     for (int token = 0; token < input.tokens; token += kFloatInputs) {
-        multiply_floats<Element>({reinterpret_cast<const Element*>(panels.first), panels.stride / sizeof(Element), panels.columns,
-                                  input.values + token * columns, columns, sums + token * kTaskRows, kTaskRows, nullptr},
-                                 kTaskPanels, input.tokens - token);
+        multiply_floats<Element>(
+            {reinterpret_cast<const Element*>(panels.first), panels.stride / sizeof(Element), panels.columns,
+             input.values + token * columns, columns, sums + token * kTaskRows, kTaskRows, nullptr},
+            kTaskPanels, input.tokens - token);
     }
 }
 

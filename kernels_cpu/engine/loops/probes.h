@@ -14,13 +14,14 @@ EDGE_INLINE uint32_t first_lane(Ints value) {
 
 uint32_t read_memory(const uint8_t* bytes, size_t count, int streams) {
     constexpr size_t kStep = 256;
-    const size_t share = count / streams / kStep * kStep;
+    // An odd number of steps, so that the streams fall in different cache sets.
+    const size_t steps = count / streams / kStep, share = steps ? ((steps - 1) | 1) * kStep : 0;
     Ints checksum = splat_ints(0);
     for (size_t at = 0; at < share; at += kStep) {
         for (int stream = 0; stream < streams; ++stream) {
             const uint8_t* step = bytes + stream * share + at;
             EDGE_UNROLL for (size_t line = 0; line < kStep; line += 64) {
-                prefetch(step, kPrefetchBytes + line);
+                prefetch(step, 2 * kPrefetchBytes / streams + line);
                 checksum = bit_xor(checksum, load_ints(step + line));
             }
         }
@@ -37,9 +38,7 @@ EDGE_FLAT uint32_t multiply_in_cache(int rounds, const uint8_t* operands, double
     for (int round = 0; round < rounds; ++round) {
         Ints sums[kDirectTokens][kTileVectors];
         VectorUnit<Type::Q4_0>::dot(sums, staged[round % kBlocks], blocks + round % kBlocks * kDirectTokens, 0);
-        EDGE_UNROLL for (auto& token : sums) {
-            EDGE_UNROLL for (Ints sum : token) checksum = bit_xor(checksum, sum);
-        }
+        EDGE_UNROLL for (auto& token : sums) { EDGE_UNROLL for (Ints sum : token) checksum = bit_xor(checksum, sum); }
     }
     *operations = 2.0 * rounds * kDirectTokens * kTileRows * kBlockValues;
     return first_lane(checksum);

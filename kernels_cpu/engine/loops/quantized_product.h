@@ -12,13 +12,13 @@ namespace {
 
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kTilePanels = kTileRows / kPanelRows;
-constexpr int kMostDirectTokens = 12;
+constexpr int kMostDirectTokens = 16;
 constexpr int kTaskTiles = kTaskPanels / kTilePanels;
 constexpr int kSlabBlocks = 32;  // staged at once, so that a task's weights stay in the second-level cache
 
 void quantize_activations(const float* values, int columns, ActivationBlock* block) {
     for (int column = 0; column < columns; column += kBlockValues, block += kTileTokens) {
-        const ByteScale scale = byte_scale(values + column, kBlockValues);
+        const ByteScale scale = byte_scale<true>(values + column, kBlockValues);
         float sums[2];
         EDGE_UNROLL for (int half = 0; half < 2; ++half) {
             Floats sum = splat(0);
@@ -43,7 +43,8 @@ struct SpanScales {
 template <Type Kind>
 struct VectorUnit {
     template <int T, class Source>
-    static EDGE_INLINE void dot(Ints (&sums)[T][kTileVectors], const Source& source, const ActivationBlock* blocks, int group) {
+    static EDGE_INLINE void dot(Ints (&sums)[T][kTileVectors], const Source& source, const ActivationBlock* blocks,
+                                int group) {
         edge::dot<Unpack<Kind>::kLargest, format_of(Kind).span / 4>(sums, source, blocks, group);
     }
 };
@@ -58,13 +59,15 @@ using StagedUnit = VectorUnit<Kind>;
 
 // Adds one block's products to the totals of T tokens, which lie kTaskRows floats apart.
 template <Type Kind, class Unit, int T, class Source>
-EDGE_INLINE void add_block(float* __restrict totals, const Source& source, const SpanScales* scales, const ActivationBlock* blocks) {
+EDGE_INLINE void add_block(float* __restrict totals, const Source& source, const SpanScales* scales,
+                           const ActivationBlock* blocks) {
     constexpr int kSpans = Unpack<Kind>::kBlockSpans;
     EDGE_UNROLL for (int span = 0; span < kSpans; ++span) {
         Ints sums[T][kTileVectors];
         Unit::dot(sums, source, blocks, span * 8 / kSpans);
         EDGE_UNROLL for (int t = 0; t < T; ++t) {
-            const Floats scale = splat(blocks[t].scale), sum = splat(kSpans == 1 ? blocks[t].sum : blocks[t].half_sums[span]);
+            const Floats scale = splat(blocks[t].scale),
+                         sum = splat(kSpans == 1 ? blocks[t].sum : blocks[t].half_sums[span]);
             EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
                 float* place = totals + t * kTaskRows + v * kLanes;
                 Floats total = load(place);
@@ -90,9 +93,20 @@ struct StagedBlock {
     Ints codes[kTilePanels][kBlockValues / 4][kPanelVectors];
     SpanScales scales[Unpack<Kind>::kBlockSpans];
 
-    EDGE_INLINE const Ints* address(int group, int v) const { return &codes[v / kPanelVectors][group][v % kPanelVectors]; }
+    EDGE_INLINE const Ints* address(int group, int v) const {
+        return &codes[v / kPanelVectors][group][v % kPanelVectors];
+    }
     EDGE_INLINE Ints operator()(int group, int v) const { return *address(group, v); }
 };
+
+// Not a lambda: GCC drops calls to a function that only prefetches, unless it has to inline them.
+template <int Bytes>
+EDGE_INLINE void prefetch_tile(const uint8_t* first_panel, size_t stride) {
+    EDGE_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
+        EDGE_UNROLL for (int line = 0; line < Bytes; line += 64)
+            prefetch(first_panel + panel * stride, kPrefetchBytes + line);
+    }
+}
 
 // Calls visit(tile, block, codes, scales) for `count` blocks from `first` on, reading all the panels abreast.
 template <Type Kind, class Visit>
@@ -100,11 +114,6 @@ EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const V
     constexpr Format kFormat = format_of(Kind);
     constexpr int kBlocks = kFormat.values / kBlockValues;
     const size_t stride = panels.stride;
-    const auto fetch = [&](const uint8_t* tile, auto bytes) {
-        EDGE_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
-            EDGE_UNROLL for (int line = 0; line < bytes.value; line += 64) prefetch(tile + panel * stride, kPrefetchBytes + line);
-        }
-    };
     const uint8_t* superblock = panels.first + panel_bytes(Kind, first * kBlockValues);
     for (int done = 0; done < count; done += kBlocks, superblock += kFormat.superblock_bytes) {
         SpanScales scales[kTaskTiles][Unpack<Kind>::kSpans];
@@ -112,7 +121,7 @@ EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const V
             EDGE_ROLLED for (int tile = 0; tile < kTaskTiles; ++tile) {
                 const uint8_t* header = superblock + tile * kTilePanels * stride;
                 if (block == 0) {
-                    fetch(header, Constant<kFormat.header_bytes>());
+                    prefetch_tile<kFormat.header_bytes>(header, stride);
                     EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
                         Unpack<Kind>::scales(header + v / kPanelVectors * stride, v % kPanelVectors * kLanes,
                                              [&](int span, Floats scale, Floats offset) {
@@ -122,7 +131,7 @@ EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const V
                     }
                 }
                 const PackedBlock<Kind> codes{header + kFormat.header_bytes + block * kFormat.block_bytes, stride};
-                fetch(codes.lines, Constant<kFormat.block_bytes>());
+                prefetch_tile<kFormat.block_bytes>(codes.lines, stride);
                 visit(tile, done + block, codes, scales[tile] + block * Unpack<Kind>::kBlockSpans);
             }
         }
@@ -137,34 +146,37 @@ EDGE_INLINE const ActivationBlock* blocks_of(const Activations& input, int count
 template <Type Kind, int Tokens>
 EDGE_FLAT void multiply_directly(const Panels& panels, const Activations input, float* sums) {
     const int count = panels.columns / kBlockValues, tokens = Tokens ? Tokens : input.tokens;
-    walk_blocks<Kind>(panels, 0, count, [&](int tile, int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
-        for (int token = 0; token < tokens; token += kDirectTokens) {
-            with_count<Tokens ? Tokens : kDirectTokens>(tokens - token, [&](auto some) {
-                reload_memory();
-                add_block<Kind, VectorUnit<Kind>, decltype(some)::value>(
-                    sums + token * kTaskRows + tile * kTileRows, codes, scales, blocks_of(input, count, token) + block * kTileTokens);
-            });
-        }
-    });
+    walk_blocks<Kind>(panels, 0, count,
+                      [&](int tile, int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
+                          for (int token = 0; token < tokens; token += kDirectTokens) {
+                              with_count<Tokens ? Tokens : kDirectTokens>(tokens - token, [&](auto some) {
+                                  reload_memory();
+                                  add_block<Kind, VectorUnit<Kind>, decltype(some)::value>(
+                                      sums + token * kTaskRows + tile * kTileRows, codes, scales,
+                                      blocks_of(input, count, token) + block * kTileTokens);
+                              });
+                          }
+                      });
 }
 
 // Into staged[tile][block].
 template <Type Kind>
 EDGE_FLAT void stage(const Panels& panels, int first, int count, StagedBlock<Kind>* staged) {
-    walk_blocks<Kind>(panels, first, count, [&](int tile, int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
-        StagedBlock<Kind>& to = staged[tile * count + block];
-        EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            EDGE_UNROLL for (int group = 0; group < kBlockValues / 4; ++group) {
-                to.codes[v / kPanelVectors][group][v % kPanelVectors] = codes(group, v);
-            }
-        }
-        memcpy(to.scales, scales, sizeof to.scales);
-    });
+    walk_blocks<Kind>(panels, first, count,
+                      [&](int tile, int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
+                          StagedBlock<Kind>& to = staged[tile * count + block];
+                          EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                              EDGE_UNROLL for (int group = 0; group < kBlockValues / 4; ++group) {
+                                  to.codes[v / kPanelVectors][group][v % kPanelVectors] = codes(group, v);
+                              }
+                          }
+                          memcpy(to.scales, scales, sizeof to.scales);
+                      });
 }
 
 template <Type Kind>
-EDGE_FLAT void multiply_staged(const StagedBlock<Kind>* __restrict staged, int count, const ActivationBlock* __restrict blocks,
-                               float* __restrict sums) {
+EDGE_FLAT void multiply_staged(const StagedBlock<Kind>* __restrict staged, int count,
+                               const ActivationBlock* __restrict blocks, float* __restrict sums) {
     for (const StagedBlock<Kind>* end = staged + count; staged < end; ++staged, blocks += kTileTokens) {
         add_block<Kind, StagedUnit<Kind>, kTileTokens>(sums, *staged, staged->scales, blocks);
     }

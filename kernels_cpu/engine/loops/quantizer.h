@@ -11,7 +11,9 @@ namespace {
 
 EDGE_INLINE Floats nearest(Floats a, float low, float high) { return to_floats(round_to_ints(clamp(a, low, high))); }
 
-EDGE_INLINE Floats inverse_or_zero(Floats a) { return if_less(absolute(a), splat(1e-30f), splat(0), divide(splat(1), a)); }
+EDGE_INLINE Floats inverse_or_zero(Floats a) {
+    return if_less(absolute(a), splat(1e-30f), splat(0), divide(splat(1), a));
+}
 
 // The values scale * level + offset.
 struct Grid {
@@ -36,7 +38,8 @@ class Span {
         }
         // Large weights matter more than their share of the squared error.
         const Floats mean = multiply(magnitude, splat(1.0f / kFormat.span));
-        for (int i = 0; i < kFormat.span; ++i) weights_[i] = multiply_add(absolute(values_[i]), inverse_or_zero(mean), splat(1));
+        for (int i = 0; i < kFormat.span; ++i)
+            weights_[i] = multiply_add(absolute(values_[i]), inverse_or_zero(mean), splat(1));
     }
 
     EDGE_INLINE Floats level(int i, Floats inverse, Floats shift) const {
@@ -73,10 +76,12 @@ class Span {
             const float extra = (float(trial) / (kTrials - 1) - 0.55f) * (kAffine ? 1.8f : steps / 6);
             const Floats inverse = multiply(splat(steps + extra), inverse_or_zero(reach));
             for (int slide = 0; slide < kShifts; ++slide) {
-                const Floats shift = kAffine ? subtract(splat(float(slide - 1) * 0.25f - extra / 2), multiply(low, inverse)) : splat(0);
+                const Floats shift =
+                    kAffine ? subtract(splat(float(slide - 1) * 0.25f - extra / 2), multiply(low, inverse)) : splat(0);
                 Floats gain;
                 const Grid grid = refit(inverse, shift, total, total_x, gain);
-                best = {if_less(best_gain, gain, grid.scale, best.scale), if_less(best_gain, gain, grid.offset, best.offset)};
+                best = {if_less(best_gain, gain, grid.scale, best.scale),
+                        if_less(best_gain, gain, grid.offset, best.offset)};
                 best_gain = maximum(best_gain, gain);
             }
         }
@@ -97,8 +102,9 @@ class Span {
         if constexpr (kAffine) {
             const Floats determinant = subtract(multiply(total, total_ll), multiply(total_l, total_l));
             const Floats numerator = subtract(multiply(total_ll, total_x), multiply(total_l, total_lx));
-            // The format has no positive offsets, and equal levels leave the offset undecided.
-            offset = if_less(splat(0.25f), determinant, minimum(divide(numerator, determinant), splat(0)), splat(0));
+            // Equal levels leave the fit undecided, and take the mean. The format has no positive offsets.
+            offset = minimum(if_less(splat(0.25f), determinant, divide(numerator, determinant), divide(total_x, total)),
+                             splat(0));
         }
         const Floats scale = multiply(subtract(total_lx, multiply(offset, total_l)), inverse_or_zero(total_ll));
         gain = multiply_add(scale, total_lx, multiply(offset, total_x));
@@ -116,7 +122,8 @@ EDGE_INLINE Floats store_half(Half* to, Floats value) {
 
 // Puts a bit field of each lane into a line that started as zeros.
 EDGE_INLINE void put_bits(uint8_t* line, Ints value, int from, int bits, int to) {
-    store_ints(line, bit_xor(load_ints(line), shift_left(bit_and(shift_right(value, from), splat_ints((1 << bits) - 1)), to)));
+    store_ints(
+        line, bit_xor(load_ints(line), shift_left(bit_and(shift_right(value, from), splat_ints((1 << bits) - 1)), to)));
 }
 
 template <Type Kind>
@@ -130,7 +137,8 @@ void put_codes(const Span<Kind>& span, const Grid& grid, int first_column, uint8
         const Ints code = round_to_ints(add(span.level(i, inverse, shift), splat(kFormat.zero)));
         put_bits(lines + group / (8 / kLow) * kLineBytes, code, 0, kLow, byte + group % (8 / kLow) * kLow);
         if constexpr (kHigh > 0) {
-            put_bits(lines + (kLow + group / (8 / kHigh)) * kLineBytes, code, kLow, kHigh, byte + group % (8 / kHigh) * kHigh);
+            put_bits(lines + (kLow + group / (8 / kHigh)) * kLineBytes, code, kLow, kHigh,
+                     byte + group % (8 / kHigh) * kHigh);
         }
     }
 }
@@ -180,7 +188,8 @@ void quantize_superblock(const float* rows, size_t stride, uint8_t* superblock, 
     if constexpr (kAffine) unit.offset = negate(store_half(halves + kPanelRows, divide(extreme.offset, splat(-63))));
     for (int s = 0; s < kSpans; ++s) {
         const Grid whole = round_grid(spans[s], ideal[s], unit);
-        put_codes(spans[s], {multiply(whole.scale, unit.scale), multiply(whole.offset, unit.offset)}, s * kFormat.span, blocks);
+        put_codes(spans[s], {multiply(whole.scale, unit.scale), multiply(whole.offset, unit.offset)}, s * kFormat.span,
+                  blocks);
         const Ints fields[2] = {round_to_ints(whole.scale), round_to_ints(whole.offset)};
         const int byte = s % 4 * 8;
         if constexpr (!kAffine) put_bits(words + s / 4 * kLineBytes, fields[0], 0, 8, byte);
@@ -202,7 +211,8 @@ void quantize_panel(Type type, const float* rows, int columns, uint8_t* panel) {
             memset(panel, 0, panel_bytes(kKind, columns));
             for (int column = 0; column < columns; column += format_of(kKind).values) {
                 for (int lane = 0; lane < kPanelRows; lane += kLanes) {
-                    quantize_superblock<kKind>(rows + size_t(lane) * columns + column, columns, panel + panel_bytes(kKind, column), lane);
+                    quantize_superblock<kKind>(rows + size_t(lane) * columns + column, columns,
+                                               panel + panel_bytes(kKind, column), lane);
                 }
             }
         }

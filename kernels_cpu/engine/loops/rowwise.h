@@ -19,7 +19,8 @@ void norm(const float* input, const float* weight, int count, float epsilon, flo
     Floats squares = splat(0);
     for (int i = 0; i < count; i += kLanes) squares = multiply_add(load(input + i), load(input + i), squares);
     const Floats inverse = splat(1 / sqrtf(lane_sum(squares) / float(count) + epsilon));
-    for (int i = 0; i < count; i += kLanes) store(output + i, multiply(multiply(load(input + i), inverse), load(weight + i)));
+    for (int i = 0; i < count; i += kLanes)
+        store(output + i, multiply(multiply(load(input + i), inverse), load(weight + i)));
 }
 
 void add_row(float* values, const float* addends, int count) {

@@ -24,7 +24,8 @@ struct Unpack {
     static EDGE_INLINE Ints codes(const uint8_t* words, int group) {
         Ints bytes = plane<kFormat.low_bits, 0>(words, group);
         if constexpr (kFormat.high_bits > 0) {
-            bytes = bit_xor(bytes, plane<kFormat.high_bits, kFormat.low_bits>(words + kFormat.low_bits * kLineBytes, group));
+            bytes = bit_xor(bytes,
+                            plane<kFormat.high_bits, kFormat.low_bits>(words + kFormat.low_bits * kLineBytes, group));
         }
         if constexpr (kFormat.codes == Codes::kTable) bytes = look_up(kCodeTable, bytes);
         return kBiased ? bit_xor(bytes, each_byte(0x80)) : bytes;
@@ -65,7 +66,8 @@ struct Unpack {
             }
             EDGE_UNROLL for (int span = 0; span < kSpans; ++span) {
                 const Ints* pair = span < 4 ? first : last;
-                take(span, multiply(d, field(pair[0], span % 4 * 8, 63)), multiply(m, field(pair[1], span % 4 * 8, 63)));
+                take(span, multiply(d, field(pair[0], span % 4 * 8, 63)),
+                     multiply(m, field(pair[1], span % 4 * 8, 63)));
             }
         }
     }
