@@ -1,0 +1,146 @@
+// For CPUs that have no Python here: runs a whole layer with every weight type on every level, against the
+// portable level, which the Python tests hold against independent oracles.
+//
+//     check_levels LEVEL...     the levels that this CPU must offer, best first
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <random>
+
+#include "levels.h"
+#include "machine.h"
+
+using namespace edge;
+
+namespace {
+
+constexpr int kTokens = 70, kWidth = 1280, kRows = 80, kKvHeads = 2;
+using Floats = std::vector<float>;
+using Results = std::vector<Floats>;
+
+int passed = 0, failed = 0;
+
+Floats noise(size_t count, unsigned seed) {
+    std::mt19937 random(seed);
+    std::normal_distribution<float> normal;
+    Floats values(count);
+    for (float& value : values) value = normal(random);
+    return values;
+}
+
+// Any packed bytes are valid once the floats among them are small.
+std::vector<uint8_t> random_packed(Type type) {
+    std::mt19937 random{unsigned(type)};
+    std::vector<uint8_t> bytes(packed_bytes(type, kRows, kWidth));
+    for (uint8_t& byte : bytes) byte = uint8_t(random());
+    const Format& format = format_of(type);
+    const int float_bytes = is_float(type) ? format.superblock_bytes : 2 * kPanelRows * format.halves;
+    for (size_t at = 0; at < bytes.size(); at += format.superblock_bytes) {
+        for (int i = 1; i < float_bytes; i += 2)
+            bytes[at + i] = (bytes[at + i] & 0x83) | (is_float(type) ? 0x3c : 0x10);
+    }
+    return bytes;
+}
+
+// Feeds the tokens in pieces of the given sizes, and returns each operation's output. Each reads inputs of
+// its own, so that a last-bit difference between levels never meets a rounding.
+Results run_operations(const Kernels& kernels, Type type, KvType kv_type, int threads,
+                       std::initializer_list<int> pieces) {
+    const std::vector<uint8_t> packed = random_packed(type);
+    const Floats scales = noise(kRows, 1);
+    const std::vector<Weight> weights = {Matrix{type, kRows, kWidth, packed.data()}, Vector{scales.data(), kRows}};
+    KvCache cache{kv_type, kKvHeads, kRows, kTokens, nullptr};
+    std::vector<uint8_t> memory(cache.bytes());
+    cache.data = memory.data();
+
+    std::deque<Floats> arrays;
+    const auto buffer = [&](int width) {
+        arrays.push_back(noise(size_t(kTokens) * width, unsigned(arrays.size())));
+        return Buffer{arrays.back().data(), kTokens, width};
+    };
+    const int kv_width = kKvHeads * kRows;
+    std::vector<Operation> operations = {
+        {Action::kLinear, {buffer(kWidth), buffer(kRows)}, {0}},
+        {Action::kGatedLinear, {buffer(kWidth), buffer(kRows)}, {0, 0}},
+        {Action::kNorm, {buffer(kv_width), buffer(kv_width)}, {1}, 1e-5f},
+        {Action::kBias, {buffer(kRows)}, {1}},
+        {Action::kRope, {buffer(kv_width), buffer(kRows)}, {}},
+        {Action::kRopeHalves, {buffer(kv_width), buffer(kRows)}, {}},
+        {Action::kAttend, {buffer(3 * kv_width), buffer(kv_width), buffer(kv_width), buffer(3 * kv_width)}, {}},
+    };
+
+    Machine machine(kernels, threads);
+    int done = 0;
+    for (int count : pieces) {
+        const Step step(operations, weights, cache), *steps[] = {&step};
+        machine.run(steps, count, std::vector<int>(kKvHeads, done), count);
+        done += count;
+        for (Operation& operation : operations) {
+            for (Buffer& rows : operation.buffers) rows.data = rows.row(count);
+        }
+    }
+    machine.read_rows(std::get<Matrix>(weights[0]), std::vector<int>{0, 5, 79}, buffer(kWidth));
+    return {arrays.begin(), arrays.end()};
+}
+
+// The mean squared error of quantizing noise.
+Results quantization_error(const Kernels& kernels, Type type) {
+    const Floats values = noise(kPanelRows * kWidth, 0);
+    std::vector<uint8_t> packed(packed_bytes(type, kPanelRows, kWidth));
+    Machine machine(kernels, 1);
+    machine.pack(Type::F32, type, reinterpret_cast<const uint8_t*>(values.data()), kPanelRows, kWidth, packed.data());
+    Floats row(kWidth);
+    float error = 0;
+    for (int index = 0; index < kPanelRows; ++index) {
+        machine.read_rows({type, kPanelRows, kWidth, packed.data()}, {&index, 1}, {row.data(), 1, kWidth});
+        for (int i = 0; i < kWidth; ++i) error += std::pow(row[i] - values[index * kWidth + i], 2.0f);
+    }
+    return {{error}};
+}
+
+void expect_close(const Results& found, const Results& expected, float tolerance, const std::string& what) {
+    for (size_t array = 0; array < expected.size(); ++array) {
+        float largest = 0;
+        for (float value : expected[array]) largest = std::max(largest, std::fabs(value));
+        const auto close = [&](float a, float b) { return std::fabs(a - b) <= tolerance * largest; };
+        if (!std::equal(found[array].begin(), found[array].end(), expected[array].begin(), close)) {
+            std::printf("FAILED: %s, array %zu\n", what.c_str(), array);
+            ++failed;
+            return;
+        }
+    }
+    ++passed;
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+    std::vector<std::string> names;
+    for (const Level& level : levels()) names.push_back(level.name);
+    if (names != std::vector<std::string>(arguments + 1, arguments + count)) {
+        std::printf("FAILED: this CPU offers other levels, starting with %s\n", names[0].c_str());
+        return 1;
+    }
+    const Kernels& portable = kernels_named("portable");
+    for (int index = 0; index < kTypeCount; ++index) {
+        const Type type = Type(index);
+        const KvType kv_type = index % 2 ? KvType::Q8 : KvType::F16;
+        const Results expected = run_operations(portable, type, kv_type, 1, {kTokens});
+        for (const Level& level : levels()) {
+            const std::string what = level.name + " " + format_of(type).name;
+            const Results whole = run_operations(*level.kernels, type, kv_type, 2, {kTokens});
+            expect_close(whole, expected, 1e-5f, what);
+            expect_close(run_operations(*level.kernels, type, kv_type, 3, {1, 2, 3, 4, 7, 16, 17, 20}), whole, 0,
+                         what + " in pieces");
+            if (can_quantize_to(type)) {
+                expect_close(quantization_error(*level.kernels, type), quantization_error(portable, type), 0.01f,
+                             what + " quantizer");
+            }
+        }
+    }
+    std::printf("%d passed, %d failed\n", passed, failed);
+    return failed != 0;
+}

@@ -1,0 +1,111 @@
+"""Attention and the row-wise kernels on every instruction set, against float64."""
+
+import numpy as np
+import pytest
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.kernels_cpu._engine import Action, Machine
+from tests.kernels_cpu.harness import blank, every_level, rounded_to_bytes, run
+
+
+def empty_cache(*shape):
+    # Rows that were never written hold NaNs, which must not reach any result.
+    return _engine.kv_cache(*shape, np.full(_engine.kv_bytes(*shape), 0xFF if shape[0] == "f16" else 0, np.uint8))
+
+
+def attend(machine, cache, lengths, q, k, v):
+    return run(machine, Action.ATTEND, [q.copy(), k.copy(), v.copy(), blank(*q.shape)], cache=cache, lengths=lengths)
+
+
+def as_cached(x, kv_type, size):
+    return x.astype(np.float16).astype(np.float64) if kv_type == "f16" else rounded_to_bytes(x, size)
+
+
+def one_query(query, keys, values):
+    scores = keys @ query / len(query) ** 0.5
+    weights = np.exp(scores - scores.max())
+    return weights / weights.sum() @ values
+
+
+@every_level
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+@pytest.mark.parametrize(("heads", "group", "size"), [(1, 1, 16), (3, 1, 64), (2, 4, 128), (1, 7, 80), (1, 2, 512)])
+def test_attention_is_right_and_does_not_depend_on_batch_or_threads(level, kv_type, heads, group, size):
+    rng, tokens = np.random.default_rng(size), 139
+    q = 4 * rng.standard_normal((tokens, heads * group * size), np.float32)
+    k, v = rng.standard_normal((2, tokens, heads * size), np.float32)
+    together = attend(Machine(level, 3), empty_cache(kv_type, heads, size, tokens), [0] * heads, q, k, v)
+
+    keys, values = (as_cached(x, kv_type, size).reshape(tokens, heads, size) for x in (k, v))
+    for token in (0, 1, 15, 16, 63, 64, 65, 127, 128, 138):
+        seen = slice(token + 1)
+        queries = enumerate(q[token].reshape(-1, size))
+        expected = [one_query(query, keys[seen, h // group], values[seen, h // group]) for h, query in queries]
+        np.testing.assert_allclose(together[token], np.concatenate(expected), atol=5e-5)
+
+    machine, cache, start = Machine(level, 1), empty_cache(kv_type, heads, size, 500), 0
+    for count in (1, 2, 3, 57, 1, 1, 5, 69):
+        piece = slice(start, start + count)
+        result = attend(machine, cache, [start] * heads, q[piece], k[piece], v[piece])
+        np.testing.assert_array_equal(result, together[piece])
+        start += count
+
+
+@every_level
+def test_each_head_has_its_own_length(level):
+    rng, machine, cache = np.random.default_rng(0), Machine(level, 2), empty_cache("f16", 3, 32, 101)
+    q, k, v = rng.standard_normal((3, 101, 96), np.float32)
+    attend(machine, cache, [0, 0, 0], q[:100], k[:100], v[:100])
+    lengths = [100, 0, 64]
+    result = attend(machine, cache, lengths, q[100:], k[100:], v[100:]).reshape(3, 32)
+    keys, values = (as_cached(x, "f16", 32).reshape(101, 3, 32) for x in (k, v))
+    for head, length in enumerate(lengths):
+        seen = [*range(length), 100]
+        expected = one_query(q[100].reshape(3, 32)[head], keys[seen, head], values[seen, head])
+        np.testing.assert_allclose(result[head], expected, atol=1e-5)
+
+
+@every_level
+def test_values_round_to_the_nearest_half_and_never_to_infinity(level):
+    rng = np.random.default_rng(0)
+    v = (rng.standard_normal((1, 8 * 512)) * 10.0 ** rng.integers(-9, 7, 8 * 512)).astype(np.float32)
+    result = attend(Machine(level, 1), empty_cache("f16", 8, 512, 1), [0] * 8, 0 * v, 0 * v, v)
+    np.testing.assert_array_equal(result, v.clip(-65504, 65504).astype(np.float16))
+
+
+@every_level
+@pytest.mark.parametrize(("width", "size"), [(16, 16), (1040, 1040), (240, 80)])
+def test_norm(level, width, size):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((19, width), np.float32), rng.standard_normal(size, np.float32)
+    x[0] = 0
+    runs = x.reshape(-1, size).astype(np.float64)
+    expected = (runs / np.sqrt((runs**2).mean(axis=1, keepdims=True) + 0.01) * weight).reshape(x.shape)
+    result = run(Machine(level, 2), Action.NORM, [x, blank(19, width)], [_engine.vector(weight)], epsilon=0.01)
+    np.testing.assert_allclose(result, expected, rtol=1e-5)
+
+
+@every_level
+@pytest.mark.parametrize("size", [16, 80])
+@pytest.mark.parametrize("action", [Action.ROPE, Action.ROPE_HALVES])
+def test_rope_turns_each_pair(level, size, action):
+    rng = np.random.default_rng(0)
+    x, angles = rng.standard_normal((19, 3 * size), np.float32), rng.uniform(0, 7, (19, size // 2))
+
+    def pairs(rows):
+        heads = rows.reshape(19, 3, size)
+        real, imaginary = (heads[..., 0::2], heads[..., 1::2]) if action == Action.ROPE else np.split(heads, 2, axis=2)
+        return real + 1j * imaginary
+
+    expected = pairs(x) * np.exp(1j * angles)[:, None]
+    run(Machine(level, 2), action, [x, np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)])
+    np.testing.assert_allclose(pairs(x), expected, atol=1e-6)
+
+
+@every_level
+def test_add_and_bias(level):
+    rng, machine = np.random.default_rng(0), Machine(level, 2)
+    x, other = rng.standard_normal((2, 19, 48), np.float32)
+    expected = x + other + other[0]
+    run(machine, Action.ADD, [x, other])
+    np.testing.assert_array_equal(run(machine, Action.BIAS, [x], [_engine.vector(other[0])]), expected)
