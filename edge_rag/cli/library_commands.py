@@ -52,8 +52,8 @@ def ingest(
     as_json: bool,
 ) -> None:
     """Add files and folders to the library, or bring them up to date."""
-    if watch and (dry_run or as_json):
-        raise click.BadParameter("it cannot be combined with --dry-run or --json", param_hint="--watch")
+    if watch and dry_run:
+        raise click.BadParameter("it cannot be combined with --dry-run", param_hint="--watch")
     with (
         ProgressDisplay() as progress,
         edge_rag.Library(library_file, embedder=embedder, offline=offline, progress=progress) as library,
@@ -70,15 +70,14 @@ def ingest(
             )
             progress.clear()
             print_report(report, warn if as_json else say, dry_run)
+            if as_json:
+                say_json(report)
             return report
 
         if watch:
             _keep_up(paths, include, exclude, library.path, once)
-        report = once()
-    if as_json:
-        say_json(report)
-    if report.failed:
-        sys.exit(SOME_FILES_SKIPPED)
+        elif once().failed:
+            sys.exit(SOME_FILES_SKIPPED)
 
 
 def _keep_up(paths: Several, include: Several, exclude: Several, library: Path, once: Callable[[], object]) -> None:

@@ -101,13 +101,21 @@ def _header(survey: list[Row]) -> tuple[int, int, Row]:
     """The range of rows that name the columns, and the names. What lies above it is a title or notes."""
     widths = sorted(_filled(row) for row in survey if _filled(row) > 1)
     if not widths:
-        return 0, 0, []
+        # One column, whose first cell heads it.
+        first = next((number for number, row in enumerate(survey, 1) if row), 0)
+        return first, first, []
     usual = widths[len(widths) * 3 // 4]
     start = next(index for index, row in enumerate(survey) if _filled(row) > max(1, usual / 2))
     # "Exported on | 2024-05-01" above a table of three columns is a note, not a header.
     later = (index for index in range(start, min(start + 10, len(survey))) if _filled(survey[index]) >= usual)
     if (full := next(later, start)) > start and _names_columns(survey[full]) and _is_note(survey[start:full], usual):
         start = full
+    # So is any row that a gap parts from words over figures.
+    for index in range(start + 2, min(start + 10, len(survey) - 1)):
+        if not survey[index - 1] and _filled(survey[index]) >= usual and _is_header_over(*survey[index : index + 2]):
+            is_table = any(map(_is_header_over, survey[start:index], survey[start + 1 : index]))
+            start = start if is_table else index
+            break
     names = survey[start]
     if not _names_columns(names):
         return 0, 0, []

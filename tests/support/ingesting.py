@@ -1,48 +1,20 @@
 """Helpers for the tests of ingestion. Run as a module, it ingests with the stand-in embedder and dies on cue."""
 
 import os
-import random
-import re
 import signal
 import sqlite3
 import sys
-import zlib
 from pathlib import Path
-
-import numpy as np
 
 from edge_rag import Library, search_models
 from edge_rag.index import Store
-
-_WORD_VECTORS = np.random.default_rng(0).standard_normal((1024, 128), np.float32)
-
-
-class StandIn:
-    """A quick embedder: the sum of a random vector for each word."""
-
-    window, english_only = 128, False
-
-    def __init__(self, name="stand-in"):
-        self.name = name
-
-    def token_starts(self, text):
-        return [match.start() for match in re.finditer(r"\w+|\S", text)]
-
-    def embed_passage(self, text):
-        vector = _WORD_VECTORS[[zlib.crc32(word.encode()) % 1024 for word in ["", *text.split()]]].sum(axis=0)
-        return vector / np.linalg.norm(vector)
-
-    embed_query = embed_passage
+from tests.index.stand_in import BagOfWords
 
 
 def load_stand_in(name, offline, progress):
-    return StandIn()
-
-
-def prose(seed, paragraphs):
-    generator = random.Random(seed)
-    words = [f"word{number}" for number in range(3000)]
-    return "\n\n".join(" ".join(generator.choices(words, k=45)) + "." for _ in range(paragraphs))
+    embedder = BagOfWords(dimensions=128)
+    embedder.name = name
+    return embedder
 
 
 def write(folder, files):
@@ -63,7 +35,7 @@ def reasons(notes):
 
 def held(library_path):
     """Each document's text and chunks, by path."""
-    with Store(library_path, lambda name: StandIn()) as store:
+    with Store(library_path, None) as store:
         return {path: (store.text(path), store.passages(path)) for path in store.stamps()}
 
 

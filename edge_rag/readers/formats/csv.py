@@ -32,9 +32,11 @@ def _evenness(lines: list[str], separator: str) -> float:
     """The share of rows which have the commonest number of cells above one."""
     widths = [len(row) for row in _rows(lines, separator) if any(row)]
     several = Counter(width for width in widths if width > 1)
-    share = max(several.values()) / len(widths) if several else 0
+    if several.total() < min(2, len(widths)) or not several:
+        return 0  # One column, with punctuation in one of its cells.
+    share = max(several.values()) / len(widths)
     # Exporters may leave out empty cells at the end, and tabs seldom occur within a cell.
-    return max(share, several.total() / len(widths)) if separator == "\t" and widths else share
+    return several.total() / len(widths) if separator == "\t" else share
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:

@@ -15,8 +15,9 @@ import pytest
 from edge_rag import Library
 from edge_rag.ingest import pool
 from edge_rag.readers import limits
+from tests.index.stand_in import prose
 from tests.support.documents import docx, paragraph
-from tests.support.ingesting import counts, held, prose, reasons, write
+from tests.support.ingesting import counts, held, reasons, write
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -42,7 +43,7 @@ def start(library_path, folder, die_at=0, **options):
 
 def everything(path):
     with Library(path) as library:
-        hits = library.search("word7 word8 word9", k=8, mode="vector")
+        hits = library.search(prose(1), k=8, mode="vector")
         return held(path), library.check(), library.status().failed, sorted(round(hit.score, 5) for hit in hits)
 
 
@@ -115,7 +116,7 @@ def test_a_full_disk_loses_nothing(pending, folder, room):
 
 
 def test_a_very_large_file_resumes_after_a_kill(library, folder, home):
-    write(folder, {"large.txt": prose(1, 4000)})
+    write(folder, {"large.txt": prose(1, 3000)})
     statements = int(start(home / "whole.db", folder).communicate()[0])
     start(library.path, folder, statements // 3).communicate()
     assert library.status().documents == 0

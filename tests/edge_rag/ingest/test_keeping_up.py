@@ -7,8 +7,9 @@ import pytest
 from edge_rag import InputError, Library, readers
 from edge_rag.ingest import plan, pool
 from edge_rag.readers import ocr
+from tests.index.stand_in import prose
 from tests.support.documents import PDF_PICTURE, docx, paragraph, pdf, placed
-from tests.support.ingesting import counts, held, prose, reasons, write
+from tests.support.ingesting import counts, held, reasons, write
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import threading
 
 import pytest
 
-from edge_rag import InputError, Library, LibraryError, search_models
+from edge_rag import InputError, Library, LibraryError
+from tests.index.stand_in import prose
 from tests.support.documents import pdf, placed
-from tests.support.ingesting import StandIn, prose, write
+from tests.support.ingesting import write
 
 FILES = {
     "lease.md": "# Lease\n\nSigned in May.\n\n## Notice\n\nTwo months, in writing.\n",
@@ -40,7 +41,7 @@ def test_a_hit_says_where_it_is(library, folder, query, name, location):
 def test_every_chunk_of_a_long_table_or_text_has_its_own_rows_and_lines(library, folder):
     table = "item,cost\n" + "".join(f"item{row},{row}\n" + "\n" * (row % 50 == 0) for row in range(400))
     library.ingest(write(folder, {"a.csv": table, "b.txt": prose(1, 40).replace("\n", "\r\n")}))
-    for hit in library.search("item word1", k=1000, mode="vector"):
+    for hit in library.search("item", k=1000, mode="vector"):
         if hit.row:
             assert table.split("\n")[hit.last_row - 1].split(",")[0] in hit.text.split("\n")[-1].split()
         else:
@@ -97,8 +98,7 @@ def test_a_file_that_is_not_a_library_is_left_alone(library, folder):
     assert [path.read_text() for path in folder.iterdir()] == ["My only copy"]
 
 
-def test_another_embedder_is_refused_until_reindexing(library, folder, monkeypatch):
-    monkeypatch.setattr(search_models, "load_embedder", lambda name, *_: StandIn(name))
+def test_another_embedder_is_refused_until_reindexing(library, folder):
     library.ingest(write(folder, FILES))
     with Library(library.path, embedder="other/model") as other, pytest.raises(LibraryError, match="reindex"):
         other.ingest(folder)

@@ -64,7 +64,7 @@ def test_only_the_typesetters_hyphens_are_removed():
 
 
 def test_letter_spaced_words_stay_whole():
-    page = "BT /F 10 Tf 1.8 Tc 40 700 Td (Nort) Tj 26.1 0 Td 0 Tc (h ) Tj 1.8 Tc (Drive) Tj ET"
+    page = "BT /F 10 Tf 2.1 Tc 40 700 Td (Nort) Tj 0 Tc (h) Tj 2.1 Tc ( Drive) Tj ET"
     assert text_of("a.pdf", pdf(page)) == "North Drive"
 
 

@@ -63,7 +63,9 @@ def test_rows_keep_their_column_names(separator, quoting, above):
         ("Land,2022,2023\nPeru,5,6", "Land: Peru | 2022: 5 | 2023: 6"),
         (",x,y\n0,5,6", "0 | x: 5 | y: 6"),
         ("a,b\nx,1\ny,2,extra", "a: y | b: 2 | extra"),
-        ("only\none", "one"),
+        ("only\none, or two", "one, or two"),
+        ("Prices, spring\n\nitem,cost\ntea,3", "item: tea | cost: 3"),
+        ("From,2024-01-01\nTo,2024-02-01\n\nitem,cost\ntea,3", "item: tea | cost: 3"),
         ('a\tb\n"stray\t1\nnext\t2', "a: next | b: 2"),
         ("Who,Score,\n,Low,High\nAnn,1,2", "Who: Ann | Score Low: 1 | Score High: 2"),
         (
