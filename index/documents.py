@@ -73,6 +73,8 @@ def stamp_values(stamp: Stamp) -> tuple[Any, ...]:
 
 
 def _entry(row: Sequence[Any]) -> Entry:
+    if not (isinstance(row[1], int) and 0 <= row[1] <= MOST_CHUNKS and isinstance(row[3], str | bytes)):
+        raise Damage(f"the document of chunk {row[0]}")
     return Entry(row[0], row[1], row[2], from_column(row[3]))
 
 

@@ -12,7 +12,7 @@ from typing import Self
 from edge_rag.index import documents, integrity
 from edge_rag.index.coding import Coder, valid_unicode
 from edge_rag.index.database import Database, from_column, increase, set_setting, setting, to_column
-from edge_rag.index.errors import Damage, IndexFault
+from edge_rag.index.errors import Damage, IndexFault, decoding
 from edge_rag.index.ranking import checked_query, reranked
 from edge_rag.index.records import (
     Added,
@@ -245,7 +245,7 @@ class Store:
         """Reads the whole library, and returns what is wrong with it."""
         found: list[str] = []
         try:
-            with self._database.reading() as db:
+            with self._database.reading() as db, decoding("a value of the wrong type"):
                 found.extend(integrity.problems(db))
             if os.access(self.path, os.W_OK):
                 with self._database.writing() as db:  # FTS5's check is spelt as a write

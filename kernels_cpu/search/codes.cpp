@@ -6,6 +6,10 @@
 #include <limits>
 #include <stdexcept>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 static_assert(std::endian::native == std::endian::little, "stored bits are read as words");
 
 namespace search {
@@ -46,35 +50,48 @@ Codes::Codes(size_t words, bool portable) : counters(bit_counters(portable)), wo
     if (words == 0 || words > kMaxWords) throw std::invalid_argument("a code has from 1 to 512 words");
 }
 
+uint64_t* Codes::place_of(uint32_t page) {
+    const size_t page_words = kPageSize * words_, pages_a_slab = (kSlabBytes / 8 - kPaddingWords) / page_words;
+    if (page / pages_a_slab >= slabs_.size()) slabs_.resize(page / pages_a_slab + 1);
+    auto& slab = slabs_[page / pages_a_slab];
+    if (!slab) {
+        slab.reset(static_cast<uint64_t*>(::operator new(kSlabBytes, std::align_val_t{kSlabBytes})));
+#ifdef MADV_HUGEPAGE
+        madvise(slab.get(), kSlabBytes, MADV_HUGEPAGE);
+#endif
+        std::memset(slab.get(), 0, kSlabBytes);
+    }
+    return slab.get() + page % pages_a_slab * page_words;
+}
+
 void Codes::load(uint32_t number, Bytes stored) {
     if (number >= kMaxPages || stored.size() < kBitmapBytes) throw std::invalid_argument("a bad page of codes");
     const size_t bytes = words_ * 8;
     size_t count = 0;
     for (uint8_t byte : stored.first(kBitmapBytes)) count += std::popcount(byte);
-    if (stored.size() != kBitmapBytes + count * (bytes + 2)) throw std::invalid_argument("a page of codes of the wrong size");
+    if (stored.size() != kBitmapBytes + count * (bytes + 2))
+        throw std::invalid_argument("a page of codes of the wrong size");
+    const Bytes records = stored.subspan(kBitmapBytes);
+    for (size_t i = 0; i < count; ++i)
+        if (!records[i * (bytes + 2) + bytes + 1]) throw std::invalid_argument("a code with no scale");
 
-    std::unique_ptr<Page> fresh;
-    if (count) {
-        fresh = std::make_unique<Page>();
-        fresh->bits.resize(kPageSize * words_);
-    }
-    const uint8_t* record = stored.data() + kBitmapBytes;
+    auto fresh = count ? std::make_unique<Page>(Page{place_of(number)}) : nullptr;
+    if (number >= pages_.size()) pages_.resize(number + 1);
+    const uint8_t* record = records.data();
     for (uint32_t slot = 0; slot < kPageSize; ++slot) {
         if (!(stored[slot / 8] >> slot % 8 & 1)) continue;
-        std::memcpy(&fresh->bits[slot * words_], record, bytes);
+        std::memcpy(fresh->bits + slot * words_, record, bytes);
         fresh->lean[slot] = static_cast<int8_t>(record[bytes]);
         fresh->scale[slot] = record[bytes + 1];
-        if (!fresh->scale[slot]) throw std::invalid_argument("a code with no scale");
         record += bytes + 2;
     }
-    if (number >= pages_.size()) pages_.resize(number + 1);
     if (const Page* old = page(number)) size_ -= kPageSize - std::count(old->scale.begin(), old->scale.end(), 0);
     size_ += count;
     pages_[number] = std::move(fresh);
 }
 
 Query::Query(const Codes& codes, std::span<const float> weights, float lean_weight)
-    : codes_(codes), lean_weight_(lean_weight), signs_(codes.words()), mask_(codes.words()) {
+    : codes_(codes), lean_weight_(lean_weight), signs_(codes.words() + kPaddingWords), mask_(signs_) {
     if (weights.size() != codes.words() * 64) throw std::invalid_argument("a query needs a weight for each bit");
     double energy = 0;
     for (float weight : weights) energy += static_cast<double>(weight) * weight;
@@ -117,22 +134,23 @@ float Query::estimate(uint32_t id) const {
 
 std::vector<Scored> Query::scan(size_t count, Bytes allowed) const {
     Best best(count);
-    std::array<int32_t, kPageSize> disagreements;
-    std::array<float, kPageSize> ceilings;
+    std::array<uint16_t, kPageSize> disagreements;
+    std::array<uint8_t, kPageSize> hopeful;
     for (uint32_t first = 0; first < codes_.end(); first += kPageSize) {
         const Codes::Page* page = codes_.page(first / kPageSize);
         if (!page) continue;
-        codes_.counters.masked_distances(signs_.data(), mask_.data(), page->bits.data(), codes_.words(), kPageSize,
+        codes_.counters.masked_distances(signs_.data(), mask_.data(), page->bits, codes_.words(), kPageSize,
                                          disagreements.data());
-        for (uint32_t slot = 0; slot < kPageSize; ++slot)
-            ceilings[slot] = lean_weight_ * page->lean[slot] +
-                             page->scale[slot] * (ceiling_ - step_ * static_cast<float>(disagreements[slot]));
-        float threshold = best.threshold();
+        const float threshold = best.threshold();
         for (uint32_t slot = 0; slot < kPageSize; ++slot) {
-            if (ceilings[slot] < threshold || !page->scale[slot]) continue;
+            const float sum = ceiling_ - step_ * disagreements[slot];
+            hopeful[slot] = lean_weight_ * page->lean[slot] + page->scale[slot] * sum >= threshold;
+        }
+        for (uint32_t slot = 0; const void* next = std::memchr(hopeful.data() + slot, 1, kPageSize - slot); ++slot) {
+            slot = static_cast<uint32_t>(static_cast<const uint8_t*>(next) - hopeful.data());
             const uint32_t id = first + slot;
-            if (!allowed.empty() && (id >= allowed.size() || !allowed[id])) continue;
-            if (best.offer({estimate(id), id})) threshold = best.threshold();
+            if (page->scale[slot] && (allowed.empty() || (id < allowed.size() && allowed[id])))
+                best.offer({estimate(id), id});
         }
     }
     return best.take_sorted();

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <span>
 #include <vector>
 
@@ -41,7 +42,7 @@ private:
 class Codes {
 public:
     struct Page {
-        std::vector<uint64_t> bits;
+        uint64_t* bits = nullptr;  // in a slab
         std::array<int8_t, kPageSize> lean{};
         std::array<uint8_t, kPageSize> scale{};  // zero where the id is not in use
     };
@@ -59,13 +60,22 @@ public:
         const Page* found = page(id / kPageSize);
         return found && found->scale[id % kPageSize];
     }
-    const uint64_t* bits(uint32_t id) const { return pages_[id / kPageSize]->bits.data() + id % kPageSize * words_; }
+    const uint64_t* bits(uint32_t id) const { return pages_[id / kPageSize]->bits + id % kPageSize * words_; }
     uint32_t distance(uint32_t a, uint32_t b) const { return counters.distance(bits(a), bits(b), words_); }
 
     const BitCounters counters;
 
 private:
+    // A scan is bound by memory, and by address translation most of all: a slab is one of the CPU's large pages.
+    static constexpr size_t kSlabBytes = 2 << 20;
+    struct FreeSlab {
+        void operator()(uint64_t* slab) const { ::operator delete(slab, std::align_val_t{kSlabBytes}); }
+    };
+
+    uint64_t* place_of(uint32_t page);
+
     size_t words_, size_ = 0;
+    std::vector<std::unique_ptr<uint64_t, FreeSlab>> slabs_;
     std::vector<std::unique_ptr<Page>> pages_;
 };
 

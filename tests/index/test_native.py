@@ -31,7 +31,7 @@ def index_of(codes, present=None, portable=False):
 
 
 @pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.parametrize(("count", "words"), [(1, 1), (255, 2), (257, 7), (3001, 7), (700, 19)])
+@pytest.mark.parametrize(("count", "words"), [(1, 1), (255, 2), (257, 7), (3001, 7), (700, 19), (300, 130)])
 def test_scan_finds_the_best_estimates(count, words, portable):
     random = np.random.default_rng(count)
     codes, weights = random_codes(count, words), random.standard_normal(words * 64, np.float32)
