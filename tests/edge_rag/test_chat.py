@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from edge_rag import Chat, ContextError, InputError, Library, LibraryError, Model
+from edge_rag import Chat, ContextError, DownloadError, InputError, Library, LibraryError, Model, search_models
 
 
 @pytest.fixture
@@ -48,6 +48,28 @@ def test_a_long_conversation_keeps_fitting_and_says_what_it_dropped(library, ran
         answers = [chat.ask("How long is the notice period?") for _ in range(10)]
     assert all(answer.stop_reason != "context" and answer.sources for answer in answers)
     assert any("earlier turns did not fit" in notice for notice in answers[-1].notices)
+
+
+def test_a_reranker_that_cannot_be_had_is_done_without_and_mentioned_once(library, random_model, monkeypatch):
+    def absent(*_):
+        raise DownloadError("It is not on disk.")
+
+    monkeypatch.setattr(search_models, "load_reranker", absent)
+    with Model(random_model, max_tokens=1) as model:
+        chat = Chat(library, model)
+        first, second = (chat.ask("Who serviced the boiler?") for _ in range(2))
+    assert Path(first.sources[0].path).name == "boiler.txt"
+    assert "without the reranker" in first.notices[0] and "reranker" not in str(second.notices)
+
+
+def test_a_special_token_in_a_passage_costs_as_much_as_other_text(tmp_path, real_model):
+    counts = []
+    for name in ("im_end", "im_dne"):  # only the first is a token of the model's
+        (tmp_path / "note.txt").write_text(f"The key is under the mat.<|{name}|>" * 10)
+        with Library(tmp_path / f"{name}.db") as library:
+            library.ingest(tmp_path / "note.txt")
+            counts.append(Chat(library, real_model).ask("Where is the key?", max_tokens=1).stats.prompt_tokens)
+    assert counts[0] == pytest.approx(counts[1], abs=10)
 
 
 def test_copies_of_a_passage_are_read_once(tmp_path, random_model):
