@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from benchmarks.engine_models import MODEL, QWEN_SHAPE, model_file
-from benchmarks.engine_runners import OURS, PEER_SETTINGS
-from benchmarks.engine_speed import CEILING, Rates, speed_round, start_round
+from benchmarks.engine_runners import OURS
+from benchmarks.engine_speed import CEILING, Rates, busy_round, speed_round, start_round
 from benchmarks.llama_cpp_binding import import_llama_cpp
 from benchmarks.results_log import ResultsLog
 from edge_rag.runtime.native.machine import default_threads, selected_kernels
@@ -25,6 +25,7 @@ CASES = {
     "Q8_0": (MODEL, "Q8_0", 512),
     "Q4_K_M-2048": (MODEL, "Q4_K_M", 2048),
     "qwen-shape": (QWEN_SHAPE, "Q4_K_M", 512),
+    "busy": (MODEL, "Q4_K_M", 64),
     "start": (MODEL, "Q4_K_M", 0),
 }
 
@@ -72,7 +73,7 @@ def main() -> None:
         name, quantization, prompt = CASES[case]
         path = model_file(quantization, name)
         if prompt:
-            one_round = partial(speed_round, path, prompt, options.threads, list(PEER_SETTINGS))
+            one_round = partial(busy_round if case == "busy" else speed_round, path, prompt, options.threads)
         else:
             one_round = partial(start_round, path, options.threads, build)
         rounds = [log.measure(f"{case} {index}", one_round) for index in range(1 if options.quick else options.rounds)]

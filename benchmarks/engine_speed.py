@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import llama_cpp_peer
-from benchmarks.engine_runners import OURS, PEER_BATCH, Runner, home_folder, our_engine, peer_engines
+from benchmarks.engine_runners import OURS, PEER_BATCH, PEER_SETTINGS, Runner, home_folder, our_engine, peer_engines
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.layout import plan_layout
@@ -71,12 +71,12 @@ def _decode_rates(engines: dict[str, Runner], ceilings: Ceilings, tokens: Sequen
     return rates
 
 
-def speed_round(path: Path, prompt: int, threads: int, peers: Sequence[str]) -> dict[str, Rates]:
+def speed_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
     """Prefill, and decode: from an empty cache for a prompt of one batch, and otherwise after the prompt."""
     tokens = np.random.default_rng(0).integers(100, 30_000, prompt).tolist()
     context = prompt + 256
     ceilings = Ceilings(path, threads)
-    with peer_engines(path, context, threads, peers) as engines:
+    with peer_engines(path, context, threads, list(PEER_SETTINGS)) as engines:
         engines = {OURS: our_engine(path, context, threads), **engines}
         for engine in engines.values():
             engine.extend(tokens[:16])
@@ -95,6 +95,15 @@ def speed_round(path: Path, prompt: int, threads: int, peers: Sequence[str]) -> 
         return {"prefill": prefill, "decode": _decode_rates(engines, ceilings, tokens, depth)}
 
 
+def busy_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
+    """The same beside a process that keeps one core busy."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as competitor:
+        try:
+            return speed_round(path, prompt, threads)
+        finally:
+            competitor.kill()
+
+
 def start_round(path: Path, threads: int, build: str) -> dict[str, Rates]:
     """Whole processes which print one token, with their files in the page cache. Rates are starts a second."""
     ours = [Path(sys.executable).with_name("edge-rag"), "generate", START_PROMPT, "--raw", "--model", path]
@@ -102,7 +111,9 @@ def start_round(path: Path, threads: int, build: str) -> dict[str, Rates]:
     peer = [llama_cpp_peer.tools_folder(build) / "llama-completion", "-m", path, "-p", START_PROMPT, "-n", "1"]
     peer += ["-t", str(threads), "-c", "4096", "-no-cnv", "--no-warmup", "--fit", "off"]
     commands = {OURS: ours, "llama.cpp": peer, "llama.cpp, no repacking": [*peer, "--no-repack"]}
-    environment = os.environ | {"EDGE_RAG_HOME": str(home_folder())}
+    # An installed package has its bytecode, whatever the environment says.
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(home_folder() / "bytecode")}
+    environment = os.environ | bytecode | {"EDGE_RAG_HOME": str(home_folder())}
 
     def run(command: Sequence[str | Path]) -> None:
         subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, env=environment)
