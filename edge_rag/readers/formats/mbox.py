@@ -1,5 +1,6 @@
 """Mailboxes, one message at a time."""
 
+import io
 import re
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ from edge_rag.readers.formats import eml
 from edge_rag.readers.source import Section, Source, Unreadable, check_piece
 
 # Not every program escapes a paragraph that begins with "From ", so a separator must have a time or one word.
-_SEPARATOR = re.compile(rb"From (?:\S*\s*$|\S+ .*\d\d:\d\d.* \d{4})")
+_SEPARATOR = re.compile(rb"(?:\xef\xbb\xbf)?From (?:\S*\s*$|\S+ .*\d\d:\d\d.* \d{4})")
 _ESCAPED = re.compile(rb">+From ")
 
 
@@ -23,8 +24,17 @@ def read(source: Source) -> Iterator[Section]:
 
 
 def _messages(source: Source) -> Iterator[bytes]:
+    # Latin-1 keeps every byte, while line ends of any system are found.
+    text = io.TextIOWrapper(source.stream, "latin-1")
+    try:
+        yield from _split(iter(lambda: text.readline(1 << 20).encode("latin-1"), b""))
+    finally:
+        text.detach()
+
+
+def _split(lines: Iterator[bytes]) -> Iterator[bytes]:
     message = bytearray()
-    while line := source.stream.readline(1 << 20):
+    for line in lines:
         if not _SEPARATOR.match(line, 0, 300):
             message += line[1:] if _ESCAPED.match(line) else line
             check_piece(len(message), "one of its messages")

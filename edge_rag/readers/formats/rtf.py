@@ -6,6 +6,7 @@ Parsed here because striprtf, the usual library, drops footnotes and text boxes 
 import codecs
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from edge_rag.readers import outline
@@ -35,6 +36,7 @@ _CHARACTERS = {
     "ldblquote": "“",
     "rdblquote": "”",
 }
+_BEYOND_ASCII = re.compile("[^\x00-\x7f]+")
 _PARAGRAPH_ENDS = {"par", "sect", "page", "row", "\n", "\r"}
 _DROPPED = {"fonttbl", "colortbl", "stylesheet", "info", "pict", "fldinst", "xe", "tc", "sn", "sv", "shprslt"}
 _DROPPED |= {"nonshppict", "nonesttables", "listtable", "revtbl", "filetbl"}
@@ -47,8 +49,15 @@ _CODE_PAGES |= {177: 1255, 178: 1256, 186: 1257, 204: 1251, 222: 874, 238: 1250,
 
 def read(source: Source) -> Iterator[Section]:
     data = source.whole()
+    with suppress(UnicodeDecodeError):
+        # Scripts write RTF in plain UTF-8, whatever code page they declare.
+        data = _BEYOND_ASCII.sub(_escaped, data.decode("utf-8-sig")).encode()
     start = data.find(b"{\\rtf", 0, 64)
     yield from outline.sections(_Parser().blocks(data, start)) if start >= 0 else txt.read(source)
+
+
+def _escaped(run: re.Match[str]) -> str:
+    return "{\\uc0" + "".join(f"\\u{unit}" for unit in memoryview(run[0].encode("utf-16")[2:]).cast("H")) + "}"
 
 
 @dataclass

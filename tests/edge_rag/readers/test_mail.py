@@ -51,7 +51,7 @@ def test_mail_that_breaks_the_rules():
         assert text_of("a.eml", data.encode(encoding)) == "Subject: Café\nFrom: a@b@c <\nDate: soon\n\nL’été à Paris"
 
 
-@pytest.mark.parametrize(("name", "newline"), [("a.mbox", "\n"), ("a.MBOX", "\r\n"), ("Inbox", "\n")])
+@pytest.mark.parametrize(("name", "newline"), [("a.mbox", "\n"), ("a.MBOX", "\r\n"), ("a.mbx", "\r"), ("Inbox", "\n")])
 def test_mailboxes(name, newline):
     separator = "From a@example.org Mon Jun  1 10:00:00 2009\n"
     data = f"{separator}Subject: One\n\n>From here\n\nFrom there on\n\n{separator}Subject: Two\n\nEnd"

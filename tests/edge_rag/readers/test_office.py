@@ -115,6 +115,10 @@ def test_rich_text(name):
     assert section.text == "Lease\n\nCafé テスト 😀{x} 7\n\n[footnote: Note]\n\na | b"
 
 
+def test_rich_text_written_in_utf8():
+    assert text_of("a.rtf", r"{\rtf1\ansi Caf\'e9 Köln 😀 1\par}") == "Café Köln 😀 1"
+
+
 def test_files_that_cannot_be_read_say_why(monkeypatch):
     old_office = b"\xd0\xcf\x11\xe0" + bytes(600)
     with pytest.raises(Skipped, match="save it as DOCX"):
