@@ -4,7 +4,7 @@ A block is a line of JSON and then its text, in UTF-8. The JSON is `[start, sect
 in the document's text; each section as `[start, length, title, locator]`; and each chunk as
 `[section number, start, length, lines, context]`. The starts of sections and chunks count from the block's.
 
-There is no trained dictionary: it would save an eighth, but it is made of pieces of documents, which `remove` must wipe.
+There is no trained dictionary: it would save an eighth, but it is made of pieces of text that `remove` must wipe.
 """
 
 import json

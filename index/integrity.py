@@ -60,7 +60,5 @@ def _document_problems(db: Connection, space: Space, entry: Entry) -> Iterator[s
 
 def _ids_add_up(db: Connection, documents: list[Entry]) -> bool:
     free = db.execute("SELECT first, first + count FROM free_ids").fetchall()
-    starts, ends = zip(
-        *sorted([*free, *((entry.ids.start, entry.ids.stop) for entry in documents), (0, 0)]), strict=True
-    )
-    return (*starts[1:], MOST_CHUNKS) == ends
+    spans = sorted([*free, *((entry.ids.start, entry.ids.stop) for entry in documents)])
+    return [*(start for start, _ in spans), MOST_CHUNKS] == [0, *(end for _, end in spans)]

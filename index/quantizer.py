@@ -12,6 +12,7 @@ Everything here is part of the stored format.
 import hashlib
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +51,7 @@ def _rotation(bits: int) -> Floats:
     block = np.ones((1, 1), np.float32)
     while len(block) < 64:
         block = np.block([[block, block], [block, -block]])
-    matrix = np.eye(bits, dtype=np.float32)
+    matrix: NDArray[Any] = np.eye(bits, dtype=np.float32)
     for number in range(_MIXING_ROUNDS):
         noise = np.frombuffer(hashlib.shake_256(f"edge-rag rotation {number}".encode()).digest(8 * bits), "<u8")
         matrix = matrix[:, np.argsort(noise, kind="stable")] * np.where(noise & 1, 1, -1).astype(np.float32)

@@ -115,9 +115,10 @@ class Store:
             for coded in results:
                 stamp = coded.document.stamp
                 with self._database.writing() as db:
-                    if Space.read(db) not in (None, space):
+                    if (recorded := Space.read(db)) is None:
+                        space.write(db)
+                    elif recorded != space:
                         raise IndexFault("The library was given another embedder meanwhile. Run the command again.")
-                    space.write(db)
                     documents.write(db, space, coded.document, coded.chunks, coded.codes(space))
                     _forget_attempts(db, stamp.path)
                 yield Added(stamp, len(coded.chunks), coded.embedded)

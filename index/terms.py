@@ -34,7 +34,7 @@ _ARABIC_STEM = re.compile("(?:[وفبك]?ال|لل|و(?=...))?(..+?)(?:ها|ان
 _STEM_LETTERS = 5
 _LONGEST_TERM = 64
 
-_COMPOUND = re.compile(r"[A-Za-z0-9]++(?:[-_./\u2010-\u2013]++[A-Za-z0-9]++)*+")
+_COMPOUND = re.compile(r"[A-Za-z0-9]+(?:[-_./\u2010-\u2013]+[A-Za-z0-9]+)*")
 _IDENTIFIER_SIGN = re.compile(r"[0-9_]|[a-z][A-Z]|[A-Z]{2}[a-z]{2}")
 _DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _PIECE = re.compile(r"[A-Z]+(?![a-z]{2})[a-z]?|[A-Z]?[a-z]+|[0-9]+")

@@ -4,9 +4,6 @@ The graph takes one unpadded text, so it has no attention mask. Its output is th
 where the checkpoint has a classifier.
 """
 
-import hashlib
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors import safe_open
 
 from edge_rag.index.errors import IndexFault
-from edge_rag.index.models.files import read_settings
 
-_GRAPH_VERSION = 1
 _FUSED = "com.microsoft"
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 # DistilBERT's names for BERT's modules, replaced in this order.
@@ -37,24 +32,9 @@ _DISTILBERT = {
 _WEIGHT_LIMIT = 64
 
 
-def prepare_graph(folder: Path, cache: Path, quantize: bool = True) -> Path:
-    """The model's graph, built on first use. It appears whole or not at all."""
-    weights = (folder / "model.safetensors").resolve()
-    facts = weights.stat()
-    config = read_settings(folder / "config.json")
-    key = ascii((_GRAPH_VERSION, str(weights), facts.st_size, facts.st_mtime_ns, config, quantize))
-    path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.onnx"
-    if not path.is_file():
-        with safe_open(weights, "np") as tensors:
-            graph = _Builder(config, tensors, quantize).build()
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            with open(Path(scratch, path.name), "wb") as file:
-                file.write(graph)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, path)
-    return path
+def build_graph(config: dict[str, Any], weights: Path, quantize: bool) -> bytes:
+    with safe_open(weights, "np") as tensors:
+        return _Builder(config, tensors, quantize).build()
 
 
 def _quantize_rows(rows: NDArray[np.float32], limit: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
@@ -171,4 +151,4 @@ class _Builder:
         graph.output.append(helper.make_tensor_value_info(self.classifier(x), TensorProto.FLOAT, None))
         for name in ("input_ids", "position_ids", "token_type_ids"):
             graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, [1, "tokens"]))
-        return self.model.SerializeToString()
+        return bytes(self.model.SerializeToString())

@@ -1,6 +1,8 @@
 """A tokenizer and an ONNX graph: what embedders and rerankers share."""
 
+import hashlib
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,8 @@ from tokenizers import Encoding, Tokenizer
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.files import find_weights, read_settings
 
+# Raise it with any change to what bert_graph.py builds.
+_GRAPH_VERSION = 1
 _ENGLISH = "people would often walk through the quiet streets before their children woke early every morning"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 70_000
 
@@ -28,6 +32,27 @@ def model_faults(folder: Path) -> Iterator[None]:
         raise IndexFault(
             f"Cannot use the model in {folder} ({type(error).__name__}: {error}). Fetch it again, or name another."
         ) from error
+
+
+def prepare_graph(folder: Path, cache: Path, quantize: bool = True) -> Path:
+    """The graph of a model that has only safetensors, built on first use. It appears whole or not at all."""
+    weights = (folder / "model.safetensors").resolve()
+    facts = weights.stat()
+    config = read_settings(folder / "config.json")
+    key = ascii((_GRAPH_VERSION, str(weights), facts.st_size, facts.st_mtime_ns, config, quantize))
+    path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.onnx"
+    if not path.is_file():
+        from edge_rag.index.models.bert_graph import build_graph  # onnx takes a second to import
+
+        graph = build_graph(config, weights, quantize)
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            with open(Path(scratch, path.name), "wb") as file:
+                file.write(graph)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(file.name, path)
+    return path
 
 
 def open_session(graph: Path) -> Any:
@@ -57,8 +82,6 @@ class Encoder:
         self.tokenizer.no_truncation()
         self.tokenizer.encode_special_tokens = True  # a document's "[SEP]" is text
         if graph.suffix == ".safetensors":
-            from edge_rag.index.models.bert_graph import prepare_graph
-
             graph = prepare_graph(folder, cache)
         self._session = open_session(graph)
         self._inputs = [entry.name for entry in self._session.get_inputs()]

@@ -72,7 +72,8 @@ NB_MODULE(_search, module) {
                  const auto stored = self.locked([&] { return self.graph.store(page); });
                  return nb::bytes(stored.data(), stored.size());
              })
-        .def("take_changed_pages", [](Index& self) { return self.locked([&] { return self.graph.take_changed_pages(); }); })
+        .def("take_changed_pages",
+             [](Index& self) { return self.locked([&] { return self.graph.take_changed_pages(); }); })
         .def("neighbours",
              [](Index& self, uint32_t id) {
                  return self.locked([&] {
@@ -81,11 +82,11 @@ NB_MODULE(_search, module) {
                  });
              })
         .def("unlink",
-             [](Index& self, const nb::bytes& gone) { self.locked([&, bytes = view(gone)] { self.graph.unlink(bytes); }); })
-        .def("link",
-             [](Index& self, uint32_t first, size_t limit) {
-                 return self.locked([&] { return self.graph.link(first, positive(limit)); });
+             [](Index& self, const nb::bytes& gone) {
+                 self.locked([&, bytes = view(gone)] { self.graph.unlink(bytes); });
              })
+        .def("link", [](Index& self, uint32_t first,
+                        size_t limit) { return self.locked([&] { return self.graph.link(first, positive(limit)); }); })
         .def("estimates",
              [](Index& self, const Weights& weights, float lean, const std::vector<uint32_t>& ids) {
                  return self.locked([&] {

@@ -28,19 +28,19 @@ struct Scored {
 
 // The best few of what it is offered.
 class Best {
-public:
+   public:
     explicit Best(size_t capacity) : capacity_(capacity) {}
     float threshold() const;
     bool offer(Scored item);
     std::vector<Scored> take_sorted();
 
-private:
+   private:
     size_t capacity_;
     std::vector<Scored> heap_;  // the worst on top
 };
 
 class Codes {
-public:
+   public:
     struct Page {
         uint64_t* bits = nullptr;  // in a slab
         std::array<int8_t, kPageSize> lean{};
@@ -65,7 +65,7 @@ public:
 
     const BitCounters counters;
 
-private:
+   private:
     // A scan is bound by memory, and by address translation most of all: a slab is one of the CPU's large pages.
     static constexpr size_t kSlabBytes = 2 << 20;
     struct FreeSlab {
@@ -81,14 +81,14 @@ private:
 
 // The estimate for a code is `lean_weight * lean + scale * sum(±weights)`, with plus where its bit is set.
 class Query {
-public:
+   public:
     Query(const Codes& codes, std::span<const float> weights, float lean_weight);
 
     float estimate(uint32_t id) const;
     // The best codes. Where `allowed` is not empty, only those whose byte in it is not zero.
     std::vector<Scored> scan(size_t count, Bytes allowed) const;
 
-private:
+   private:
     const Codes& codes_;
     float lean_weight_;
     std::vector<float> byte_sums_;  // for each byte of a code, the sum for each of its 256 values

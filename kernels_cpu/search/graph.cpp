@@ -10,7 +10,8 @@ namespace {
 constexpr size_t kChosenEdges = 8;
 constexpr size_t kHubEdges = 64, kPrunedHubEdges = 48;
 constexpr size_t kLinkWidth = 64;
-constexpr size_t kWalkEntries = 2048, kLinkEntries = 256;
+// A walk that starts outside the query's cluster may never find it, so entries keep pace with the number of nodes.
+constexpr size_t kNodesAnEntry = 64, kFewestEntries = 1024, kLinkEntries = 256;
 constexpr size_t kHeaderBytes = 1 + kPageSize;
 
 inline void prefetch([[maybe_unused]] const uint64_t* code, [[maybe_unused]] size_t words) {
@@ -141,7 +142,7 @@ void Graph::choose_entries() {
     // With no edge yet, any node starts the graph.
     for (uint32_t id = 0; entries_.empty() && id < codes_.end(); ++id)
         if (codes_.has(id)) entries_.push_back(id);
-    std::vector<uint32_t> sample(std::min(entries_.size(), kWalkEntries));
+    std::vector<uint32_t> sample(std::max(entries_.size() / kNodesAnEntry, std::min(entries_.size(), kFewestEntries)));
     for (size_t i = 0; i < sample.size(); ++i) sample[i] = entries_[i * entries_.size() / sample.size()];
     entries_ = std::move(sample);
 }
@@ -179,7 +180,7 @@ std::vector<Scored> Graph::explore(const Score& score, size_t entries, size_t wi
 
 std::vector<Scored> Graph::walk(const Query& query, size_t width) {
     if (entries_.empty()) choose_entries();
-    return explore([&](uint32_t id) { return query.estimate(id); }, kWalkEntries, width);
+    return explore([&](uint32_t id) { return query.estimate(id); }, entries_.size(), width);
 }
 
 void Graph::unlink(Bytes gone) {

@@ -9,7 +9,7 @@
 namespace search {
 
 class Graph {
-public:
+   public:
     explicit Graph(const Codes& codes) : codes_(codes) {}
 
     // A stored page is the width of an id in bits, a byte with each node's degree, then the ids, packed low bit first.
@@ -27,7 +27,7 @@ public:
     // The best `width` nodes that a best-first walk meets.
     std::vector<Scored> walk(const Query& query, size_t width);
 
-private:
+   private:
     struct Page {
         std::array<uint16_t, kPageSize + 1> starts{};
         std::vector<uint32_t> ids;

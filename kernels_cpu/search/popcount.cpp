@@ -45,14 +45,14 @@ INLINE void count_masked(const uint64_t* signs, const uint64_t* mask, const uint
     }
 }
 
-#define DEFINE_COUNTERS(name, attributes)                                                                       \
-    attributes uint32_t name##_distance(const uint64_t* a, const uint64_t* b, size_t words) {                   \
-        return words == kUsualWords ? count_differing(a, b, kUsualWords) : count_differing(a, b, words);        \
-    }                                                                                                           \
-    attributes void name##_masked(const uint64_t* signs, const uint64_t* mask, const uint64_t* codes,           \
-                                  size_t words, size_t count, uint16_t* out) {                                   \
-        if (words == kUsualWords) return count_masked(signs, mask, codes, kUsualWords, count, out);             \
-        count_masked(signs, mask, codes, words, count, out);                                                    \
+#define DEFINE_COUNTERS(name, attributes)                                                                           \
+    attributes uint32_t name##_distance(const uint64_t* a, const uint64_t* b, size_t words) {                       \
+        return words == kUsualWords ? count_differing(a, b, kUsualWords) : count_differing(a, b, words);            \
+    }                                                                                                               \
+    attributes void name##_masked(const uint64_t* signs, const uint64_t* mask, const uint64_t* codes, size_t words, \
+                                  size_t count, uint16_t* out) {                                                    \
+        if (words == kUsualWords) return count_masked(signs, mask, codes, kUsualWords, count, out);                 \
+        count_masked(signs, mask, codes, words, count, out);                                                        \
     }
 
 DEFINE_COUNTERS(baseline, )
@@ -75,7 +75,8 @@ AVX2 INLINE __m256i masked_lanes(const uint64_t* signs, const uint64_t* mask, co
         const __m256i differing = load(code + w) ^ load(signs + w), wanted = load(mask + w);
         const __m256i low = differing & (wanted & nibble);
         const __m256i high = _mm256_srli_epi16(differing, 4) & (_mm256_srli_epi16(wanted, 4) & nibble);
-        sum = _mm256_add_epi8(sum, _mm256_add_epi8(_mm256_shuffle_epi8(counts, low), _mm256_shuffle_epi8(counts, high)));
+        sum =
+            _mm256_add_epi8(sum, _mm256_add_epi8(_mm256_shuffle_epi8(counts, low), _mm256_shuffle_epi8(counts, high)));
     }
     return _mm256_sad_epu8(sum, _mm256_setzero_si256());
 }
@@ -90,7 +91,8 @@ AVX2 INLINE void count_masked_avx2(const uint64_t* __restrict signs, const uint6
             packed |= _mm256_slli_epi64(masked_lanes(signs, mask, codes, words), 16 * j);
         }
         const __m128i halves = _mm_add_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1));
-        _mm_storel_epi64(reinterpret_cast<__m128i*>(out + i), _mm_add_epi16(halves, _mm_unpackhi_epi64(halves, halves)));
+        _mm_storel_epi64(reinterpret_cast<__m128i*>(out + i),
+                         _mm_add_epi16(halves, _mm_unpackhi_epi64(halves, halves)));
     }
 }
 

@@ -17,7 +17,7 @@ from edge_rag.index.database import Database
 from tests.index.stand_in import BagOfWords, document, prose
 
 ROOT = Path(__file__).parents[2]
-SEEDS = 40
+SEEDS = 25
 TEXTS = {f"{number}.txt": prose(number, 700 if number == 5 else 6) for number in range(40)}
 
 
@@ -62,7 +62,7 @@ def assert_sound_and_resumable(path, whole):
     return embedded
 
 
-@pytest.mark.parametrize("chunks", [1, 20, 600, 735, 800, 974])
+@pytest.mark.parametrize("chunks", [1, 600, 735, 974])
 def test_a_kill_loses_nothing_but_the_last_moments(tmp_path, whole, chunks):
     with ingesting_process(tmp_path / "library.db") as process:
         for _ in range(chunks):

@@ -9,8 +9,7 @@ from huggingface_hub import snapshot_download
 
 from edge_rag import search_models
 from edge_rag.index import RERANKER, IndexFault, Store, load_embedder, load_reranker, model_files, resolve_embedder
-from edge_rag.index.models.bert_graph import prepare_graph
-from edge_rag.index.models.encoder import open_session
+from edge_rag.index.models.encoder import open_session, prepare_graph
 from tests.index.stand_in import document
 
 torch = pytest.importorskip("torch")

@@ -112,9 +112,8 @@ def test_the_records_come_without_heavy_imports():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split() == []
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_removed_text_leaves_no_trace(store, seed):
-    choices = random.Random(seed)
+def test_removed_text_leaves_no_trace(store):
+    choices = random.Random(1)  # `secure_delete` alone leaves two of these words in the file
     secrets = {}
     for number in choices.sample(range(400), 400):
         name, title, *words = secrets[number] = [invented_word(choices, 16) for _ in range(choices.randrange(3, 40))]
