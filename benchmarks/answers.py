@@ -17,9 +17,9 @@ from typing import Any
 
 from benchmarks.answers_prompts import Prompts, questions
 from benchmarks.engine_models import model_file
+from benchmarks.engine_runners import home_folder
 from benchmarks.llama_cpp_binding import import_llama_cpp
 from benchmarks.results_log import ResultsLog
-from edge_rag import paths
 from edge_rag.model import DEFAULT_CONTEXT, DEFAULT_MAX_TOKENS
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.generation import Generator
@@ -27,8 +27,8 @@ from edge_rag.runtime.native import load_engine, machine
 from edge_rag.runtime.text import load_tokenizer
 
 OURS, OURS_PLAIN, PEER_PLAIN = "edge-rag", "edge-rag, no speculation", "llama-cpp-python"
-# Its documentation advises 2 on a CPU and defaults to 10. With 3, a pass fills one tile of its matrix kernel.
-PEER_DRAFTS = (2, 3, 10)
+# Its documentation advises 2 on a CPU, where its default of 10 halves the speed. With 3, a pass fills one tile.
+PEER_DRAFTS = (2, 3)
 
 Timed = dict[str, Any]  # "tokens" of the answer, and the "steps" and "seconds" after its first
 
@@ -37,7 +37,7 @@ class Ours:
     def __init__(self, path: Path, threads: int | None) -> None:
         checkpoint = open_checkpoint(path)
         self.tokenizer = load_tokenizer(checkpoint)
-        self.engine = load_engine(checkpoint, paths.packed_folder(), context=DEFAULT_CONTEXT, threads=threads)
+        self.engine = load_engine(checkpoint, home_folder() / "packed", context=DEFAULT_CONTEXT, threads=threads)
 
     def answer(self, speculate: bool, prompt: list[int]) -> Timed:
         # A new generator knows nothing of this machine's costs, as when `ask` starts.
@@ -89,22 +89,18 @@ def rate(answers: list[Timed]) -> float:
     return float(sum(answer["steps"] for answer in answers) / sum(answer["seconds"] for answer in answers))
 
 
-def flash_attention_pays(make_peer: Callable[[bool], Peer], prompt: list[int]) -> bool:
-    peers = make_peer(False), make_peer(True)
-    rounds = [[peer.answer(0, prompt) for peer in peers] for _ in range(2)]
-    without, with_it = (rate(list(answers)) for answers in zip(*rounds, strict=True))
-    print(f"llama.cpp: {without:.1f} tokens/s without flash attention, {with_it:.1f} with it", file=sys.stderr)
-    return with_it > without
-
-
 def report(results: dict[str, list[Timed]]) -> None:
     best = max((way for way in results if way.startswith(PEER_PLAIN)), key=lambda way: rate(results[way]))
-    print(f"{'':34}{'tokens':>7}{'tokens/s':>10}{'ratio':>7}  same text as ours")
+    print(f"{'':40}{'tokens':>7}{'tokens/s':>10}{'ratio':>7}  same text as ours")
     for way, answers in results.items():
         same = sum(one["tokens"] == other["tokens"] for one, other in zip(answers, results[OURS], strict=True))
         steps, ratio = sum(answer["steps"] for answer in answers), rate(answers) / rate(results[best])
-        print(f"{way:34}{steps:7}{rate(answers):10.1f}{ratio:7.2f}  {same} of {len(answers)}")
-    pairs = zip(results[OURS], results[best], strict=True)
+        print(f"{way:40}{steps:7}{rate(answers):10.1f}{ratio:7.2f}  {same} of {len(answers)}")
+    pairs = list(zip(results[OURS], results[best], strict=True))
+    # Rounding can send the engines down different answers, and one may copy more than the other.
+    if alike := [pair for pair in pairs if pair[0]["tokens"] == pair[1]["tokens"]]:
+        ratio = rate([pair[0] for pair in alike]) / rate([pair[1] for pair in alike])
+        print(f"Ratio on the {len(alike)} questions that both answered alike: {ratio:.2f}")
     ratios = [rate([ours]) / rate([theirs]) for ours, theirs in pairs if ours["steps"] and theirs["steps"]]
     print(f"Ratio by question: median {statistics.median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
     accepted, drafted = (sum(answer[count] for answer in results[OURS]) for count in ("accepted", "drafted"))
@@ -114,8 +110,10 @@ def report(results: dict[str, list[Timed]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a folder with SQuAD as corpus.jsonl.gz and queries.jsonl")
-    parser.add_argument("--questions", type=int, default=20)
+    parser.add_argument("--questions", type=int, default=12)
     parser.add_argument("--quick", action="store_const", const=4, dest="questions", help="four questions")
+    # On an AVX2 CPU, that slows llama.cpp's decode at the length of these prompts. Elsewhere, try both.
+    parser.add_argument("--flash-attention", action="store_true", help="turn on llama.cpp's flash attention")
     parser.add_argument("--fresh", action="store_true", help="forget saved results")
     arguments = parser.parse_args()
 
@@ -125,14 +123,14 @@ def main() -> None:
     del source
 
     ours = Ours(path, threads)
-    make_peer = partial(Peer, path, threads, ours.tokenizer.stop_tokens)
-    peer = make_peer(log.measure("flash attention", partial(flash_attention_pays, make_peer, prompts[0])))
+    peer = Peer(path, threads, ours.tokenizer.stop_tokens, arguments.flash_attention)
+    peer_name = PEER_PLAIN + " (flash)" * arguments.flash_attention
     ways: dict[str, Callable[[list[int]], Timed]] = {
         OURS: partial(ours.answer, True),
         OURS_PLAIN: partial(ours.answer, False),
-        PEER_PLAIN: partial(peer.answer, 0),
+        peer_name: partial(peer.answer, 0),
     }
-    ways |= {f"{PEER_PLAIN}, lookup of {draft}": partial(peer.answer, draft) for draft in PEER_DRAFTS}
+    ways |= {f"{peer_name}, lookup of {draft}": partial(peer.answer, draft) for draft in PEER_DRAFTS}
     results: dict[str, list[Timed]] = {way: [] for way in ways}
     for index, (question, prompt) in enumerate(zip(asked, prompts, strict=True)):
         print(f"{index + 1}/{len(asked)} {question}", file=sys.stderr)
