@@ -106,16 +106,24 @@ def busy_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
 
 def start_round(path: Path, threads: int, build: str) -> dict[str, Rates]:
     """Whole processes which print one token, with their files in the page cache. Rates are starts a second."""
-    ours = [Path(sys.executable).with_name("edge-rag"), "generate", START_PROMPT, "--raw", "--model", path]
+    ours = [str(Path(sys.executable).with_name("edge-rag")), "generate", START_PROMPT, "--raw", "--model", str(path)]
     ours += ["--max-tokens", "1", "--threads", str(threads), "--context", "4096"]
-    peer = [llama_cpp_peer.tools_folder(build) / "llama-completion", "-m", path, "-p", START_PROMPT, "-n", "1"]
+    peer = [
+        str(llama_cpp_peer.tools_folder(build) / "llama-completion"),
+        "-m",
+        str(path),
+        "-p",
+        START_PROMPT,
+        "-n",
+        "1",
+    ]
     peer += ["-t", str(threads), "-c", "4096", "-no-cnv", "--no-warmup", "--fit", "off"]
     commands = {OURS: ours, "llama.cpp": peer, "llama.cpp, no repacking": [*peer, "--no-repack"]}
     # An installed package has its bytecode, whatever the environment says.
     bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(home_folder() / "bytecode")}
     environment = os.environ | bytecode | {"EDGE_RAG_HOME": str(home_folder())}
 
-    def run(command: Sequence[str | Path]) -> None:
+    def run(command: Sequence[str]) -> None:
         subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, env=environment)
 
     rates: Rates = {}

@@ -64,7 +64,7 @@ def tools_folder(build: str = "native") -> Path:
 def convert(checkpoint: Path, output: Path, precision: str = "f16") -> Path:
     """Write a Hugging Face folder as GGUF with llama.cpp's converter."""
     script = source_folder() / "convert_hf_to_gguf.py"
-    command = [sys.executable, script, checkpoint, "--outfile", output, "--outtype", precision]
+    command: list[str | Path] = [sys.executable, script, checkpoint, "--outfile", output, "--outtype", precision]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"llama.cpp's converter failed:\n{done.stderr[-4000:]}")

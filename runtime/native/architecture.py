@@ -59,4 +59,4 @@ def layer_prefix(index: int) -> str:
 def rotations(config: ModelConfig, start: int, count: int) -> NDArray[np.float32]:
     """For each position, the cosines of a head's pairs and then their sines."""
     angles = np.outer(np.arange(start, start + count), config.rope_frequencies)
-    return (np.hstack([np.cos(angles), np.sin(angles)]) * config.rope_magnitude).astype(np.float32)
+    return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * config.rope_magnitude, np.float32)
