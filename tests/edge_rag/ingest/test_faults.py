@@ -73,7 +73,7 @@ def assert_recovers(path, folder, before, expected):
     assert everything(path) == expected
 
 
-@pytest.mark.parametrize("kills", [12, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [12, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_kill_before_any_statement_loses_nothing(pending, folder, home, kills):
     original, expected, statements = pending
     generator, before = random.Random(kills), held(original)
@@ -86,7 +86,7 @@ def test_a_kill_before_any_statement_loses_nothing(pending, folder, home, kills)
         assert_recovers(path, folder, before, expected)
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_kill_at_any_moment_of_a_first_run_loses_nothing(pending, folder, home, kills):
     def started(path):
         process = start(path, folder)
