@@ -51,6 +51,11 @@ class Block:
         chunk = Chunk(section, self._start + start, self._start + start + length, lines, context)
         return chunk, self.text[start : start + length]
 
+    def text_after(self, id: int) -> str:
+        """What lies between a chunk and the next."""
+        end = self.chunk(id + 1)[0].start - self._start if id + 1 in self.ids else None
+        return self.text[self.chunk(id)[0].end - self._start : end]
+
 
 def block_of(db: Connection, chunk: int) -> Block:
     query = "SELECT first_chunk, data FROM blocks WHERE first_chunk <= ? ORDER BY first_chunk DESC LIMIT 1"

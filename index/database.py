@@ -137,6 +137,8 @@ class Database:
             if self._has_schema(db):
                 return
         with self._connection() as db:
+            # With the usual 4,096, each page of codes would leave a tenth of its space unused.
+            _patiently(db, "PRAGMA page_size = 2048")
             _patiently(db, "PRAGMA journal_mode = WAL")
         with self.writing() as db:
             if not self._has_schema(db):

@@ -106,7 +106,7 @@ class Filter:
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """One chunk: `text` is the span `start:end` of its document's text."""
+    """A chunk, or neighbouring chunks of one record: `text` is the span `start:end` of its document's text."""
 
     path: str
     title: str

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import lru_cache, partial
 from sqlite3 import Connection
 
@@ -25,6 +26,7 @@ _CACHED_EMBEDDINGS = 2048
 _DOUBT = 1.6
 _RECOMPUTED_AT_ONCE = 4
 _MOST_DOUBTS = 64
+_MOST_JOINED = 3
 # How far an English embedder's cosines count, for a query in another language.
 _FOREIGN_QUERY_WEIGHT = 0.25
 
@@ -67,6 +69,8 @@ class Searcher:
                 ranked = [Ranked(*row) for row in keyword_scores(db, query, k, allowed).items()]
             else:
                 ranked = self._by_vector(db, self._space, query, k, mode, allowed)
+            if mode == "hybrid":
+                return _joined_hits(db, ranked, k)
             return [to_hit(_fetch(db, one.id)[0], one) for one in ranked]
 
     def _by_vector(self, db: Connection, space: Space, query: str, k: int, mode: Mode, allowed: bytes) -> list[Ranked]:
@@ -85,7 +89,7 @@ class Searcher:
         keywords = keyword_scores(db, query, count, allowed)
         estimates |= zip(keywords, self._vectors.estimates(probe, list(keywords)), strict=True)
         weight = _FOREIGN_QUERY_WEIGHT if space.english_only and is_foreign(query) else 1
-        return fuse(query, len(self._vectors.native), estimates, weight / probe.spread, keywords, count)[:k]
+        return fuse(query, len(self._vectors.native), estimates, weight / probe.spread, keywords, count)
 
     def _recompute(self, space: Space, reading: str) -> Floats:
         return self._embedder_for(space).embed_passage(reading)
@@ -109,3 +113,25 @@ def _fetch(db: Connection, id: int) -> tuple[Passage, str]:
     entry = entry_of(db, id)
     chunk, text = block_of(db, id).chunk(id)
     return entry.passage(chunk, text), chunk.reading(entry.title, text)
+
+
+def _joined_hits(db: Connection, ranked: list[Ranked], k: int) -> list[Hit]:
+    """Neighbouring chunks of one record make one hit, so that a record cut in two does not take two places."""
+    found: list[tuple[range, Hit]] = []
+    for one in ranked:
+        if len(found) == k:
+            break
+        hit = to_hit(_fetch(db, one.id)[0], one)
+        for place, (ids, held) in enumerate(found if hit.locator.id is not None else ()):
+            same_record = (held.path, held.locator.id) == (hit.path, hit.locator.id)
+            if same_record and one.id in (ids.start - 1, ids.stop) and len(ids) < _MOST_JOINED:
+                first, second = (held, hit) if one.id == ids.stop else (hit, held)
+                seam = one.id - 1 if one.id == ids.stop else one.id
+                text = first.text + block_of(db, seam).text_after(seam) + second.text
+                locator = replace(first.locator, last_line=second.locator.last_line, last_row=second.locator.last_row)
+                joined = replace(held, text=text, start=first.start, end=second.end, locator=locator)
+                found[place] = (range(min(ids.start, one.id), max(ids.stop, one.id + 1)), joined)
+                break
+        else:
+            found.append((range(one.id, one.id + 1), hit))
+    return [hit for _, hit in found]

@@ -85,6 +85,8 @@ class Query {
     Query(const Codes& codes, std::span<const float> weights, float lean_weight);
 
     float estimate(uint32_t id) const;
+    const uint64_t* signs() const { return signs_.data(); }
+    const uint64_t* mask() const { return mask_.data(); }
     // The best codes. Where `allowed` is not empty, only those whose byte in it is not zero.
     std::vector<Scored> scan(size_t count, Bytes allowed) const;
 

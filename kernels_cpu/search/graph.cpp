@@ -10,8 +10,9 @@ namespace {
 constexpr size_t kChosenEdges = 8;
 constexpr size_t kHubEdges = 64, kPrunedHubEdges = 48;
 constexpr size_t kLinkWidth = 64;
-// A walk that starts outside the query's cluster may never find it, so entries keep pace with the number of nodes.
-constexpr size_t kNodesAnEntry = 64, kFewestEntries = 1024, kLinkEntries = 256;
+// A walk that starts outside its target's cluster may never find it, so it starts from the nearest of a large sample.
+constexpr size_t kNodesASample = 64, kFewestSamples = 1024, kMostSamples = 16384;
+constexpr size_t kWalkEntries = 128, kLinkEntries = 16;
 constexpr size_t kHeaderBytes = 1 + kPageSize;
 
 inline void prefetch([[maybe_unused]] const uint64_t* code, [[maybe_unused]] size_t words) {
@@ -142,13 +143,33 @@ void Graph::choose_entries() {
     // With no edge yet, any node starts the graph.
     for (uint32_t id = 0; entries_.empty() && id < codes_.end(); ++id)
         if (codes_.has(id)) entries_.push_back(id);
-    std::vector<uint32_t> sample(std::max(entries_.size() / kNodesAnEntry, std::min(entries_.size(), kFewestEntries)));
-    for (size_t i = 0; i < sample.size(); ++i) sample[i] = entries_[i * entries_.size() / sample.size()];
+    const size_t wanted = std::clamp(entries_.size() / kNodesASample, kFewestSamples, kMostSamples);
+    std::vector<uint32_t> sample(std::min(entries_.size(), wanted));
+    const size_t words = codes_.words();
+    entry_distances_.resize((sample.size() + 3) / 4 * 4);
+    entry_bits_.resize(entry_distances_.size() * words + kPaddingWords);
+    for (size_t i = 0; i < sample.size(); ++i) {
+        sample[i] = entries_[i * entries_.size() / sample.size()];
+        std::copy_n(codes_.bits(sample[i]), words, &entry_bits_[i * words]);
+    }
     entries_ = std::move(sample);
 }
 
+std::vector<Scored> Graph::nearest_entries(const uint64_t* signs, const uint64_t* mask, size_t count) {
+    codes_.counters.masked_distances(signs, mask, entry_bits_.data(), codes_.words(), entry_distances_.size(),
+                                     entry_distances_.data());
+    Best nearest(count);
+    int farthest = UINT16_MAX;
+    for (size_t i = 0; i < entries_.size(); ++i) {
+        if (entry_distances_[i] >= farthest) continue;
+        nearest.offer({-static_cast<float>(entry_distances_[i]), entries_[i]});
+        if (i >= count) farthest = static_cast<int>(-nearest.threshold());
+    }
+    return nearest.take_sorted();
+}
+
 template <class Score>
-std::vector<Scored> Graph::explore(const Score& score, size_t entries, size_t width) {
+std::vector<Scored> Graph::explore(const Score& score, const std::vector<Scored>& entries, size_t width) {
     const auto worse = [](const Scored& a, const Scored& b) { return b.beats(a); };
     std::priority_queue<Scored, std::vector<Scored>, decltype(worse)> frontier(worse);
     Best best(width);
@@ -162,8 +183,7 @@ std::vector<Scored> Graph::explore(const Score& score, size_t entries, size_t wi
         prefetch(codes_.bits(id), codes_.words());
     };
 
-    entries = std::min(entries, entries_.size());
-    for (size_t i = 0; i < entries; ++i) meet(entries_[i * entries_.size() / entries]);
+    for (const Scored& entry : entries) meet(entry.id);
     while (true) {
         for (; scored < met.size(); ++scored) {
             const Scored node{score(met[scored]), met[scored]};
@@ -180,7 +200,8 @@ std::vector<Scored> Graph::explore(const Score& score, size_t entries, size_t wi
 
 std::vector<Scored> Graph::walk(const Query& query, size_t width) {
     if (entries_.empty()) choose_entries();
-    return explore([&](uint32_t id) { return query.estimate(id); }, entries_.size(), width);
+    const auto entries = nearest_entries(query.signs(), query.mask(), kWalkEntries);
+    return explore([&](uint32_t id) { return query.estimate(id); }, entries, width);
 }
 
 void Graph::unlink(Bytes gone) {
@@ -197,11 +218,13 @@ void Graph::unlink(Bytes gone) {
 
 uint32_t Graph::link(uint32_t first, size_t limit) {
     choose_entries();
+    std::vector<uint64_t> every_bit(codes_.words() + kPaddingWords);
+    std::fill_n(every_bit.begin(), codes_.words(), ~uint64_t{0});
     uint32_t id = first;
     for (size_t linked = 0; id < codes_.end() && linked < limit; ++id) {
         if (!codes_.has(id) || neighbours(id).size() >= kChosenEdges) continue;
         const auto nearness = [&](uint32_t other) { return -static_cast<float>(codes_.distance(id, other)); };
-        auto nearest = explore(nearness, kLinkEntries, kLinkWidth);
+        auto nearest = explore(nearness, nearest_entries(codes_.bits(id), every_bit.data(), kLinkEntries), kLinkWidth);
         std::erase_if(nearest, [&](const Scored& node) { return node.id == id; });
         for (uint32_t other : diverse(nearest, kChosenEdges)) {
             add_edge(id, other);

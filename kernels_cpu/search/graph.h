@@ -38,13 +38,16 @@ class Graph {
     void add_edge(uint32_t from, uint32_t to);
     std::vector<uint32_t> diverse(const std::vector<Scored>& nearest_first, size_t count) const;
     void choose_entries();
+    std::vector<Scored> nearest_entries(const uint64_t* signs, const uint64_t* mask, size_t count);
     template <class Score>
-    std::vector<Scored> explore(const Score& score, size_t entries, size_t width);
+    std::vector<Scored> explore(const Score& score, const std::vector<Scored>& entries, size_t width);
 
     const Codes& codes_;
     std::vector<std::unique_ptr<Page>> pages_;
-    std::vector<uint32_t> entries_;  // an even sample of the linked nodes, in place of HNSW's upper layers
-    std::vector<bool> seen_;         // all false between walks
+    std::vector<uint32_t> entries_;     // an even sample of the linked nodes, in place of HNSW's upper layers
+    std::vector<uint64_t> entry_bits_;  // their codes, side by side
+    std::vector<uint16_t> entry_distances_;
+    std::vector<bool> seen_;  // all false between walks
 };
 
 }  // namespace search

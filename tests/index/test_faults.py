@@ -77,7 +77,7 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, whole, monkeypatch):
 
     def cramped(database):
         db = connect(database)
-        db.execute("PRAGMA max_page_count = 60")
+        db.execute("PRAGMA max_page_count = 120")
         return db
 
     with monkeypatch.context() as patch, pytest.raises(OSError) as raised:

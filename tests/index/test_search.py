@@ -3,7 +3,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from edge_rag.index import Filter, IndexFault, Store, vectors
+from edge_rag.index import Filter, IndexFault, Locator, Section, Store, blocks, vectors
 from edge_rag.index.languages import is_foreign
 from tests.index.stand_in import BagOfWords, document, prose
 
@@ -69,6 +69,19 @@ def test_titles_and_file_names_are_searched(store):
     list(store.add_all([document("in/Invoice_2031.txt", prose(1)), document("b.txt", prose(2, 3), title="Walrus")]))
     assert [hit.path for hit in store.search("invoice", mode="keyword")] == ["in/Invoice_2031.txt"]
     assert len(store.search("walrus", mode="keyword")) == 3
+
+
+def test_neighbouring_chunks_of_a_record_are_one_hit(store, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK_CHARACTERS", 700)  # so that some records cross blocks
+    records = [prose(number, 2).replace(".", f" topic{number}.") for number in range(8)]
+    text = "\n".join(records)
+    starts = [text.index(record) for record in records]
+    sections = [Section(at, at + len(one), Locator(id=str(at))) for at, one in zip(starts, records, strict=True)]
+    store.add(document("a.jsonl", text, sections))
+    for number, record in enumerate(records):
+        hits = store.search(f"topic{number} {record}", 3)
+        assert hits[0].text == record and len(hits) == 3
+        assert all(hit.text == text[hit.start : hit.end] for hit in hits)
 
 
 def test_bad_arguments_and_large_counts(store):
