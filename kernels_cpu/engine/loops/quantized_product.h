@@ -99,12 +99,14 @@ struct StagedBlock {
     EDGE_INLINE Ints operator()(int group, int v) const { return *address(group, v); }
 };
 
-// Not a lambda: GCC drops calls to a function that only prefetches, unless it has to inline them.
+// Asks for the next share of every panel, a line from each in turn: memory serves streams best when they
+// alternate finely. Not a lambda: GCC drops calls to a function that only prefetches, unless it must inline them.
 template <int Bytes>
-EDGE_INLINE void prefetch_tile(const uint8_t* first_panel, size_t stride) {
-    EDGE_UNROLL for (int panel = 0; panel < kTilePanels; ++panel) {
-        EDGE_UNROLL for (int line = 0; line < Bytes; line += 64)
+EDGE_INLINE void prefetch_panels(const uint8_t* first_panel, size_t stride) {
+    EDGE_UNROLL for (int line = 0; line < Bytes; line += 64) {
+        EDGE_UNROLL for (int panel = 0; panel < kTaskPanels; ++panel) {
             prefetch(first_panel + panel * stride, kPrefetchBytes + line);
+        }
     }
 }
 
@@ -113,6 +115,7 @@ template <Type Kind, class Visit>
 EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const Visit& visit) {
     constexpr Format kFormat = format_of(Kind);
     constexpr int kBlocks = kFormat.values / kBlockValues;
+    constexpr int kShare = kFormat.superblock_bytes / (kBlocks * kTaskTiles);
     const size_t stride = panels.stride;
     const uint8_t* superblock = panels.first + panel_bytes(Kind, first * kBlockValues);
     for (int done = 0; done < count; done += kBlocks, superblock += kFormat.superblock_bytes) {
@@ -121,7 +124,6 @@ EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const V
             EDGE_ROLLED for (int tile = 0; tile < kTaskTiles; ++tile) {
                 const uint8_t* header = superblock + tile * kTilePanels * stride;
                 if (block == 0) {
-                    prefetch_tile<kFormat.header_bytes>(header, stride);
                     EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
                         Unpack<Kind>::scales(header + v / kPanelVectors * stride, v % kPanelVectors * kLanes,
                                              [&](int span, Floats scale, Floats offset) {
@@ -131,7 +133,7 @@ EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const V
                     }
                 }
                 const PackedBlock<Kind> codes{header + kFormat.header_bytes + block * kFormat.block_bytes, stride};
-                prefetch_tile<kFormat.block_bytes>(codes.lines, stride);
+                prefetch_panels<kShare>(superblock + (block * kTaskTiles + tile) * kShare, stride);
                 visit(tile, done + block, codes, scales[tile] + block * Unpack<Kind>::kBlockSpans);
             }
         }

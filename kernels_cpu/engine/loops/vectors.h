@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 // For each of four streams. Nearer stalls the heavier types; further takes buffers from the hardware's prefetcher.
-constexpr size_t kPrefetchBytes = 1024;
+constexpr size_t kPrefetchBytes = 768;
 
 template <auto Value>
 struct Constant {
