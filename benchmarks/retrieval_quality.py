@@ -75,8 +75,9 @@ class DataSet:
         return store
 
     def relevance(self, mode: Mode, reranker: Reranker | None = None) -> dict[str, Any]:
+        queries = self.queries[::3] if reranker else self.queries  # reranking is slow
         with self.store() as store:
-            results = [(store.search(query.text, 10, mode=mode, reranker=reranker), query) for query in self.queries]
+            results = [(store.search(query.text, 10, mode=mode, reranker=reranker), query) for query in queries]
         gains = [ndcg(hits, query) for hits, query in results]
         found = [len(one.relevant & {hit.locator.id for hit in hits[:5]}) / len(one.relevant) for hits, one in results]
         return {

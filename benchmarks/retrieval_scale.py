@@ -17,7 +17,7 @@ from edge_rag.index.code_pages import write_codes
 from edge_rag.index.database import Database, set_setting
 from edge_rag.index.search import decide
 from edge_rag.index.space import Space
-from edge_rag.index.vectors import Vectors, update_graph
+from edge_rag.index.vectors import Vectors, drop_graph, update_graph
 
 _DIMENSIONS, _TOPIC_DIMENSIONS, _CLUSTERS = 384, 64, 2000
 _BATCH = 10_000
@@ -79,7 +79,7 @@ def build_graph(path: Path) -> dict[str, Any]:
     database = Database(path, create=False)
     with database.writing() as db:
         set_setting(db, "index", "graph")
-        db.execute("DELETE FROM edges")  # of an interrupted run
+        drop_graph(db)  # of an earlier run
     resident = []
     start = time.perf_counter()
     update_graph(database, lambda done, total: resident.append(_resident_mb()))
