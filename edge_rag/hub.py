@@ -81,8 +81,13 @@ def list_files(repository: str, *, offline: bool = False) -> Listing:
     return Listing(repository, details.sha, {file.rfilename: file.size for file in details.siblings or ()})
 
 
-def download(listing: Listing, files: Sequence[str], progress: ProgressCallback | None = None) -> Path:
-    """Fetch the missing files, in the order given, and return their folder. Each appears whole or not at all."""
+def download(
+    listing: Listing, files: Sequence[str], progress: ProgressCallback | None = None, packed_share: float = 0
+) -> Path:
+    """Fetch the missing files, in the order given, and return their folder. Each appears whole or not at all.
+
+    `packed_share` of their size must be free besides, for the packed weights that will be made from them.
+    """
     repository, cache = listing.repository, paths.hub_folders()[0]
     if absent := [name for name in files if name not in listing.sizes]:
         raise NotOnHub(f"The repository {repository} has no {', '.join(absent)}. Name another model.")
@@ -98,9 +103,10 @@ def download(listing: Listing, files: Sequence[str], progress: ProgressCallback 
         }
         total = sum(sizes.values())
         cache.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(cache).free) < total:
+        needed = total + (int(total * packed_share) if _disk_of(paths.packed_folder()) == _disk_of(cache) else 0)
+        if (free := shutil.disk_usage(cache).free) < needed:
             raise StorageError(
-                f"The disk is too full: {repository} needs {format_size(total)}, and {cache} has {format_size(free)} "
+                f"The disk is too full: {repository} needs {format_size(needed)}, and {cache} has {format_size(free)} "
                 "free. Free some space, or set HF_HOME to another disk."
             )
     notify(progress, f"Downloading {repository} ({format_size(total)}) from {client.endpoint} to {cache}.")
@@ -117,6 +123,11 @@ def download(listing: Listing, files: Sequence[str], progress: ProgressCallback 
             done += size
     report(done, total)
     return folder
+
+
+def _disk_of(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return next(place for place in (folder, *folder.absolute().parents) if place.exists()).stat().st_dev
 
 
 def _reporting_bar(report: Callable[[int, int], None], before: int, size: int, total: int) -> type:

@@ -12,6 +12,7 @@ from edge_rag.progress import ProgressCallback
 
 # Taken in this order where a repository has several GGUF files and the user named none.
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")
+_Q4_SHARE = 0.4  # of 16-bit weights, at most
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _SHARD_INDEX = "model.safetensors.index.json"
 _NEEDED = ("config.json", "tokenizer_config.json")
@@ -51,9 +52,9 @@ def _download(listing: hub.Listing, quantization: str, progress: ProgressCallbac
     if weights and not quantization:
         # Weights come last, so that once they are on disk the optional files are too.
         files = [*_NEEDED, _TOKENIZER, *(name for name in _OPTIONAL if name in names), *weights]
-        return hub.download(listing, files, progress)
+        return hub.download(listing, files, progress, packed_share=_Q4_SHARE)
     if parts := _gguf(names, quantization):
-        return hub.download(listing, parts, progress) / parts[0]
+        return hub.download(listing, parts, progress, packed_share=1) / parts[0]
     if offered := sorted({_label(name) for name in names if _is_gguf_model(name)}):
         wanted = f"no {quantization} file" if quantization else "no usual quantization"
         remedy = f"Add a colon and one of: {', '.join(offered)}."

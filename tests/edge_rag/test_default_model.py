@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -58,6 +59,11 @@ def test_repositories_that_refuse_are_passed_over(choose, mock_hub):
 
 def test_a_model_too_large_for_the_disk_is_passed_over(choose, mock_hub):
     mock_hub.claimed_sizes["unguessable.Q4_K_M.gguf"] = 10**18
+    assert choose()[0] == QWEN_SMALL
+
+
+def test_a_model_whose_packed_copy_would_not_fit_is_passed_over(choose, mock_hub, home):
+    mock_hub.claimed_sizes["unguessable.Q4_K_M.gguf"] = int(0.7 * shutil.disk_usage(home).free)
     assert choose()[0] == QWEN_SMALL
 
 
