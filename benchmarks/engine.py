@@ -36,7 +36,9 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 def table_row(case: str, measure: str, rounds: Sequence[Rates]) -> str:
     samples = {name: [rate for rates in rounds for rate in rates[name]] for name in rounds[0]}
-    ours, ceiling = samples.pop(OURS), samples.pop(CEILING, None)
+    ours = samples.pop(OURS)
+    # Noise only lowers a reading, so a round's ceiling is its best one.
+    ceiling = samples.pop(CEILING, None) and [max(rates[CEILING]) for rates in rounds for _ in rates[CEILING]]
     peer = max(samples, key=lambda name: statistics.median(samples[name]))
 
     def ratios(others: Sequence[float]) -> list[float]:

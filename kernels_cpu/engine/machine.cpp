@@ -3,12 +3,24 @@
 #include <algorithm>
 #include <cstring>
 
+#ifndef _WIN32
+#include <unistd.h>
+#endif
+
 #include "pack.h"
 
 namespace edge {
 namespace {
 
 int pieces(int count, int size) { return (count + size - 1) / size; }
+
+int this_process() {
+#ifdef _WIN32
+    return 0;  // nothing forks
+#else
+    return getpid();
+#endif
+}
 
 int checked_threads(int threads) {
     require(threads >= 1 && threads <= 1024, "from 1 to 1024 threads");
@@ -22,12 +34,31 @@ KvHead head_of(const KvCache& cache, int head) {
 }  // namespace
 
 Machine::Machine(const Kernels& kernels, int threads)
-    : kernels_(kernels), pool_(checked_threads(threads)), scratch_(new Scratch[threads]) {}
+    : kernels_(kernels),
+      pool_(new Pool(checked_threads(threads))),
+      process_(this_process()),
+      scratch_(new Scratch[threads]) {}
+
+// A forked child has the pool without its threads, and could neither wake nor join them. It abandons that pool.
+Machine::~Machine() {
+    if (process_ != this_process()) pool_.release();
+}
+
+std::unique_lock<std::mutex> Machine::take_turn() {
+    std::unique_lock turn(turn_);
+    if (process_ != this_process()) {
+        auto replacement = std::make_unique<Pool>(pool_->threads());
+        pool_.release();
+        pool_ = std::move(replacement);
+        process_ = this_process();
+    }
+    return turn;
+}
 
 template <class Body>
 void Machine::each_token(Tokens tokens, const Body& body) {
     constexpr int kTokensInTask = 8;
-    pool_.run(pieces(tokens.count(), kTokensInTask), [&](int task, int) {
+    pool_->run(pieces(tokens.count(), kTokensInTask), [&](int task, int) {
         const int first = tokens.first + task * kTokensInTask;
         for (int token = first; token < std::min(first + kTokensInTask, tokens.end); ++token) body(token);
     });
@@ -49,7 +80,7 @@ void Machine::run(std::span<const Step* const> steps, int count, std::span<const
     }
     require(lengths.size() == heads, "too many lengths");
 
-    const std::lock_guard lock(turn_);
+    const auto turn = take_turn();
     Tokens tokens{0, count};
     const int* cached = lengths.data();
     for (const Step* step : steps) {
@@ -117,7 +148,7 @@ Activations Machine::prepare_input(const Step& step, const Operation& operation,
 void Machine::linear(const Step& step, const Operation& operation, Tokens tokens) {
     const Activations input = prepare_input(step, operation, tokens);
     const size_t sum_rows = round_up(input.tokens, kernels_.tile_tokens);
-    sums_.resize(std::max(sums_.size(), 2 * sum_rows * pool_.threads()));
+    sums_.resize(std::max(sums_.size(), 2 * sum_rows * pool_->threads()));
 
     // The outputs' rows form one run of tasks, so that several projections cost one wait.
     const bool gated = operation.action == Action::kGatedLinear;
@@ -125,7 +156,7 @@ void Machine::linear(const Step& step, const Operation& operation, Tokens tokens
     int tasks = 0;
     for (size_t slot = 0; slot + 1 < operation.buffers.size(); ++slot) tasks += tasks_of(slot);
 
-    pool_.run(tasks, [&](int task, int thread) {
+    pool_->run(tasks, [&](int task, int thread) {
         size_t slot = 0;
         while (task >= tasks_of(slot)) task -= tasks_of(slot++);
         const int quarter = tasks_of(slot);  // in panels
@@ -156,7 +187,7 @@ void Machine::linear(const Step& step, const Operation& operation, Tokens tokens
 
 void Machine::store_kv(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths) {
     const Buffer &keys = operation.buffers[1], &values = operation.buffers[2];
-    pool_.run(cache.heads, [&](int head, int) {
+    pool_->run(cache.heads, [&](int head, int) {
         const int column = head * cache.head_size;
         for (int token = tokens.first; token < tokens.end; ++token) {
             kernels_.store_kv(head_of(cache, head), lengths[head] + token, keys.row(token) + column,
@@ -171,10 +202,10 @@ void Machine::attend(const KvCache& cache, const Operation& operation, Tokens to
     require(int64_t(tokens.count()) * group * cache.heads <= INT32_MAX / 2, "too many queries at once");
     // A KV head's queries stay together, unless that would leave threads with nothing to do.
     const int count = tokens.count() * group;
-    const int task_queries = std::min(kTaskQueries, pieces(count, pieces(pool_.threads(), cache.heads)));
+    const int task_queries = std::min(kTaskQueries, pieces(count, pieces(pool_->threads(), cache.heads)));
     const int tasks_in_head = pieces(count, task_queries);
 
-    pool_.run(cache.heads * tasks_in_head, [&](int task, int thread) {
+    pool_->run(cache.heads * tasks_in_head, [&](int task, int thread) {
         const int head = task / tasks_in_head, first = task % tasks_in_head * task_queries;
         const int size = std::min(task_queries, count - first);
         Query list[kTaskQueries];
@@ -190,7 +221,7 @@ void Machine::attend(const KvCache& cache, const Operation& operation, Tokens to
 void Machine::read_rows(const Matrix& matrix, std::span<const int> rows, const Buffer& output) {
     require(rows.size() <= size_t(output.rows) && output.width == matrix.columns, "the rows do not fit the output");
     for (int row : rows) require(row >= 0 && row < matrix.rows, "no such row");
-    const std::lock_guard lock(turn_);
+    const auto turn = take_turn();
     each_token({0, int(rows.size())}, [&](int token) { kernels_.read_row(matrix, rows[token], output.row(token)); });
 }
 
@@ -198,10 +229,10 @@ void Machine::pack(Type from, Type to, const uint8_t* source, int rows, int colu
     require(from == to || (is_float(from) && can_quantize_to(to)), "cannot convert between these types");
     const size_t row_bytes = size_t(columns) / format_of(from).values * format_of(from).source_bytes;
     const size_t panel_values = size_t(kPanelRows) * columns;
-    std::vector<float> widened(from == to ? 0 : panel_values * pool_.threads());
+    std::vector<float> widened(from == to ? 0 : panel_values * pool_->threads());
 
-    const std::lock_guard lock(turn_);
-    pool_.run(int(round_up(rows, kTaskRows)) / kPanelRows, [&](int index, int thread) {
+    const auto turn = take_turn();
+    pool_->run(int(round_up(rows, kTaskRows)) / kPanelRows, [&](int index, int thread) {
         const int first = std::min(index * kPanelRows, rows), count = std::min(kPanelRows, rows - first);
         uint8_t* panel = packed + index * panel_bytes(to, columns);
         if (from == to) return pack_panel(from, source + first * row_bytes, count, columns, panel);
@@ -214,18 +245,18 @@ void Machine::pack(Type from, Type to, const uint8_t* source, int rows, int colu
 
 void Machine::read_memory(std::span<const uint8_t> bytes, int streams) {
     require(streams >= 1 && streams <= 16, "from 1 to 16 streams");
-    const std::lock_guard lock(turn_);
-    const int tasks = 16 * pool_.threads();
+    const auto turn = take_turn();
+    const int tasks = 16 * pool_->threads();
     const size_t share = bytes.size() / tasks;
-    pool_.run(tasks,
-              [&](int task, int) { checksum_ ^= kernels_.read_memory(bytes.data() + task * share, share, streams); });
+    pool_->run(tasks,
+               [&](int task, int) { checksum_ ^= kernels_.read_memory(bytes.data() + task * share, share, streams); });
 }
 
 double Machine::multiply_in_cache(int rounds) {
-    const std::lock_guard lock(turn_);
-    std::vector<double> operations(16 * pool_.threads());
-    for (int thread = 0; thread < pool_.threads(); ++thread) std::memset(scratch_[thread].bytes, 1, kScratchBytes);
-    pool_.run(int(operations.size()), [&](int task, int thread) {
+    const auto turn = take_turn();
+    std::vector<double> operations(16 * pool_->threads());
+    for (int thread = 0; thread < pool_->threads(); ++thread) std::memset(scratch_[thread].bytes, 1, kScratchBytes);
+    pool_->run(int(operations.size()), [&](int task, int thread) {
         checksum_ ^= kernels_.multiply_in_cache(rounds, scratch_[thread].bytes, &operations[task]);
     });
     return operations[0] * double(operations.size());

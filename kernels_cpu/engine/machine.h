@@ -13,6 +13,7 @@ namespace edge {
 class Machine {
    public:
     Machine(const Kernels& kernels, int threads);
+    ~Machine();
 
     // Runs the first `tokens` rows of the steps' buffers through the steps. `lengths` has the rows already
     // cached, for each head of each step that has a cache. Only the last `wanted` tokens are carried past
@@ -42,6 +43,7 @@ class Machine {
         float rows[kTaskRows];
     };
 
+    std::unique_lock<std::mutex> take_turn();
     template <class Body>
     void each_token(Tokens tokens, const Body& body);
     void apply(const Step& step, const Operation& operation, Tokens tokens);
@@ -52,7 +54,8 @@ class Machine {
 
     const Kernels& kernels_;
     std::mutex turn_;
-    Pool pool_;
+    std::unique_ptr<Pool> pool_;
+    int process_;                         // the one in which the pool's threads live
     std::unique_ptr<Scratch[]> scratch_;  // one for each thread
     std::vector<SumRow> sums_;            // [thread][gate or up][token]
     std::vector<ActivationBlock> blocks_;

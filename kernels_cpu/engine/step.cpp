@@ -60,7 +60,7 @@ void Step::check(const Operation& operation) const {
             return require(buffers[1].width == buffers[0].width, "a norm keeps the width");
         case Action::kLinear:
             takes(std::max<size_t>(operation.slots.size(), 1) + 1, operation.slots.size());
-            require(!operation.slots.empty(), "a product needs a matrix");
+            require(!operation.slots.empty() && operation.slots.size() <= 64, "a product has from 1 to 64 matrices");
             for (size_t i = 0; i < operation.slots.size(); ++i) check_product(i, buffers[i + 1]);
             return;
         case Action::kGatedLinear:

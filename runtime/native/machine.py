@@ -51,7 +51,8 @@ def default_threads() -> int:
         return max(1, min([_cores(os.sched_getaffinity(0), Path("/sys")), *_cpu_quotas(Path("/"))]))
     import psutil
 
-    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(psutil.Process().cpu_affinity())) if sys.platform == "win32" else cores
 
 
 def _read(path: Path) -> str:

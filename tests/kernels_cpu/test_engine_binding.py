@@ -3,7 +3,10 @@
 import contextlib
 import gc
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +61,7 @@ REFUSED = {
     "a narrow output": lambda: run(MACHINE, Action.LINEAR, [blank(1, 32), blank(1, 8)], [matrix()]),
     "a short output": lambda: run(MACHINE, Action.LINEAR, [blank(2, 32), blank(1, 16)], [matrix()]),
     "a read-only output": lambda: run(MACHINE, Action.LINEAR, [blank(1, 32), read_only(blank(1, 16))], [matrix()]),
+    "very many matrices": lambda: run(MACHINE, Action.LINEAR, [blank(1, 32), *[blank(1, 16)] * 65], [matrix()] * 65),
     "a strided buffer": lambda: run(MACHINE, Action.ADD, [blank(2, 32)[:, ::2], blank(2, 16)]),
     "doubles": lambda: run(MACHINE, Action.ADD, [np.zeros((1, 16)), blank(1, 16)]),
     "no buffer": lambda: _engine.operation(Action.ADD, [None, None], []),
@@ -150,6 +154,27 @@ def test_threads_take_turns_on_one_machine():
     np.testing.assert_array_equal(np.concatenate(results), product(np.concatenate(inputs)))
 
 
-@pytest.mark.skipif("EDGE_RAG_EXPECTED_KERNELS" not in os.environ, reason="only an emulated CPU's levels are known")
-def test_an_emulated_cpu_offers_the_expected_levels():
-    assert os.environ["EDGE_RAG_EXPECTED_KERNELS"].split() == LEVELS
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_can_use_or_drop_a_machine():
+    script = """import os, time
+from edge_rag.kernels_cpu._engine import Machine
+used, unused = Machine("portable", 3), Machine("portable", 3)
+expected = used.multiply_in_cache(5)
+time.sleep(0.1)
+if os.fork() == 0:
+    print(used.multiply_in_cache(5) == expected)
+    del used, unused
+else:
+    os.wait()"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "True\n"
+
+
+@pytest.mark.parametrize(
+    ("variable", "found"),
+    [("EDGE_RAG_EXPECTED_KERNELS", " ".join(LEVELS)), ("EDGE_RAG_EXPECTED_BUILD", str(Path(_engine.__file__).parent))],
+    ids=["levels", "build"],
+)
+def test_a_special_run_tests_what_it_means_to(variable, found):
+    if variable not in os.environ:
+        pytest.skip("only .ci/full knows what to expect")
+    assert found == os.environ[variable]
