@@ -100,4 +100,8 @@ builder.build_index({str(tmp_path / "documents.leann")!a})
         assert [hit.locator.page for hit in index.search("kitten", where=Filter(formats=("pdf",)))] == [3]
     done = run_command("search", "money owed to the state", "-k", 1, "--json", "--library", tmp_path)
     assert [hit["path"] for hit in json.loads(done.stdout)] == ["/papers/tax.pdf"], done.stderr
+    if pruned:
+        model = ("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--max-tokens", 8)
+        done = run_command("ask", "When are tax returns due?", *model, "--json", "--library", tmp_path)
+        assert json.loads(done.stdout)["sources"][0]["path"] == "/papers/tax.pdf", done.stderr
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -140,7 +140,8 @@ def test_watching(folder, tmp_path):
             pass
 
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        threading.Thread(target=lambda: list(map(lines.put, process.stdout)), daemon=True).start()
+        reader = threading.Thread(target=lambda: list(map(lines.put, process.stdout)), daemon=True)
+        reader.start()
         try:
             expect("Watching")
             folder.rename(tmp_path / "unplugged")
@@ -149,4 +150,5 @@ def test_watching(folder, tmp_path):
             expect("1 added, 1 updated")
         finally:
             process.terminate()
+            reader.join(120)
     assert Library().text("a.txt") == "two"
