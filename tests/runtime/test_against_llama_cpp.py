@@ -9,7 +9,7 @@ from benchmarks.llama_cpp_binding import import_llama_cpp
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.checkpoint.settings import Settings
-from edge_rag.runtime.native import load_engine
+from edge_rag.runtime.native import load_engine, reference_engine
 from edge_rag.runtime.text import load_tokenizer
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from edge_rag.runtime.text.splitters import SPLITTERS
@@ -47,25 +47,35 @@ def test_every_pre_tokenizer_cuts_as_in_llama_cpp(name):
             assert ours.encode_raw(text) == oracle.tokenize(text.encode()), text
 
 
-def difference(path, tokens, cache_folder):
-    """The root mean square difference between the two engines' logits, over their standard deviation."""
+def their_logits(path, tokens):
     with closing(
         import_llama_cpp().Llama(str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
     ) as oracle:
         oracle.eval(tokens)
-        expected = oracle.scores[: len(tokens)].copy()
+        return oracle.scores[: len(tokens)].copy()
+
+
+def our_logits(path, tokens, cache_folder):
     with closing(load_engine(open_checkpoint(path), cache_folder, context=128)) as engine:
-        return (engine.extend(tokens, logits=len(tokens)) - expected).std() / expected.std()
+        return engine.extend(tokens, logits=len(tokens))
+
+
+def difference(logits, expected):
+    """The root mean square difference, over the logits' standard deviation."""
+    return (logits - expected).std() / expected.std()
 
 
 # llama.cpp ignores the YaRN settings that its converter writes beyond the factor. We follow transformers there.
 @pytest.mark.parametrize("name", [name for name in RANDOM_MODELS if name != "qwen3-tuned-yarn"])
 def test_converted_models_have_the_same_logits(name, tmp_path):
     model = random_model(name, "gguf")
-    assert difference(model.path, model.tokens, tmp_path) < 0.02  # it rounds activations to the weights' 16 bits
+    ours, theirs = our_logits(model.path, model.tokens, tmp_path), their_logits(model.path, model.tokens)
+    assert difference(ours, theirs) < 0.02  # it rounds activations to the weights' 16 bits
 
 
 def test_k_quants_have_the_same_logits(tmp_path):
     path = write_small_qwen3(tmp_path / "m.gguf")
     tokens = load_tokenizer(open_checkpoint(path)).encode(TRAINING_TEXT)[:100]
-    assert difference(path, tokens, tmp_path) < 0.04  # both round activations to 8 bits, each in its own way
+    # Each engine rounds activations to 8 bits in its own way, so each is held against unrounded arithmetic.
+    exact = reference_engine(open_checkpoint(path), 128).extend(tokens, logits=len(tokens))
+    assert difference(our_logits(path, tokens, tmp_path), exact) < difference(their_logits(path, tokens), exact) < 0.04
