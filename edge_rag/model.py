@@ -15,6 +15,8 @@ from edge_rag.progress import ProgressCallback, counter
 from edge_rag.runtime import generation, native
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
 from edge_rag.runtime.native import machine
+from edge_rag.runtime.native.layout import QUANTIZATIONS
+from edge_rag.runtime.native.machine import MOST_THREADS
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
 from edge_rag.sizes import format_size, parse_size
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_MAX_TOKENS = 512
-MOST_THREADS = 1024
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -61,8 +62,8 @@ class Model:
         progress: ProgressCallback | None = None,
         **options: Unpack[GenerationOptions],
     ) -> None:
-        _check(quantize in ("q4", "q8", "none"), f"quantize must be q4, q8 or none, not {quantize!r}.")
-        _check(kv_type in ("f16", "q8"), f"kv_type must be f16 or q8, not {kv_type!r}.")
+        _check(quantize in QUANTIZATIONS, f"quantize must be q4, q8 or none, not {quantize!r}.")
+        _check(kv_type in native.KV_TYPES, f"kv_type must be f16 or q8, not {kv_type!r}.")
         _check(threads is None or 1 <= threads <= MOST_THREADS, f"threads must be 1 to {MOST_THREADS}, not {threads}.")
         _check(context is None or context >= 2, f"context must be at least 2 tokens, not {context}.")
         budget = None if memory is None else parse_size(memory)
