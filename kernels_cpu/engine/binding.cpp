@@ -53,11 +53,20 @@ size_t matrix_bytes(const std::string& type, int rows, int columns) {
     return packed_bytes(type_named(type), rows, columns);
 }
 
-KvCache cache_shape(const std::string& type, int heads, int head_size, int capacity) {
+KvCache even_cache(const std::string& type, int heads, int head_size, int capacity, uint8_t* data = nullptr) {
     require(type == "f16" || type == "q8", "a KV cache is f16 or q8");
-    const KvCache cache{type == "f16" ? KvType::F16 : KvType::Q8, heads, head_size, capacity, nullptr};
-    cache.check();
-    return cache;
+    return KvCache::even(type == "f16" ? KvType::F16 : KvType::Q8, heads, head_size, capacity, data);
+}
+
+const KvHead& only_head(const Held<KvCache>& cache) {
+    require(cache.view.head_count() == 1, "this takes a cache of one head");
+    return cache.view.heads[0];
+}
+
+// A copy, so that no other thread can change the numbers once they are checked.
+std::vector<int> copied(const Array<const int32_t, 1>& numbers) {
+    checked(numbers);
+    return {numbers.data(), numbers.data() + numbers.size()};
 }
 
 void bind_steps(nb::module_& module) {
@@ -65,7 +74,7 @@ void bind_steps(nb::module_& module) {
     module.def(
         "kv_bytes",
         [](const std::string& type, int heads, int head_size, int capacity) {
-            return cache_shape(type, heads, head_size, capacity).bytes();
+            return even_cache(type, heads, head_size, capacity).bytes();
         },
         "type"_a, "heads"_a, "head_size"_a, "capacity"_a);
 
@@ -88,12 +97,33 @@ void bind_steps(nb::module_& module) {
     module.def(
         "kv_cache",
         [](const std::string& type, int heads, int head_size, int capacity, Array<uint8_t, 1> memory) {
-            KvCache cache = cache_shape(type, heads, head_size, capacity);
-            require(memory.size() == cache.bytes(), "the bytes do not fit the cache's shape");
-            cache.data = memory.data();
-            return Held<KvCache>{cache, {checked(memory)}};
+            require(memory.size() == even_cache(type, heads, head_size, capacity).bytes(),
+                    "the bytes do not fit the cache's shape");
+            return Held<KvCache>{even_cache(type, heads, head_size, capacity, memory.data()), {checked(memory)}};
         },
         "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "memory"_a.noconvert());
+    module.def(
+        "joined_kv_cache",
+        [](const std::vector<Held<KvCache>>& parts) {
+            require(!parts.empty() && parts.size() <= 4096, "a KV cache has from 1 to 4096 heads");
+            Held<KvCache> joined;
+            for (const auto& part : parts) {
+                const KvHead &head = only_head(part), &first = only_head(parts[0]);
+                require(head.type == first.type && head.size == first.size, "a cache's heads must be of one kind");
+                joined.view.heads.push_back(head);
+                joined.hold(part);
+            }
+            return joined;
+        },
+        "heads"_a);
+    module.def(
+        "copy_kv",
+        [](const Held<KvCache>& source, Array<const int32_t, 1> rows, const Held<KvCache>& target, int first) {
+            const std::vector<int> chosen = copied(rows);
+            const nb::gil_scoped_release release;
+            copy_kv(only_head(source), chosen, only_head(target), first);
+        },
+        "source"_a, "rows"_a, "target"_a, "first"_a);
 
     nb::enum_<Action>(module, "Action")
         .value("NORM", Action::kNorm)
@@ -152,7 +182,7 @@ void bind_machine(nb::module_& module) {
                 new (self) Machine(kernels_named(level), threads);
             },
             "level"_a, "threads"_a)
-        // A tuple and a copy of the lengths, so that no other thread can change either during the run.
+        // A tuple, so that no other thread can change it during the run.
         .def(
             "run",
             [](Machine& self, nb::tuple steps, int tokens, Array<const int32_t, 1> lengths, int wanted) {
@@ -161,12 +191,32 @@ void bind_machine(nb::module_& module) {
                     require(nb::isinstance<Held<Step>>(step) && nb::inst_ready(step), "not a step");
                     views.push_back(&nb::cast<const Held<Step>&>(step).view);
                 }
-                checked(lengths);
-                const std::vector<int> copied(lengths.data(), lengths.data() + lengths.size());
+                const std::vector<int> cached = copied(lengths);
                 const nb::gil_scoped_release release;
-                self.run(views, tokens, copied, wanted);
+                self.run(views, tokens, cached, wanted);
             },
             "steps"_a, "tokens"_a, "lengths"_a, "wanted"_a)
+        .def(
+            "score",
+            [](Machine& self, const Held<KvCache>& cache, Array<const int32_t, 1> lengths, Array<float, 2> queries,
+               Array<const float, 1> weights, int sinks, int window_back, int own_back, Array<float, 2> scores) {
+                const std::vector<int> cached = copied(lengths);
+                const Buffer query_rows = buffer_of(queries), score_rows = buffer_of(scores);
+                checked(weights);
+                const nb::gil_scoped_release release;
+                self.score(cache.view, cached, query_rows, {weights.data(), weights.size()},
+                           {sinks, window_back, own_back}, score_rows);
+            },
+            "cache"_a, "lengths"_a, "queries"_a.noconvert(), "weights"_a.noconvert(), "sinks"_a, "window_back"_a,
+            "own_back"_a, "scores"_a.noconvert())
+        .def(
+            "read_kv",
+            [](Machine& self, const Held<KvCache>& head, int first, Array<float, 2> keys, Array<float, 2> values) {
+                const Buffer key_rows = buffer_of(keys), value_rows = buffer_of(values);
+                const nb::gil_scoped_release release;
+                self.read_kv(only_head(head), first, key_rows, value_rows);
+            },
+            "head"_a, "first"_a, "keys"_a.noconvert(), "values"_a.noconvert())
         .def(
             "read_rows",
             [](Machine& self, const Held<Weight>& weight, const std::vector<int>& rows, Array<float, 2> output) {

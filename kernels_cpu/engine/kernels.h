@@ -27,17 +27,32 @@ struct Activations {
     int tokens;
 };
 
-struct KvHead {
-    KvType type;
-    int size;
-    KvLayout layout;
-    uint8_t* data;
-};
-
 struct Query {
     const float* values;
     float* output;
     int length;  // the cache rows that it sees
+};
+
+// The cache rows [first, end).
+struct Rows {
+    int first, end;
+};
+
+// One query head's queries, which share their softmax among three runs of rows and no others.
+struct Scoring {
+    const float* queries;
+    size_t query_stride;
+    const float* weights;  // one for each query
+    int count;
+    Rows sinks, window, own;  // `own` is what the first query sees; each later one sees a row more
+    float* scores;            // for each row of the window: raised to the largest weighted attention that it gets
+
+    static constexpr int kMostInputs = 6;
+    // Of scratch, for each query in hand.
+    size_t floats(int head_size) const {
+        return size_t(head_size) + sinks.end - sinks.first + window.end - window.first + own.end - own.first + count +
+               6 * kKeyTile;
+    }
 };
 
 struct Kernels {
@@ -60,8 +75,10 @@ struct Kernels {
     void (*rope)(float* head, const float* rotation, int head_size, bool neighbours);
 
     void (*store_kv)(const KvHead&, int row, const float* key, const float* value);
+    void (*read_kv)(const KvHead&, int row, float* key, float* value);
     // Queries come in order of length.
     void (*attend)(const KvHead&, const Query* queries, int count, uint8_t* scratch);
+    void (*score)(const KvHead&, const Scoring&, float* scratch);
 
     // For measuring the machine. Each returns a checksum, so that the work cannot be dropped.
     uint32_t (*read_memory)(const uint8_t* bytes, size_t count, int streams);

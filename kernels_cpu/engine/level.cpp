@@ -8,6 +8,7 @@
 #include "loops/quantized_product.h"
 #include "loops/quantizer.h"
 #include "loops/rowwise.h"
+#include "loops/scoring.h"
 
 namespace edge {
 namespace {
@@ -71,7 +72,9 @@ extern const Kernels EDGE_TABLE = {
     .add = add_row,
     .rope = rope,
     .store_kv = store_kv,
+    .read_kv = read_kv,
     .attend = attend,
+    .score = score,
     .read_memory = read_memory,
     .multiply_in_cache = multiply_in_cache,
 };

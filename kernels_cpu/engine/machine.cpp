@@ -27,10 +27,6 @@ int checked_threads(int threads) {
     return threads;
 }
 
-KvHead head_of(const KvCache& cache, int head) {
-    return {cache.type, cache.head_size, cache.layout(), cache.data + head * cache.layout().end};
-}
-
 }  // namespace
 
 Machine::Machine(const Kernels& kernels, int threads)
@@ -72,11 +68,10 @@ void Machine::run(std::span<const Step* const> steps, int count, std::span<const
         require(step && count <= step->most_tokens(), "more tokens than a buffer has rows");
         if (!step->cache()) continue;
         last_cached = step;
-        require(lengths.size() >= heads + step->cache()->heads, "too few lengths");
-        for (int length : lengths.subspan(heads, step->cache()->heads)) {
-            require(length >= 0 && length <= step->cache()->capacity - count, "the KV cache is full");
-        }
-        heads += step->cache()->heads;
+        const size_t own = step->cache()->head_count();
+        require(lengths.size() >= heads + own, "too few lengths");
+        step->cache()->check_room(lengths.subspan(heads, own), count);
+        heads += own;
     }
     require(lengths.size() == heads, "too many lengths");
 
@@ -94,7 +89,7 @@ void Machine::run(std::span<const Step* const> steps, int count, std::span<const
             if (tokens.count() == 0) return;
             attend(*step->cache(), operation, tokens, cached);
         }
-        if (step->cache()) cached += step->cache()->heads;
+        if (step->cache()) cached += step->cache()->head_count();
     }
 }
 
@@ -187,10 +182,10 @@ void Machine::linear(const Step& step, const Operation& operation, Tokens tokens
 
 void Machine::store_kv(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths) {
     const Buffer &keys = operation.buffers[1], &values = operation.buffers[2];
-    pool_->run(cache.heads, [&](int head, int) {
-        const int column = head * cache.head_size;
+    pool_->run(cache.head_count(), [&](int head, int) {
+        const int column = head * cache.head_size();
         for (int token = tokens.first; token < tokens.end; ++token) {
-            kernels_.store_kv(head_of(cache, head), lengths[head] + token, keys.row(token) + column,
+            kernels_.store_kv(cache.heads[head], lengths[head] + token, keys.row(token) + column,
                               values.row(token) + column);
         }
     });
@@ -198,24 +193,65 @@ void Machine::store_kv(const KvCache& cache, const Operation& operation, Tokens 
 
 void Machine::attend(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths) {
     const Buffer &queries = operation.buffers[0], &output = operation.buffers[3];
-    const int group = queries.width / (cache.heads * cache.head_size);
-    require(int64_t(tokens.count()) * group * cache.heads <= INT32_MAX / 2, "too many queries at once");
+    const int group = queries.width / (cache.head_count() * cache.head_size());
+    require(int64_t(tokens.count()) * group * cache.head_count() <= INT32_MAX / 2, "too many queries at once");
     // A KV head's queries stay together, unless that would leave threads with nothing to do.
     const int count = tokens.count() * group;
-    const int task_queries = std::min(kTaskQueries, pieces(count, pieces(pool_->threads(), cache.heads)));
+    const int task_queries = std::min(kTaskQueries, pieces(count, pieces(pool_->threads(), cache.head_count())));
     const int tasks_in_head = pieces(count, task_queries);
 
-    pool_->run(cache.heads * tasks_in_head, [&](int task, int thread) {
+    pool_->run(cache.head_count() * tasks_in_head, [&](int task, int thread) {
         const int head = task / tasks_in_head, first = task % tasks_in_head * task_queries;
         const int size = std::min(task_queries, count - first);
         Query list[kTaskQueries];
         for (int i = 0; i < size; ++i) {
             const int token = tokens.first + (first + i) / group,
-                      column = (head * group + (first + i) % group) * cache.head_size;
+                      column = (head * group + (first + i) % group) * cache.head_size();
             list[i] = {queries.row(token) + column, output.row(token) + column, lengths[head] + token + 1};
         }
-        kernels_.attend(head_of(cache, head), list, size, scratch_[thread].bytes);
+        kernels_.attend(cache.heads[head], list, size, scratch_[thread].bytes);
     });
+}
+
+void Machine::score(const KvCache& cache, std::span<const int> lengths, const Buffer& queries,
+                    std::span<const float> weights, ScoredRows rows, const Buffer& scores) {
+    const int size = cache.head_size(), group = scores.rows / cache.head_count();
+    require(!weights.empty() && weights.size() <= size_t(queries.rows), "each query needs a weight");
+    require(group > 0 && scores.rows % cache.head_count() == 0 && int64_t(scores.rows) * size == queries.width,
+            "the scores need a row for each query head");
+    const int count = int(weights.size());
+    cache.check_room(lengths, count);
+    require(rows.sinks >= 0 && rows.own_back >= 0 && rows.window_back <= *std::ranges::min_element(lengths) &&
+                rows.window_back >= int64_t(rows.own_back) + scores.width,
+            "the window must lie in the cache, before the queries' own rows");
+
+    const auto task_for = [&](int query_head) {
+        const int length = lengths[query_head / group], first = length - rows.window_back;
+        return Scoring{queries.data + query_head * size,
+                       size_t(queries.width),
+                       weights.data(),
+                       count,
+                       {0, std::min(rows.sinks, first)},
+                       {first, first + scores.width},
+                       {length - rows.own_back, length + 1},
+                       scores.row(query_head)};
+    };
+    size_t floats = 0;
+    for (int head = 0; head < scores.rows; ++head)
+        floats = std::max(floats, Scoring::kMostInputs * task_for(head).floats(size));
+    const auto turn = take_turn();
+    std::vector<float> scratch(floats * pool_->threads());
+    pool_->run(scores.rows, [&](int head, int thread) {
+        kernels_.score(cache.heads[head / group], task_for(head), &scratch[floats * thread]);
+    });
+}
+
+void Machine::read_kv(const KvHead& head, int first, const Buffer& keys, const Buffer& values) {
+    require(keys.width == head.size && values.width == head.size && keys.rows == values.rows,
+            "the outputs do not fit the head");
+    require(first >= 0 && first <= head.capacity - keys.rows, "no such row");
+    const auto turn = take_turn();
+    each_token({0, keys.rows}, [&](int row) { kernels_.read_kv(head, first + row, keys.row(row), values.row(row)); });
 }
 
 void Machine::read_rows(const Matrix& matrix, std::span<const int> rows, const Buffer& output) {

@@ -20,6 +20,18 @@ class Machine {
     // the last cache: the others are needed for their keys and values alone.
     void run(std::span<const Step* const> steps, int tokens, std::span<const int> lengths, int wanted);
 
+    // Which rows share the softmax in `score`. The distances count back from each head's length.
+    struct ScoredRows {
+        int sinks;        // the first so many
+        int window_back;  // the rows being scored start here, and there is one for each column of the scores
+        int own_back;     // every row from here on, as far as the query's own
+    };
+    // After `run` has cached the tokens whose queries these are, with the same `lengths`: raises scores[query
+    // head][row] to the largest product of a query's weight and the attention that it gives the row.
+    void score(const KvCache& cache, std::span<const int> lengths, const Buffer& queries,
+               std::span<const float> weights, ScoredRows rows, const Buffer& scores);
+    void read_kv(const KvHead& head, int first, const Buffer& keys, const Buffer& values);
+
     void read_rows(const Matrix& matrix, std::span<const int> rows, const Buffer& output);
 
     // A checkpoint's rows into packed_bytes(to, rows, columns). Types differ only to quantize floats.

@@ -1,6 +1,7 @@
 #include "step.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace edge {
 namespace {
@@ -21,14 +22,58 @@ void check_shape(Type type, int rows, int columns) {
     require(columns % format_of(type).values == 0, "a row must be a whole number of its type's blocks");
 }
 
-void KvCache::check() const {
+KvCache KvCache::even(KvType type, int heads, int head_size, int capacity, uint8_t* data) {
     require(in_range(capacity) && heads > 0 && heads <= 4096, "a KV cache has up to 4096 heads and 2^24 rows");
     require(head_size > 0 && head_size <= kLargestHead && head_size % kPanelRows == 0,
             "a head's size is a multiple of 16, up to 512");
+    const KvLayout layout = kv_layout(type, head_size, capacity);
+    KvCache cache;
+    for (int head = 0; head < heads; ++head)
+        cache.heads.push_back({type, head_size, capacity, layout, data ? data + head * layout.end : nullptr});
+    return cache;
+}
+
+void KvCache::check_room(std::span<const int> lengths, int count) const {
+    require(lengths.size() == heads.size(), "there must be a length for each head");
+    for (size_t head = 0; head < heads.size(); ++head)
+        require(lengths[head] >= 0 && lengths[head] <= heads[head].capacity - count, "the KV cache is full");
+}
+
+void copy_kv(const KvHead& from, std::span<const int> rows, const KvHead& to, int first) {
+    require(from.type == to.type && from.size == to.size, "rows move only between heads of one kind");
+    require(first >= 0 && first <= to.capacity && rows.size() <= size_t(to.capacity - first), "the rows do not fit");
+    for (int row : rows) require(row >= 0 && row < from.capacity, "no such row");
+    const size_t element = from.type == KvType::F16 ? 2 : 1, line = kPanelRows * element;
+    const auto move = [&](size_t target, size_t source, size_t bytes) {
+        std::memmove(to.data + target, from.data + source, bytes);
+    };
+    // A run is consecutive rows that lie in one panel of keys on both sides.
+    for (size_t done = 0, run; done < rows.size(); done += run) {
+        const size_t source = rows[done], target = first + done;
+        const size_t most =
+            std::min(rows.size() - done, kPanelRows - std::max(source % kPanelRows, target % kPanelRows));
+        for (run = 1; run < most && size_t(rows[done + run]) == source + run;) ++run;
+
+        uint8_t* keys = to.data + to.layout.key(target) * element;
+        const uint8_t* source_keys = from.data + from.layout.key(source) * element;
+        if (run == kPanelRows) {
+            std::memmove(keys, source_keys, from.size * line);
+        } else {
+            for (int i = 0; i < from.size; ++i) std::memmove(keys + i * line, source_keys + i * line, run * element);
+        }
+        for (int strip = 0; strip < from.size / kPanelRows; ++strip) {
+            move(to.layout.values + strip * to.layout.value_strip * element + target * line,
+                 from.layout.values + strip * from.layout.value_strip * element + source * line, run * line);
+        }
+        for (int kind = 0; from.type == KvType::Q8 && kind < 2; ++kind) {
+            move(to.layout.scales + (kind * to.layout.rows + target) * sizeof(float),
+                 from.layout.scales + (kind * from.layout.rows + source) * sizeof(float), run * sizeof(float));
+        }
+    }
 }
 
 Step::Step(std::vector<Operation> operations, std::vector<Weight> weights, std::optional<KvCache> cache)
-    : operations_(std::move(operations)), weights_(std::move(weights)), cache_(cache) {
+    : operations_(std::move(operations)), weights_(std::move(weights)), cache_(std::move(cache)) {
     for (const Operation& operation : operations_) {
         for (int slot : operation.slots) require(slot >= 0 && size_t(slot) < weights_.size(), "no such slot");
         for (const Buffer& buffer : operation.buffers) {
@@ -82,7 +127,7 @@ void Step::check(const Operation& operation) const {
         case Action::kAttend: {
             takes(4, 0);
             require(cache_.has_value(), "attention needs a KV cache");
-            const int kv_width = cache_->heads * cache_->head_size;
+            const int kv_width = cache_->head_count() * cache_->head_size();
             check_runs(kv_width);
             return require(
                 buffers[1].width == kv_width && buffers[2].width == kv_width && buffers[3].width == buffers[0].width,

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <variant>
@@ -38,15 +39,21 @@ struct Vector {
 
 using Weight = std::variant<Matrix, Vector>;
 
+// One layer's heads. They share a type and a size; each has its own capacity and memory.
 struct KvCache {
-    KvType type;
-    int heads, head_size, capacity;
-    uint8_t* data;
+    std::vector<KvHead> heads;
 
-    KvLayout layout() const { return kv_layout(type, head_size, capacity); }
-    size_t bytes() const { return heads * layout().end; }
-    void check() const;
+    // Heads of one capacity, one after another in `data`.
+    static KvCache even(KvType type, int heads, int head_size, int capacity, uint8_t* data);
+    int head_count() const { return int(heads.size()); }
+    int head_size() const { return heads[0].size; }
+    size_t bytes() const { return heads.size() * heads[0].layout.end; }  // of an even cache
+    // Throws unless `lengths` has an entry for each head, with room for `count` rows after it.
+    void check_room(std::span<const int> lengths, int count) const;
 };
+
+// Copies some rows of a head, bit for bit, to the rows from `first` of another of its kind.
+void copy_kv(const KvHead& from, std::span<const int> rows, const KvHead& to, int first);
 
 enum class Action {
     kNorm,         // input, output; a vector. Each run of the vector's length is normed alone.

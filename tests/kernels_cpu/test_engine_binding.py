@@ -54,7 +54,7 @@ REFUSED = {
     "a huge matrix": lambda: _engine.packed_bytes("F32", 2**31 - 1, 2**31 - 1),
     "too few bytes": lambda: _engine.matrix("Q4_0", 16, 32, zeros(288)),
     "unaligned bytes": lambda: _engine.matrix("Q4_0", 64, 32, zeros(1153)[1:]),
-    "a small cache": lambda: _engine.kv_cache("f16", 1, 16, 8, zeros(512)),
+    "a small cache": lambda: _engine.kv_cache("f16", 1, 16, 8, zeros(256)),
     "an odd head": lambda: _engine.kv_bytes("f16", 1, 24, 8),
     "a wide head": lambda: _engine.kv_bytes("f16", 1, 528, 8),
     "a narrow input": lambda: run(MACHINE, Action.LINEAR, [blank(1, 16), blank(1, 16)], [matrix()]),

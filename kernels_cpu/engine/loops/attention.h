@@ -17,7 +17,7 @@ struct KvTile {
 
     // `row` is the tile's first.
     KvTile(const KvHead& head, int row)
-        : keys(reinterpret_cast<Element*>(head.data) + size_t(row) / 4 * head.size),
+        : keys(reinterpret_cast<Element*>(head.data) + head.layout.key(row)),
           values(reinterpret_cast<Element*>(head.data + head.layout.values) + size_t(row) * kPanelRows),
           key_scales(kScaled ? reinterpret_cast<float*>(head.data + head.layout.scales) + row : nullptr),
           value_scales(kScaled ? key_scales + head.layout.rows : nullptr) {}
@@ -43,7 +43,7 @@ void store_row(const KvHead& head, int row, const float* key, const float* value
     Element narrowed[kLargestHead];
 
     const float key_scale = narrow(key, head.size, narrowed);
-    Element* column = tile.keys + within / kPanelRows * head.layout.key_strip + within % kPanelRows;
+    Element* column = tile.keys + head.layout.key(within);
     for (int i = 0; i < head.size; ++i) column[i * kPanelRows] = narrowed[i];
 
     const float value_scale = narrow(value, head.size, narrowed);
@@ -59,6 +59,26 @@ void store_row(const KvHead& head, int row, const float* key, const float* value
 
 void store_kv(const KvHead& head, int row, const float* key, const float* value) {
     (head.type == KvType::F16 ? store_row<Half> : store_row<int8_t>)(head, row, key, value);
+}
+
+template <class Element>
+void read_kv_row(const KvHead& head, int row, float* key, float* value) {
+    const int within = row % kKeyTile;
+    const KvTile<Element> tile(head, row - within);
+    const Floats key_scale = splat(KvTile<Element>::kScaled ? tile.key_scales[within] : 1);
+    const Floats value_scale = splat(KvTile<Element>::kScaled ? tile.value_scales[within] : 1);
+    Element gathered[kLargestHead];
+    const Element* column = tile.keys + head.layout.key(within);
+    for (int i = 0; i < head.size; ++i) gathered[i] = column[i * kPanelRows];
+    for (int i = 0; i < head.size; i += kLanes) {
+        const Element* strip = tile.values + i / kPanelRows * head.layout.value_strip;
+        store(key + i, multiply(load(gathered + i), key_scale));
+        store(value + i, multiply(load(strip + within * kPanelRows + i % kPanelRows), value_scale));
+    }
+}
+
+void read_kv(const KvHead& head, int row, float* key, float* value) {
+    (head.type == KvType::F16 ? read_kv_row<Half> : read_kv_row<int8_t>)(head, row, key, value);
 }
 
 struct RunningSoftmax {

@@ -52,9 +52,8 @@ Results run_operations(const Kernels& kernels, Type type, KvType kv_type, int th
     const std::vector<uint8_t> packed = random_packed(type);
     const Floats scales = noise(kRows, 1);
     const std::vector<Weight> weights = {Matrix{type, kRows, kWidth, packed.data()}, Vector{scales.data(), kRows}};
-    KvCache cache{kv_type, kKvHeads, kRows, kTokens, nullptr};
-    std::vector<uint8_t> memory(cache.bytes());
-    cache.data = memory.data();
+    std::vector<uint8_t> memory(kKvHeads * kv_layout(kv_type, kRows, kTokens).end);
+    const KvCache cache = KvCache::even(kv_type, kKvHeads, kRows, kTokens, memory.data());
 
     std::deque<Floats> arrays;
     const auto buffer = [&](int width) {
@@ -72,6 +71,8 @@ Results run_operations(const Kernels& kernels, Type type, KvType kv_type, int th
         {Action::kAttend, {buffer(3 * kv_width), buffer(kv_width), buffer(kv_width), buffer(3 * kv_width)}, {}},
     };
 
+    const Buffer scored_queries = operations.back().buffers[0];
+
     Machine machine(kernels, threads);
     int done = 0;
     for (int count : pieces) {
@@ -82,6 +83,10 @@ Results run_operations(const Kernels& kernels, Type type, KvType kv_type, int th
             for (Buffer& rows : operation.buffers) rows.data = rows.row(count);
         }
     }
+    arrays.emplace_back(3 * kKvHeads * 37);
+    machine.score(cache, std::vector<int>(kKvHeads, kTokens - 9), scored_queries, Floats(9, 1), {4, 50, 3},
+                  {arrays.back().data(), 3 * kKvHeads, 37});
+    machine.read_kv(cache.heads[1], 0, buffer(kRows), buffer(kRows));
     machine.read_rows(std::get<Matrix>(weights[0]), std::vector<int>{0, 5, 79}, buffer(kWidth));
     return {arrays.begin(), arrays.end()};
 }
