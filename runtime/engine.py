@@ -1,10 +1,13 @@
 """The seam between generating text and running a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+# Called between layers with the share of the work that is done. It may raise, to abandon the pass.
+Watch = Callable[[float], None]
 
 
 class Engine(Protocol):
@@ -23,13 +26,17 @@ class Engine(Protocol):
 
     @property
     def batch(self) -> int:
-        """Tokens in one pass. Feed a prompt in pieces this long to report progress or to stop between them."""
+        """Tokens in one pass. A prompt that is fed in pieces this long keeps the finished ones if it is abandoned."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether each pass reads weights from the disk, so that a few more tokens in it cost next to nothing."""
 
     @property
     def tokens(self) -> Sequence[int]:
         """The tokens in the KV cache."""
 
-    def extend(self, tokens: Sequence[int], logits: int = 1) -> NDArray[np.float32]:
+    def extend(self, tokens: Sequence[int], logits: int = 1, watch: Watch | None = None) -> NDArray[np.float32]:
         """Append tokens, and return the logits after each of the last `logits` of them, a row each.
 
         The result for a token does not depend on how the sequence was cut into calls.

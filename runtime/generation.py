@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Literal
 
@@ -17,6 +18,10 @@ from edge_rag.runtime.text import TextStream, Tokenizer
 Progress = Callable[[int, int], None]
 Cancelled = Callable[[], bool]
 StopReason = Literal["stop", "length", "context", "cancelled"]
+
+
+class _Abandoned(Exception):
+    """Raised between layers, to leave a pass that has been cancelled."""
 
 
 @dataclass
@@ -151,7 +156,11 @@ class Generation:
                 self.close()
                 return
             start = perf_counter()
-            tokens = self._decode()
+            try:
+                tokens = self._decode()
+            except _Abandoned:
+                self.close()
+                return
             seconds += perf_counter() - start
             # The first token came from the prefill, and a stop token costs as much as any other.
             stats.decode_tokens_per_s = (stats.generated_tokens - 1 + (self.stop_reason == "stop")) / seconds
@@ -162,7 +171,8 @@ class Generation:
         room = min(self._max_tokens - self.stats.generated_tokens, engine.context - len(self._history), engine.batch)
         draft = speculator.draft(room - 1) if speculator else []
         start = perf_counter()
-        logits = engine.extend([self._history[-1], *draft], logits=1 + len(draft))
+        # A resident pass is too short to be worth watching; a streamed one can take many seconds.
+        logits = engine.extend([self._history[-1], *draft], 1 + len(draft), self._watch if engine.streams else None)
         if speculator:
             speculator.costs.record(1 + len(draft), perf_counter() - start)
         tokens = self._take(logits, draft)
@@ -193,6 +203,10 @@ class Generation:
             self.stats.accepted_tokens += 1
         return tokens
 
+    def _watch(self, _share: float) -> None:
+        if self._must_stop():
+            raise _Abandoned
+
     def _must_stop(self) -> bool:
         return self._generator.running is not self or bool(self._cancelled and self._cancelled())
 
@@ -218,14 +232,20 @@ def _feed(
     cancelled: Cancelled | None,
 ) -> NDArray[np.float32] | None:
     """Run the tokens after the first `kept`, and return the last `logits` rows, or None if cancelled."""
+
+    def watch(piece: range, share: float) -> None:
+        if progress:
+            progress(piece.start - kept + int(share * len(piece)), len(tokens) - kept)
+        if cancelled and cancelled():
+            raise _Abandoned
+
     rows = None
     for start in range(kept, len(tokens), engine.batch):
-        if progress:
-            progress(start - kept, len(tokens) - kept)
-        if cancelled and cancelled():
+        end = min(start + engine.batch, len(tokens))
+        try:
+            rows = engine.extend(tokens[start:end], logits * (end == len(tokens)), partial(watch, range(start, end)))
+        except _Abandoned:
             return None
-        end = start + engine.batch
-        rows = engine.extend(tokens[start:end], logits=logits if end >= len(tokens) else 0)
     if progress:
         progress(len(tokens) - kept, len(tokens) - kept)
     return rows

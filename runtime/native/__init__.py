@@ -3,16 +3,22 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.engine import Engine
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native.cpu_backend import CpuBackend, working_bytes
+from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.layout import file_size, plan_layout
+from edge_rag.runtime.native.head import DenseHead, Head
+from edge_rag.runtime.native.kv_cache import CpuKvCache
+from edge_rag.runtime.native.loading import load_weights
 from edge_rag.runtime.native.machine import selected_kernels, start_machine
-from edge_rag.runtime.native.pack_file import open_pack, packed_path
+from edge_rag.runtime.native.pack_file import packed_path
+from edge_rag.runtime.native.plan import Plan, Planner
+from edge_rag.runtime.native.rows import TensorRows
 
-__all__ = ["load_engine", "memory_needed", "packed_path", "reference_engine"]
+__all__ = ["Plan", "Planner", "load_engine", "memory_needed", "packed_path", "reference_engine"]
 
 KV_TYPES = ("f16", "q8")
 LARGEST_DIMENSION = 1 << 24
@@ -23,22 +29,28 @@ def load_engine(
     cache_folder: Path,
     *,
     context: int,
+    plan: Plan | None = None,
     threads: int | None = None,
     quantize: str = "q4",
     kv_type: str = "f16",
+    pack: bool = True,
+    head: Callable[[_engine.Machine], Head] | None = None,
     progress: Callable[[int, int], None] | None = None,
-) -> Engine:
-    """`progress` counts bytes, and is called only if the weights have to be packed."""
-    _check_limits(checkpoint, context, kv_type)
-    machine = start_machine(threads)
-    layout, path = plan_layout(checkpoint, quantize), packed_path(checkpoint, cache_folder, quantize)
-    weights = open_pack(path, checkpoint, layout)
-    if weights is None:
-        from edge_rag.runtime.native.packing import pack
+) -> NativeEngine:
+    """With no `plan`, everything is resident. With a `head`, the checkpoint's own is never loaded.
 
-        weights = pack(path, checkpoint, layout, machine, progress)
-    backend = CpuBackend(checkpoint.config, weights, machine, selected_kernels(), context, kv_type)
-    return NativeEngine(checkpoint.config, backend, context)
+    `progress` counts bytes, and is called only if the weights have to be packed.
+    """
+    _check_limits(checkpoint, context, kv_type)
+    config, machine = checkpoint.config, start_machine(threads)
+    cache = CpuKvCache(config, context, kv_type)
+    weights = load_weights(
+        checkpoint, cache_folder, machine, plan, quantize=quantize, dense_head=not head, pack=pack, progress=progress
+    )
+    embedding = TensorRows(checkpoint.tensors[architecture.EMBEDDING], machine)
+    output = head(machine) if head else DenseHead(config, weights[architecture.head_weight(config)], machine)
+    backend = CpuBackend(config, weights, embedding, output, cache, machine, selected_kernels())
+    return NativeEngine(config, backend, context)
 
 
 def reference_engine(checkpoint: Checkpoint, context: int) -> Engine:
@@ -54,7 +66,7 @@ def reference_engine(checkpoint: Checkpoint, context: int) -> Engine:
 def memory_needed(checkpoint: Checkpoint, *, context: int, quantize: str = "q4", kv_type: str = "f16") -> int:
     """Bytes for the weights, a full KV cache and the buffers."""
     _check_limits(checkpoint, context, kv_type)
-    return file_size(plan_layout(checkpoint, quantize)) + working_bytes(checkpoint.config, context, kv_type)
+    return Planner(checkpoint, quantize=quantize, kv_type=kv_type).resident(context).total_bytes
 
 
 def _check_limits(checkpoint: Checkpoint, context: int, kv_type: str) -> None:

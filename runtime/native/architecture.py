@@ -10,6 +10,7 @@ from edge_rag.runtime.config import ModelConfig
 Rows = TypeVar("Rows")
 
 EMBEDDING = "token_embd.weight"
+FINAL_NORM = "output_norm.weight"
 
 
 class Operations(Protocol[Rows]):
@@ -45,7 +46,7 @@ def layer(ops: Operations[Rows], config: ModelConfig, x: Rows) -> Rows:
 
 
 def head(ops: Operations[Rows], config: ModelConfig, x: Rows) -> Rows:
-    return ops.linear(ops.norm(x, "output_norm.weight"), head_weight(config))[0]
+    return ops.linear(ops.norm(x, FINAL_NORM), head_weight(config))[0]
 
 
 def head_weight(config: ModelConfig) -> str:

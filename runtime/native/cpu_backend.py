@@ -1,72 +1,131 @@
-"""The CPU back end: every layer of a pass is replayed in one native call, without the GIL."""
+"""The CPU back end: layers are recorded once and replayed natively, without the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.engine import BATCH
-from edge_rag.runtime.native.memory import allocate, allocate_rows
-from edge_rag.runtime.native.pack_file import PackedWeights
+from edge_rag.runtime.native.head import HEAD_BATCH, Head
+from edge_rag.runtime.native.kv_cache import CpuKvCache
+from edge_rag.runtime.native.memory import allocate_rows
+from edge_rag.runtime.native.pager import Pager
 from edge_rag.runtime.native.recorder import Recorder
+from edge_rag.runtime.native.rows import TensorRows
 
-HEAD_BATCH = 32  # tokens whose logits are computed at once
+Rows = NDArray[np.float32]
+Steps = tuple[_engine.Step, ...]  # one for each layer
 
 
-def working_bytes(config: ModelConfig, context: int, kv_type: str) -> int:
-    """An upper bound on the memory that the back end needs beside its weights."""
-    cache = config.layers * _engine.kv_bytes(kv_type, config.kv_heads, config.head_size, context)
+def scratch_bytes(config: ModelConfig, pass_tokens: int) -> int:
+    """An upper bound on the buffers for passes of up to `pass_tokens`."""
     row = 6 * config.width + 3 * (config.heads + config.kv_heads) * config.head_size + 2 * config.feed_forward
-    return cache + 4 * (BATCH * row + 2 * HEAD_BATCH * config.vocabulary)
+    logits = 2 * HEAD_BATCH * config.vocabulary  # the head's buffer, and the copy that a caller gets
+    return 4 * (min(BATCH, pass_tokens) * row + pass_tokens * (config.width + 8 * config.head_size) + logits)
 
 
 class CpuBackend:
     def __init__(
         self,
         config: ModelConfig,
-        weights: PackedWeights,
+        weights: Pager,
+        embedding: TensorRows,
+        head: Head,
+        cache: CpuKvCache,
         machine: _engine.Machine,
         kernels: str,
-        context: int,
-        kv_type: str,
     ) -> None:
+        self.config = config
+        self.weights = weights
+        self.embedding = embedding
+        self.head = head
+        self.cache = cache
+        self.machine = machine
         self.kernels = kernels
-        self._config = config
-        self._machine = machine
-        self._embedding = weights[architecture.EMBEDDING]
-        self._rotations = allocate_rows(BATCH, config.head_size)
-        self._lengths = np.zeros(config.layers * config.kv_heads, np.int32)
-        first_layer = architecture.layer_prefix(0)
-        outputs = {name.removeprefix(first_layer): tensor.shape[0] for name, tensor in weights.layout.items()}
-
+        self.streams = weights.streams
         # A layer leaves its result in its input buffer, where the next one finds it.
-        self._hidden = allocate_rows(BATCH, config.width)
-        recorder = Recorder(config, outputs, self._rotations)
-        architecture.layer(recorder, config, self._hidden)
-        shape = (kv_type, config.kv_heads, config.head_size, context)
-        self._layers = tuple(
-            recorder.step(weights, prefix, _engine.kv_cache(*shape, allocate(_engine.kv_bytes(*shape))))
-            for prefix in map(architecture.layer_prefix, range(config.layers))
+        self.hidden = allocate_rows(BATCH, config.width)
+        self.rotations = allocate_rows(BATCH, config.head_size)
+        first_layer = architecture.layer_prefix(0)
+        self.outputs = {name.removeprefix(first_layer): tensor.shape[0] for name, tensor in weights.layout.items()}
+        self._layers = self.record(Recorder(config, self.outputs, self.rotations))
+
+        recorder = Recorder(config, self.outputs, self.rotations)
+        self._final_states = recorder.norm(self.hidden[:HEAD_BATCH], architecture.FINAL_NORM)
+        self._final_norm = (recorder.step(weights, ""),)
+
+    def record(self, recorder: Recorder) -> Steps:
+        """The layers as `recorder` records them, on this back end's weights and cache."""
+        architecture.layer(recorder, self.config, self.hidden)
+        return tuple(
+            recorder.step(self.weights, architecture.layer_prefix(index), cache)
+            for index, cache in enumerate(self.cache.layers)
         )
 
-        self._head_input = allocate_rows(HEAD_BATCH, config.width)
-        recorder = Recorder(config, outputs, self._rotations)
-        self._head_output = architecture.head(recorder, config, self._head_input)
-        self._head = (recorder.step(weights, ""),)
+    def forward(self, tokens: Sequence[int], position: int, logits: Rows, watch: Watch | None = None) -> None:
+        states = self.embed(tokens)
+        self.sweep(self._layers, states, position, len(logits), watch=watch)
+        self.read_out(states[len(states) - len(logits) :], logits)
 
-    def forward(self, tokens: Sequence[int], position: int, logits: NDArray[np.float32]) -> None:
-        count = len(tokens)
-        self._machine.read_rows(self._embedding, tokens, self._hidden)
-        self._rotations[:count] = architecture.rotations(self._config, position, count)
-        self._lengths.fill(position)
-        self._machine.run(self._layers, count, self._lengths, len(logits))
+    def embed(self, tokens: Sequence[int]) -> Rows:
+        states = np.empty((len(tokens), self.config.width), np.float32)
+        self.embedding.read(tokens, states)
+        return states
 
-        wanted = self._hidden[count - len(logits) : count]
-        for start in range(0, len(wanted), HEAD_BATCH):
-            rows = wanted[start : start + HEAD_BATCH]
-            self._head_input[: len(rows)] = rows
-            self._machine.run(self._head, len(rows), self._lengths[:0], len(rows))
-            logits[start : start + len(rows)] = self._head_output[: len(rows)]
+    def sweep(
+        self,
+        steps: Steps,
+        states: Rows,
+        position: int,
+        wanted: int,
+        *,
+        watch: Watch | None = None,
+        after_layer: Callable[[int, range], None] | None = None,
+    ) -> None:
+        """Run `states`, the tokens from `position` on, through the layers. The last `wanted` become their results.
+
+        Each layer takes all the tokens, BATCH at a time, before the next starts, so a streamed one is read once.
+        `after_layer` gets the layer and the tokens just run, while the buffers and the layer's weights are still there.
+        """
+        count, lengths = len(states), self.cache.lengths(position)
+        rotations = architecture.rotations(self.config, position, count)
+        if count <= BATCH and self.weights.all_loaded and not (watch or after_layer):
+            return self._run(steps, states, rotations, lengths.ravel(), wanted)
+
+        with closing(self.weights.sweep()) as layers:
+            for index in layers:
+                first_wanted = count - wanted if index == len(steps) - 1 else 0
+                for start in range(0, count, BATCH):
+                    if watch:
+                        watch((index + start / count) / len(steps))
+                    end = min(start + BATCH, count)
+                    carried = max(end - max(start, first_wanted), 0)
+                    step = steps[index : index + 1]
+                    self._run(step, states[start:end], rotations[start:end], lengths[index] + start, carried)
+                    if after_layer:
+                        after_layer(index, range(start, end))
+        return None
+
+    def read_out(self, states: Rows, logits: Rows) -> None:
+        """The logits of the last layer's results."""
+        for start in range(0, len(states), HEAD_BATCH):
+            count = min(HEAD_BATCH, len(states) - start)
+            self.hidden[:count] = states[start : start + count]
+            self.machine.run(self._final_norm, count, np.empty(0, np.int32), count)
+            self.head.logits(self._final_states[:count], logits[start : start + count])
+
+    def close(self) -> None:
+        self.weights.close()
+        self.embedding.close()
+        self.head.close()
+
+    def _run(self, steps: Steps, states: Rows, rotations: Rows, lengths: NDArray[np.int32], wanted: int) -> None:
+        count = len(states)
+        self.hidden[:count], self.rotations[:count] = states, rotations
+        self.machine.run(steps, count, lengths, wanted)
+        states[:] = self.hidden[:count]

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
 
-# Large enough that unpacking the weights costs little, small enough to stop a long prompt soon.
+# Large enough that unpacking the weights costs little, small enough that the buffers do too.
 BATCH = 256
 
 
@@ -19,19 +20,27 @@ class Backend(Protocol):
     @property
     def kernels(self) -> str: ...
 
-    def forward(self, tokens: Sequence[int], position: int, logits: NDArray[np.float32]) -> None:
-        """Run up to BATCH tokens that follow the first `position` cached ones. Fill `logits` for the last."""
+    @property
+    def streams(self) -> bool: ...
+
+    def forward(
+        self, tokens: Sequence[int], position: int, logits: NDArray[np.float32], watch: Watch | None = None
+    ) -> None:
+        """Run tokens that follow the first `position` cached ones. Fill `logits` for the last."""
+
+    def close(self) -> None: ...
 
 
 class NativeEngine:
     """See `Engine`."""
 
     name = "native"
-    batch = BATCH
 
     def __init__(self, config: ModelConfig, backend: Backend, context: int) -> None:
         self.context = context
         self.kernels = backend.kernels
+        self.streams = backend.streams
+        self.batch = context if self.streams else BATCH  # every pass reads the streamed weights again
         self._vocabulary = config.vocabulary
         self._backend: Backend | None = backend
         self._tokens: list[int] = []
@@ -40,10 +49,14 @@ class NativeEngine:
     def tokens(self) -> Sequence[int]:
         return self._tokens
 
-    def extend(self, tokens: Sequence[int], logits: int = 1) -> NDArray[np.float32]:
-        backend, tokens = self._backend, list(tokens)
-        if backend is None:
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
             raise ModelFault("This model has been closed. Open it again to use it.")
+        return self._backend
+
+    def extend(self, tokens: Sequence[int], logits: int = 1, watch: Watch | None = None) -> NDArray[np.float32]:
+        backend, tokens = self.backend, list(tokens)
         if not 0 <= logits <= len(tokens):
             raise ValueError(f"Cannot give logits for {logits} of {len(tokens)} tokens.")
         if (length := len(self._tokens) + len(tokens)) > self.context:
@@ -53,10 +66,10 @@ class NativeEngine:
 
         result = np.empty((logits, self._vocabulary), np.float32)
         unread = len(tokens) - logits
-        for start in range(0, len(tokens), BATCH):
-            piece = tokens[start : start + BATCH]
+        for start in range(0, len(tokens), self.batch):
+            piece = tokens[start : start + self.batch]
             rows = result[max(start - unread, 0) : max(start + len(piece) - unread, 0)]
-            backend.forward(piece, len(self._tokens), rows)
+            backend.forward(piece, len(self._tokens), rows, _part_of(watch, start, len(piece), len(tokens)))
             self._tokens += piece
         if not np.isfinite(result).all():
             raise ModelFault("The model's weights are damaged: they give no numbers. Download or copy it again.")
@@ -66,4 +79,10 @@ class NativeEngine:
         del self._tokens[max(length, 0) :]
 
     def close(self) -> None:
+        if self._backend:
+            self._backend.close()
         self._backend = None
+
+
+def _part_of(watch: Watch | None, start: int, count: int, total: int) -> Watch | None:
+    return (lambda share: watch((start + share * count) / total)) if watch else None

@@ -6,11 +6,12 @@ from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native.disk import PAGE
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 
 QUANTIZATIONS = ("q4", "q8", "none")
-PAGE = 4096  # the header's size; each layer starts on one, ready for direct reads
 LINE = 64
+ROW_MULTIPLE = 64  # the kernels pad a matrix to this, so only a tensor's last piece may have fewer
 
 # These lose the most to rounding, so `q4` gives them five bits.
 SENSITIVE = ("attn_v.weight", "ffn_down.weight")
@@ -35,12 +36,12 @@ def effective_quantization(checkpoint: Checkpoint, quantize: str) -> str:
 
 
 def plan_layout(checkpoint: Checkpoint, quantize: str) -> Layout:
-    """The tensors in the order that a token meets them, so that each layer is contiguous."""
+    """The tensors in the order that a token meets them, after a page of header. Each group starts on a page."""
     quantize = effective_quantization(checkpoint, quantize)
     layout: Layout = {}
     offset, previous_group = PAGE, ""
     for name, tensor in checkpoint.tensors.items():
-        group = name.rsplit(".", 2)[0]
+        group = group_of(name)
         offset += -offset % (LINE if group == previous_group else PAGE)
         if len(tensor.shape) == 1:
             kind, size = "F32", 4 * tensor.shape[0]
@@ -50,6 +51,28 @@ def plan_layout(checkpoint: Checkpoint, quantize: str) -> Layout:
         layout[name] = PackedTensor(kind, tensor.shape, offset, size)
         offset, previous_group = offset + size, group
     return layout
+
+
+def group_of(name: str) -> str:
+    """Tensors are read a group at a time: a layer ("blk.3"), an expert ("blk.3.exp.7"), the head and so on."""
+    return name.rsplit(".", 2)[0]
+
+
+def layer_group(index: int) -> str:
+    return architecture.layer_prefix(index).removesuffix(".")
+
+
+def is_expert(group: str) -> bool:
+    return ".exp." in group
+
+
+def group_extents(layout: Layout) -> dict[str, range]:
+    """Each group's bytes in the packed file."""
+    extents: dict[str, range] = {}
+    for name, tensor in layout.items():
+        group = group_of(name)
+        extents[group] = range(extents[group].start if group in extents else tensor.offset, tensor.offset + tensor.size)
+    return extents
 
 
 def file_size(layout: Layout) -> int:

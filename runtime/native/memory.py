@@ -1,15 +1,19 @@
 """Memory for the kernels: aligned to pages, and taking no room until it is written."""
 
 import contextlib
+import errno
 import mmap
 import sys
 
 import numpy as np
 from numpy.typing import NDArray
 
+LARGE_PAGE = 2 << 20
+_MADV_POPULATE_READ = 22
 
-def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed bytes."""
+
+def allocate(size: int, large_pages: bool = False) -> NDArray[np.uint8]:
+    """Zeroed bytes. Large pages suit a buffer that will be filled."""
     try:
         if sys.platform == "win32":
             memory = mmap.mmap(-1, size)
@@ -17,6 +21,8 @@ def allocate(size: int) -> NDArray[np.uint8]:
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError from error
+    if large_pages:
+        _ask_for_large_pages(memory)
     return np.frombuffer(memory, np.uint8)
 
 
@@ -24,10 +30,25 @@ def allocate_rows(rows: int, width: int) -> NDArray[np.float32]:
     return allocate(4 * rows * width).view(np.float32).reshape(rows, width)
 
 
-def map_file(descriptor: int) -> NDArray[np.uint8]:
+def map_file(descriptor: int) -> mmap.mmap:
     """A whole file, read-only, in large pages where the system gives them to files."""
     memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    _ask_for_large_pages(memory)
+    return memory
+
+
+def populate(memory: mmap.mmap, extent: range) -> bool:
+    """Bring in part of a mapped file. False if it cannot be read, where touching it would kill the process."""
+    if sys.platform == "linux":
+        start = extent.start - extent.start % mmap.PAGESIZE
+        try:
+            memory.madvise(_MADV_POPULATE_READ, start, extent.stop - start)
+        except OSError as error:
+            return error.errno not in (errno.EFAULT, errno.EIO)  # kernels before 5.14 refuse
+    return True
+
+
+def _ask_for_large_pages(memory: mmap.mmap) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.native import architecture
 
 Rows = NDArray[np.float32]
@@ -13,6 +14,7 @@ Rows = NDArray[np.float32]
 
 class NumpyBackend:
     kernels = "numpy"
+    streams = False
 
     def __init__(self, config: ModelConfig, weights: Mapping[str, Rows]) -> None:
         self._config = config
@@ -21,15 +23,20 @@ class NumpyBackend:
         self._position = 0
         self._cache: dict[str, Rows] = {}  # by layer: (keys or values, position, KV head, dimension)
 
-    def forward(self, tokens: Sequence[int], position: int, logits: Rows) -> None:
+    def forward(self, tokens: Sequence[int], position: int, logits: Rows, watch: Watch | None = None) -> None:
         self._position = position
         x = self._weights[architecture.EMBEDDING][list(tokens)]
         for index in range(self._config.layers):
+            if watch:
+                watch(index / self._config.layers)
             self._prefix = architecture.layer_prefix(index)
             x = architecture.layer(self, self._config, x)
         self._prefix = ""
         if len(logits):
             logits[:] = architecture.head(self, self._config, x[-len(logits) :])
+
+    def close(self) -> None:
+        self._cache.clear()
 
     def norm(self, x: Rows, weight: str) -> Rows:
         scale = self._weights[self._prefix + weight]

@@ -1,39 +1,48 @@
-"""The packed weights' cache file: its name, its header, and loading it.
+"""The packed weights' cache file: its name, its header, and opening it.
 
 The first page is the header: MAGIC, a little-endian 32-bit version, and a SHA-256 of the checkpoint's
-fingerprint and the layout. The tensors follow where `plan_layout` puts them. Loading is a map, with no work.
+fingerprint and the layout. The tensors follow where `plan_layout` puts them. From the next page on come the
+checksums: a little-endian XXH3-64 of each of `pieces`. Version 1 ends with the tensors.
 """
 
 import hashlib
 import os
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native.layout import PAGE, Layout, effective_quantization, file_size
-from edge_rag.runtime.native.memory import map_file
+from edge_rag.runtime.native.disk import PAGE, DiskFile, whole_pages
+from edge_rag.runtime.native.layout import Layout, effective_quantization, file_size, group_extents
 
 MAGIC = b"edge-rag weights"
-VERSION = 1
+VERSION = 2
+CHECKED_BYTES = 8 << 20
+CHECKSUM = np.dtype("<u8")
 
 
-class PackedWeights:
-    def __init__(self, layout: Layout, memory: NDArray[np.uint8]) -> None:
-        self.layout = layout
-        self._memory = memory
+class DamagedPack(ModelFault):
+    pass
 
-    def __getitem__(self, name: str) -> _engine.Weight:
-        tensor = self.layout[name]
-        packed = self._memory[tensor.offset : tensor.offset + tensor.size]
-        if len(tensor.shape) == 1:
-            return _engine.vector(packed.view(np.float32))
-        return _engine.matrix(tensor.type, tensor.shape[0], tensor.shape[1], packed)
+
+def pieces(extent: range) -> Iterator[range]:
+    """The parts of a group that are read and checked at once."""
+    return (extent[start : start + CHECKED_BYTES] for start in range(0, len(extent), CHECKED_BYTES))
+
+
+def checksum(data: NDArray[np.uint8]) -> int:
+    return xxh3_64_intdigest(data.data)
+
+
+def pack_size(layout: Layout) -> int:
+    count = sum(-(-len(extent) // CHECKED_BYTES) for extent in group_extents(layout).values())
+    return whole_pages(file_size(layout)) + count * CHECKSUM.itemsize
 
 
 def packed_path(checkpoint: Checkpoint, cache_folder: Path, quantize: str = "q4") -> Path:
@@ -43,21 +52,58 @@ def packed_path(checkpoint: Checkpoint, cache_folder: Path, quantize: str = "q4"
     return cache_folder / f"{label}-{place}-{effective_quantization(checkpoint, quantize)}.pack"
 
 
-def header_for(checkpoint: Checkpoint, layout: Layout) -> bytes:
+def header_for(checkpoint: Checkpoint, layout: Layout, version: int = VERSION) -> bytes:
     digest = hashlib.sha256(repr((checkpoint.fingerprint, layout)).encode()).digest()
-    return (MAGIC + struct.pack("<I", VERSION) + digest).ljust(PAGE, b"\0")
+    return (MAGIC + struct.pack("<I", version) + digest).ljust(PAGE, b"\0")
 
 
-def open_pack(path: Path, checkpoint: Checkpoint, layout: Layout) -> PackedWeights | None:
+class Pack:
+    """An open file whose header and size are right."""
+
+    def __init__(self, file: DiskFile, layout: Layout, checksums: NDArray[np.uint64] | None) -> None:
+        self.file = file
+        starts = (piece.start for extent in group_extents(layout).values() for piece in pieces(extent))
+        self._unchecked = {} if checksums is None else dict(zip(starts, checksums.tolist(), strict=True))
+
+    def check(self, piece: range, data: NDArray[np.uint8]) -> None:
+        """Each piece is checked the first time that it is read."""
+        expected = self._unchecked.get(piece.start)
+        if expected is not None and checksum(data[: len(piece)]) != expected:
+            raise self.damaged()
+        self._unchecked.pop(piece.start, None)
+
+    def damaged(self) -> DamagedPack:
+        """Delete the file, unless another process has replaced it, and return the error to raise."""
+        path = self.file.path
+        try:
+            if os.path.samestat(os.fstat(self.file.fileno()), path.stat()):
+                path.unlink()
+        except FileNotFoundError:
+            pass
+        except OSError:
+            return DamagedPack(f"The prepared weights in {path} are damaged. Delete the file, and run again.")
+        return DamagedPack(f"The prepared weights in {path} were damaged and have been deleted. Run again.")
+
+
+def open_pack(path: Path, checkpoint: Checkpoint, layout: Layout) -> Pack | None:
     """None if the file is missing, stale or cut short."""
     try:
-        file = path.open("rb", buffering=0)
+        file = DiskFile(path)
     except FileNotFoundError:
         return None
-    with file:
-        header = file.read(PAGE)
-        if header.startswith(MAGIC) and int.from_bytes(header[len(MAGIC) :][:4], "little") > VERSION:
-            raise ModelFault(f"{path} was packed by a newer edge-rag. Upgrade, or delete the file to pack it again.")
-        if header != header_for(checkpoint, layout) or os.fstat(file.fileno()).st_size != file_size(layout):
-            return None
-        return PackedWeights(layout, map_file(file.fileno()))
+    header = _read(file, 0, min(PAGE, file.size)).tobytes()
+    version = int.from_bytes(header[len(MAGIC) :][:4], "little") if header.startswith(MAGIC) else 0
+    size = file_size(layout) if version == 1 else pack_size(layout)
+    if 1 <= version <= VERSION and header == header_for(checkpoint, layout, version) and file.size == size:
+        end = whole_pages(file_size(layout))
+        return Pack(file, layout, None if version == 1 else _read(file, end, size - end).view(CHECKSUM))
+    file.close()
+    if version > VERSION:
+        raise ModelFault(f"{path} was packed by a newer edge-rag. Upgrade, or delete the file to pack it again.")
+    return None
+
+
+def _read(file: DiskFile, offset: int, size: int) -> NDArray[np.uint8]:
+    data = np.empty(size, np.uint8)
+    file.read(offset, data)
+    return data

@@ -1,10 +1,15 @@
-"""Writes a checkpoint's packed file, a few megabytes at a time. The file appears whole or not at all."""
+"""Writes a checkpoint's packed file, a few megabytes at a time. The file appears whole or not at all.
+
+Until then it has another name, and the end of its header says how many bytes are surely on the disk, so
+that packing can go on from there after an interruption.
+"""
 
 import errno
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from filelock import FileLock
@@ -13,38 +18,58 @@ from numpy.typing import NDArray
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native.layout import Layout, file_size
-from edge_rag.runtime.native.pack_file import PackedWeights, header_for, open_pack
+from edge_rag.runtime.native.disk import PAGE, whole_pages
+from edge_rag.runtime.native.layout import ROW_MULTIPLE, Layout, file_size, group_extents
+from edge_rag.runtime.native.pack_file import CHECKSUM, Pack, checksum, header_for, open_pack, pack_size, pieces
 from edge_rag.runtime.tensors import StoredTensor
 
-PIECE_BYTES = 16 << 20
-ROW_MULTIPLE = 64  # the kernels pad a matrix to this, so only a tensor's last piece may have fewer
+PIECE_BYTES = 4 << 20
+SAVED_EVERY = 128 << 20
+_MARK = PAGE - 8  # where the count of saved bytes is
+SPARE_BYTES = 1_000_000_000  # a copy that we can do without never takes the last of a disk
+
+Progress = Callable[[int, int], None]
 
 
 def pack(
-    path: Path,
-    checkpoint: Checkpoint,
-    layout: Layout,
-    machine: _engine.Machine,
-    progress: Callable[[int, int], None] | None,
-) -> PackedWeights:
+    path: Path, checkpoint: Checkpoint, layout: Layout, machine: _engine.Machine, progress: Progress | None
+) -> Pack | None:
+    """None for a GGUF file that there is no room to copy: that can be read as it is."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Whoever holds the lock owns the partial file, so one that a killed process left is simply replaced.
+    # Whoever holds the lock owns the partial file.
     with FileLock(path.with_suffix(".lock")):
         if packed_meanwhile := open_pack(path, checkpoint, layout):
             return packed_meanwhile
-        partial = path.with_suffix(".partial")
+        partial, header = path.with_suffix(".partial"), header_for(checkpoint, layout)
+        path.unlink(missing_ok=True)
+        if not (saved := _saved_bytes(partial, header)):
+            partial.unlink(missing_ok=True)
+        if not has_room(path, checkpoint, layout):
+            if checkpoint.format == "gguf":
+                partial.unlink(missing_ok=True)
+                return None
+            needs = f"the model needs {pack_size(layout) / 1e6:,.0f} MB, and {_free(path) / 1e6:,.0f} MB are free"
+            raise OSError(errno.ENOSPC, needs, path.parent)
         try:
-            path.unlink(missing_ok=True)
-            partial.unlink(missing_ok=True)
-            _require_space(path.parent, file_size(layout))
-            _write(partial, checkpoint, layout, machine, progress or (lambda done, total: None))
+            with partial.open("r+b" if saved else "w+b") as file:
+                file.write(b"" if saved else header)
+                _write_tensors(file, saved or PAGE, checkpoint, layout, machine, progress or (lambda done, total: None))
+                _write_checksums(file, layout)
+                _mark(file, 0)
+                os.fsync(file.fileno())
             partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-        if weights := open_pack(path, checkpoint, layout):
-            return weights
+        except BaseException as error:
+            # What is saved is kept for the next try, unless it is what filled the disk.
+            if isinstance(error, OSError) or not _saved_bytes(partial, header):
+                partial.unlink(missing_ok=True)
+            raise
+        if packed := open_pack(path, checkpoint, layout):
+            return packed
     raise ModelFault(f"{path} changed while it was being written. Check the disk, and try again.")
+
+
+def has_room(path: Path, checkpoint: Checkpoint, layout: Layout) -> bool:
+    return _free(path) >= pack_size(layout) + (SPARE_BYTES if checkpoint.format == "gguf" else 0)
 
 
 def unpacked(tensor: StoredTensor, machine: _engine.Machine) -> NDArray[np.float32]:
@@ -56,27 +81,59 @@ def unpacked(tensor: StoredTensor, machine: _engine.Machine) -> NDArray[np.float
     return values.reshape(tensor.shape)
 
 
-def _require_space(folder: Path, size: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < size:
-        raise OSError(errno.ENOSPC, f"the model needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free", folder)
+def _free(path: Path) -> int:
+    """With what the packed file's earlier and unfinished forms take."""
+    own = sum(file.stat().st_size for file in (path, path.with_suffix(".partial")) if file.exists())
+    return own + shutil.disk_usage(next(folder for folder in path.parents if folder.exists())).free
 
 
-def _write(
-    path: Path, checkpoint: Checkpoint, layout: Layout, machine: _engine.Machine, progress: Callable[[int, int], None]
+def _saved_bytes(partial: Path, header: bytes) -> int:
+    try:
+        with partial.open("rb") as file:
+            found, size = file.read(PAGE), os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        return 0
+    saved = int.from_bytes(found[_MARK:], "little")
+    return saved if found[:_MARK] == header[:_MARK] and PAGE < saved <= size else 0
+
+
+def _mark(file: BinaryIO, saved: int) -> None:
+    """The bytes reach the disk before the mark that vouches for them."""
+    position = file.tell()
+    file.flush()
+    os.fsync(file.fileno())
+    file.seek(_MARK)
+    file.write(saved.to_bytes(8, "little"))
+    file.flush()
+    file.seek(position)
+
+
+def _write_tensors(
+    file: BinaryIO, saved: int, checkpoint: Checkpoint, layout: Layout, machine: _engine.Machine, progress: Progress
 ) -> None:
     total = file_size(layout)
-    progress(0, total)
-    with path.open("wb") as file:
-        file.write(header_for(checkpoint, layout))
-        for name, place in layout.items():
-            tensor = checkpoint.tensors[name]
-            file.write(bytes(place.offset - file.tell()))
-            is_vector = len(place.shape) == 1
-            for piece in [unpacked(tensor, machine)] if is_vector else _packed_pieces(tensor, place.type, machine):
-                file.write(piece.data)
-                progress(file.tell(), total)
-        file.flush()
-        os.fsync(file.fileno())
+    file.truncate(file.seek(saved))
+    progress(saved, total)
+    for name, place in layout.items():
+        if place.offset < saved:
+            continue
+        tensor = checkpoint.tensors[name]
+        file.write(bytes(place.offset - file.tell()))
+        is_vector = len(place.shape) == 1
+        for piece in [unpacked(tensor, machine)] if is_vector else _packed_pieces(tensor, place.type, machine):
+            file.write(piece.data)
+            progress(file.tell(), total)
+        if file.tell() - saved >= SAVED_EVERY:
+            _mark(file, saved := file.tell())
+
+
+def _write_checksums(file: BinaryIO, layout: Layout) -> None:
+    checksums = []
+    for extent in group_extents(layout).values():
+        file.seek(extent.start)
+        checksums += [checksum(np.frombuffer(file.read(len(piece)), np.uint8)) for piece in pieces(extent)]
+    file.seek(whole_pages(file_size(layout)))
+    file.write(np.array(checksums, CHECKSUM).data)
 
 
 def _packed_pieces(tensor: StoredTensor, kind: str, machine: _engine.Machine) -> Iterator[NDArray[np.uint8]]:

@@ -9,7 +9,7 @@ from edge_rag.kernels_cpu import _engine
 from edge_rag.kernels_cpu._engine import Action
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.native.memory import allocate_rows
-from edge_rag.runtime.native.pack_file import PackedWeights
+from edge_rag.runtime.native.pager import Pager
 
 Rows = NDArray[np.float32]
 
@@ -27,7 +27,7 @@ class Recorder:
         self._operations: list[_engine.Operation] = []
         self._slots: list[str] = []
 
-    def step(self, weights: PackedWeights, prefix: str, cache: _engine.KvCache | None = None) -> _engine.Step:
+    def step(self, weights: Pager, prefix: str, cache: _engine.KvCache | None = None) -> _engine.Step:
         """The record, with the weights whose names start with `prefix` in its slots."""
         return _engine.step(self._operations, [weights[prefix + name] for name in self._slots], cache)
 

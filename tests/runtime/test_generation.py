@@ -18,11 +18,15 @@ from tests.support.small_gguf import TRAINING_TEXT, VOCABULARY, write_small_qwen
 class ToyEngine:
     """Favours the token that `rule` gives for the text so far, and keeps a clock that only its passes advance."""
 
+    streams = False
+
     def __init__(self, rule, context=2048, batch=16, cost=lambda tokens: 1 + 0.05 * (tokens - 1), noise=0.0):
         self.rule, self.context, self.batch, self.cost, self.noise = rule, context, batch, cost, noise
         self.tokens, self.calls, self.clock = [], [], 0.0
 
-    def extend(self, tokens, logits=1):
+    def extend(self, tokens, logits=1, watch=None):
+        if watch:
+            watch(0)
         assert logits <= len(tokens) <= self.batch
         self.tokens += tokens
         assert len(self.tokens) <= self.context

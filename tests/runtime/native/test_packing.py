@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_what_a_killed_process_left_is_replaced(model, cache, tmp_path):
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.native import load_engine
 model, cache = map(pathlib.Path, sys.argv[1:])
-load_engine(open_checkpoint(model), cache, context=8, progress=lambda done, _: done and os.kill(os.getpid(), 9))"""
+load_engine(open_checkpoint(model), cache, context=8, progress=lambda n, _: n > 9999 and os.kill(os.getpid(), 9))"""
     assert subprocess.run([sys.executable, "-c", script, model, cache]).returncode == -signal.SIGKILL
     assert leftovers(cache) == [".partial"]
     assert load(model, cache) == load(model, tmp_path / "other")
@@ -102,5 +103,5 @@ def test_too_little_space_is_noticed_before_writing(model, cache, monkeypatch):
     usage = shutil.disk_usage(model.parent)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     with pytest.raises(OSError, match="MB are free") as raised:
-        load(model, cache)
+        load_engine(replace(open_checkpoint(model), format="safetensors"), cache, context=8, quantize="none")
     assert raised.value.errno == errno.ENOSPC and leftovers(cache) == []

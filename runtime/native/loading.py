@@ -1,0 +1,51 @@
+"""Carries out a plan: finds or makes the packed weights, and puts them under a pager."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native.layout import Layout, group_extents, group_of, plan_layout
+from edge_rag.runtime.native.pack_file import DamagedPack, Pack, open_pack, packed_path
+from edge_rag.runtime.native.pager import READERS, Pager, ReadingPager, mapped
+from edge_rag.runtime.native.plan import Plan
+from edge_rag.runtime.native.sources import GgufSource, PackSource
+
+
+def load_weights(
+    checkpoint: Checkpoint,
+    cache_folder: Path,
+    machine: _engine.Machine,
+    plan: Plan | None,
+    *,
+    quantize: str,
+    dense_head: bool,
+    pack: bool,
+    progress: Callable[[int, int], None] | None,
+) -> Pager:
+    """With no `plan`, everything is resident. Without `pack`, no copy is made of a GGUF file."""
+    layout, path = plan_layout(checkpoint, quantize), packed_path(checkpoint, cache_folder, quantize)
+
+    def attempt() -> Pager:
+        packed = open_pack(path, checkpoint, layout)
+        if packed is None and (pack or checkpoint.format != "gguf"):
+            from edge_rag.runtime.native import packing
+
+            packed = packing.pack(path, checkpoint, layout, machine, progress)
+        return _pager(checkpoint, layout, packed, plan, dense_head)
+
+    try:
+        return attempt()
+    except DamagedPack:  # it has been deleted
+        return attempt()
+
+
+def _pager(checkpoint: Checkpoint, layout: Layout, packed: Pack | None, plan: Plan | None, dense_head: bool) -> Pager:
+    config = checkpoint.config
+    fixed = [group_of(architecture.FINAL_NORM), *([group_of(architecture.head_weight(config))] if dense_head else [])]
+    if packed and (plan is None or plan.resident):
+        layers = [group for group in group_extents(layout) if group.startswith("blk.")]
+        return mapped(layout, config.layers, packed, layers + fixed, READERS)
+    source = PackSource(layout, packed) if packed else GgufSource(layout, checkpoint)
+    return ReadingPager(source, config.layers, fixed, plan.slots if plan else ())
