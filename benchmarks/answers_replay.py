@@ -29,7 +29,7 @@ def print_rates(recordings: list[Recording]) -> None:
     for prompt, answer in recordings:
         lookup = PromptLookup(prompt)
         for token in answer:
-            if guess := next(lookup.guesses(), None):
+            if guess := lookup.guess(lookup.matches):
                 outcomes[guess[1]].append(guess[0] == token)
             lookup.append(token)
     for evidence, came_true in sorted(outcomes.items()):

@@ -9,12 +9,12 @@ from edge_rag import memory, model_files, paths
 from edge_rag.errors import DownloadError, ModelError, StorageError
 from edge_rag.hub import NotOnHub
 from edge_rag.progress import ProgressCallback, notify
+from edge_rag.runtime.native import machine
 from edge_rag.sizes import format_size
 
 PATIENCE_S = 15
 TYPICAL_PROMPT_TOKENS = 500
 SMALLEST_CONTEXT = 1024  # a typical prompt and its answer
-_SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2
 _FORMAT_VERSION = 1
 
 
@@ -32,7 +32,7 @@ class Candidate:
         return int(self.weight_bytes) + self.kv_bytes_per_token * (context or SMALLEST_CONTEXT) + memory.PROCESS_BYTES
 
     def first_token_s(self, operations_per_s: float) -> float:
-        return 2 * self.layer_parameters * TYPICAL_PROMPT_TOKENS / (operations_per_s * _SUSTAINED_SHARE)
+        return 2 * self.layer_parameters * TYPICAL_PROMPT_TOKENS / (operations_per_s * machine.SUSTAINED_SHARE)
 
 
 RANKED = (
@@ -61,8 +61,6 @@ def choose(
         room = min(budget or memory.installed_bytes(), memory.installed_bytes())
         if all(known.memory_needed(None) <= room for known in RANKED if known.model == earlier):
             return earlier, path
-
-    from edge_rag.runtime.native import machine
 
     room = min(budget, memory.installed_bytes()) if budget else memory.usable_bytes()
     speed = machine.prefill_operations_per_second(threads)

@@ -1,11 +1,15 @@
 """How much memory this process has, may have, and has used."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 # The interpreter, the tokenizer, the embedder and the library, beside the language model.
 PROCESS_BYTES = 250_000_000
+_USABLE_SHARE = 0.95
+_HELD = (("total_rss", "total_shmem"), ("anon", "shmem"))  # in memory.stat, under each version of cgroups
 
 
 def installed_bytes() -> int:
@@ -18,32 +22,48 @@ def installed_bytes() -> int:
 
 
 def usable_bytes() -> int:
-    """What a model may take without crowding out other programs."""
+    """What a model may take now without crowding out other programs."""
     import psutil
 
     memory = psutil.virtual_memory()
-    # Systems fill memory with what they can give back, so at least half is always taken to be free.
-    return min(installed_bytes(), max(int(memory.available), int(memory.total) // 2))
+    # macOS and Windows fill memory with what they can compress or give back, and do not count that as available.
+    free = memory.available if sys.platform == "linux" else max(memory.available, memory.total // 2)
+    free = min([free, *container_room()]) + psutil.Process().memory_info().rss
+    return int(_USABLE_SHARE * min(free, installed_bytes()))
 
 
 def container_limits(root: Path = Path("/")) -> list[int]:
     """The limits of this process's Linux control group and of those above it, under either version of cgroups."""
+    return [limit for limit, _ in _control_groups(root)]
+
+
+def container_room(root: Path = Path("/")) -> list[int]:
+    """Each limit, less what the group holds and cannot drop."""
+    room = []
+    for limit, folder in _control_groups(root):
+        try:
+            counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            room.append(limit - sum(int(counts.get(name, 0)) for name in _HELD["anon" in counts]))
+        except (OSError, ValueError):
+            room.append(limit)
+    return room
+
+
+def _control_groups(root: Path) -> Iterator[tuple[int, Path]]:
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
-        return []
-    limits = []
+        return
     for _, controllers, group in memberships:
         if controllers and "memory" not in controllers.split(","):
             continue
         mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
         own = PurePosixPath(group.lstrip("/"))
-        for folder in (own, *own.parents):
+        for folder in (root / "sys/fs/cgroup" / mount / part for part in (own, *own.parents)):
             try:
-                limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
+                yield int((folder / name).read_text()), folder
             except (OSError, ValueError):  # not visible from inside the container, or "max"
                 continue
-    return limits
 
 
 def peak_bytes() -> int:
@@ -58,3 +78,12 @@ def peak_bytes() -> int:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def release_freed() -> None:
+    """Hand back what has been freed. The GNU C library keeps much of it, which would count against the budget."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -5,28 +5,25 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self, TypedDict, Unpack
 
-from edge_rag import default_model, model_files, paths
+from edge_rag import paths
 from edge_rag.errors import ContextError, EdgeRagError, InputError, ModelError, translated
-from edge_rag.memory import PROCESS_BYTES, installed_bytes, peak_bytes
-from edge_rag.progress import ProgressCallback, counter
+from edge_rag.memory import peak_bytes, release_freed
+from edge_rag.model_setup import DEFAULT_MAX_TOKENS, Setup, require, set_up
+from edge_rag.progress import ProgressCallback, counter, notify
 from edge_rag.runtime import generation, native
-from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
-from edge_rag.runtime.native import machine
-from edge_rag.runtime.native.layout import QUANTIZATIONS
-from edge_rag.runtime.native.machine import MOST_THREADS
+from edge_rag.runtime.drafting import DraftModel, same_vocabulary
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
-from edge_rag.sizes import format_size, parse_size
+from edge_rag.sizes import format_size
 from edge_rag.streams import Generation, Stats, Stream
 
 if TYPE_CHECKING:
+    from edge_rag.runtime.checkpoint import Checkpoint
     from edge_rag.runtime.engine import Engine
-
-DEFAULT_CONTEXT = 4096
-DEFAULT_MAX_TOKENS = 512
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -59,44 +56,64 @@ class Model:
         context: int | None = None,
         offline: bool = False,
         speculate: bool = True,
+        draft: os.PathLike[str] | str | None = None,
+        pack: bool = True,
+        with_library: bool = True,
         progress: ProgressCallback | None = None,
         **options: Unpack[GenerationOptions],
     ) -> None:
-        _check(quantize in QUANTIZATIONS, f"quantize must be q4, q8 or none, not {quantize!r}.")
-        _check(kv_type in native.KV_TYPES, f"kv_type must be f16 or q8, not {kv_type!r}.")
-        _check(threads is None or 1 <= threads <= MOST_THREADS, f"threads must be 1 to {MOST_THREADS}, not {threads}.")
-        _check(context is None or context >= 2, f"context must be at least 2 tokens, not {context}.")
-        budget = None if memory is None else parse_size(memory)
+        require(speculate or draft is None, "A draft model is for speculation. Drop --draft or --no-speculate.")
         self._options = options
-        self._settle({})
+        max_tokens, _ = self._settle({})
         self._speculate = speculate
         self._progress = progress
         self._lock = threading.RLock()
         self._running: object = None  # the run whose tokens are in the KV cache
 
-        with translated(paths.packed_folder()):
-            threads = threads or machine.default_threads()
-            if model is None:
-                self._name, path = default_model.choose(
-                    budget=budget, context=context, threads=threads, offline=offline, progress=progress
-                )
-            else:
-                self._name = os.fspath(model)
-                path = model_files.locate(self._name, offline=offline, progress=progress)
-            checkpoint = open_checkpoint(path)
-            self._context = self._plan_context(checkpoint, context, budget, quantize, kv_type)
-            self._longest_context = checkpoint.config.max_context
-            self._tokenizer = load_tokenizer(checkpoint)
-            engine = native.load_engine(
-                checkpoint,
-                paths.packed_folder(),
-                context=self._context,
-                threads=threads,
+        with translated(paths.packed_folder()), ExitStack() as loaded:
+            self._setup = setup = set_up(
+                model,
                 quantize=quantize,
                 kv_type=kv_type,
-                progress=counter(progress, "prepare", f"Preparing {self._name} (once)", "bytes"),
+                memory=memory,
+                threads=threads,
+                context=context,
+                max_tokens=max_tokens,
+                draft=draft,
+                with_library=with_library,
+                offline=offline,
+                progress=progress,
             )
-        self._loaded: tuple[Engine, generation.Generator] | None = engine, generation.Generator(engine, self._tokenizer)
+            checkpoint, plan = setup.checkpoint, setup.placement.plan
+            self._name, self._context = setup.name, plan.context
+            self._longest_context = checkpoint.config.max_context
+            self._tokenizer = load_tokenizer(checkpoint)
+            if setup.draft and not same_vocabulary(self._tokenizer, load_tokenizer(setup.draft)):
+                raise ModelError(f"{draft} has another vocabulary than {self._name}. Draft with a model of its family.")
+            release_freed()
+
+            def load(name: object, checkpoint: Checkpoint, plan: native.Plan | None) -> Engine:
+                engine = native.load_engine(
+                    checkpoint,
+                    paths.packed_folder(),
+                    context=self._context,
+                    plan=plan,
+                    threads=setup.threads,
+                    quantize=quantize,
+                    kv_type=kv_type,
+                    pack=pack,
+                    progress=counter(progress, "prepare", f"Preparing {name} (once)", "bytes"),
+                )
+                return loaded.enter_context(closing(engine))
+
+            engine, drafter = load(self._name, checkpoint, plan), None
+            if setup.draft:
+                shared_tokens = min(checkpoint.config.vocabulary, setup.draft.config.vocabulary)
+                drafter = DraftModel(load(draft, setup.draft, None), shared_tokens)
+            if not plan.resident:
+                notify(progress, _streaming_notice(setup))
+            self._generator: generation.Generator | None = generation.Generator(engine, self._tokenizer, drafter)
+            self._engines = loaded.pop_all()
 
     @property
     def name(self) -> str:
@@ -107,6 +124,15 @@ class Model:
     def context(self) -> int:
         """How many tokens a prompt and its answer may have together."""
         return self._context
+
+    @property
+    def memory(self) -> int:
+        """The budget in bytes: `memory`, or what was free when the model was loaded."""
+        return self._setup.placement.budget
+
+    @property
+    def device(self) -> str:
+        return "cpu"
 
     def generate(
         self,
@@ -139,9 +165,8 @@ class Model:
 
     def close(self) -> None:
         with self._lock:
-            if self._loaded:
-                self._loaded[0].close()
-            self._loaded = self._running = None
+            self._engines.close()
+            self._generator = self._running = None
 
     def __enter__(self) -> Self:
         return self
@@ -164,7 +189,7 @@ class Model:
         if unknown := settings.keys() - GenerationOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         max_tokens = settings.pop("max_tokens", DEFAULT_MAX_TOKENS)
-        _check(max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
+        require(max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
         try:
             return max_tokens, Sampling(**settings)  # type: ignore[misc]
         except ValueError as error:
@@ -189,9 +214,9 @@ class Model:
     ) -> Generator[str, None, Generation]:
         # The lock is never held across a yield: a stream that its reader abandons must not block the next one.
         with self._lock, translated():
-            if self._loaded is None:
+            if (generator := self._generator) is None:
                 raise EdgeRagError("The model is closed. Open another Model.")
-            engine, generator = self._loaded
+            engine = generator.engine
             labels = {"model": self._name, "engine": engine.name, "kernels": engine.kernels}
             self._running = run = generator.generate(
                 tokens,
@@ -228,36 +253,15 @@ class Model:
         assert run.stop_reason is not None
         return Generation(run.text, stats, run.stop_reason, cut_short.get(run.stop_reason, ()))
 
-    def _plan_context(
-        self, checkpoint: Checkpoint, wanted: int | None, budget: int | None, quantize: str, kv_type: str
-    ) -> int:
-        """The context asked for, or else the default, halved until the model fits in memory."""
-        longest = checkpoint.config.max_context
-        if wanted and wanted > longest:
-            raise InputError(f"{self._name} allows a context of at most {longest:,} tokens. Lower --context.")
-        room = min(budget or installed_bytes(), installed_bytes())
-        context = wanted or min(DEFAULT_CONTEXT, longest)
-        while True:
-            needed = PROCESS_BYTES + native.memory_needed(
-                checkpoint, context=context, quantize=quantize, kv_type=kv_type
-            )
-            if needed <= room:
-                return context
-            if wanted or context <= default_model.SMALLEST_CONTEXT:
-                limit = "--memory allows" if room == budget else "this machine has"
-                raise ModelError(
-                    f"{self._name} needs {format_size(needed)} of memory with a context of {context:,}, but {limit} "
-                    f"{format_size(room)}. Use a smaller model or --context, or allow more memory."
-                )
-            context = max(context // 2, default_model.SMALLEST_CONTEXT)
-
 
 def usable_text(text: str, what: str) -> str:
     """Refuse blank text, and mend the lone surrogates that stand for undecodable bytes in a command line."""
-    _check(bool(text.strip()), f"The {what} is empty. Write one.")
+    require(bool(text.strip()), f"The {what} is empty. Write one.")
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _check(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise InputError(complaint)
+def _streaming_notice(setup: Setup) -> str:
+    return (
+        f"{setup.name} does not fit in {format_size(setup.placement.budget)}, so part of it is read from the disk for "
+        "each token. `edge-rag models plan` shows how, and the speed to expect."
+    )

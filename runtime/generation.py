@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.engine import Engine
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
 from edge_rag.runtime.sampling import Sampler, Sampling
@@ -41,10 +42,10 @@ class GenerationStats:
 class Generator:
     """Generates with one engine, one run at a time: beginning a run or a prefill cancels the run before it."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, draft: DraftModel | None = None) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
-        self.speculator = Speculator(tokenizer.stop_tokens)
+        self.speculator = Speculator(tokenizer.stop_tokens, engine.streams, draft)
         self.running: Generation | None = None
 
     def generate(

@@ -1,40 +1,51 @@
-"""Guessing the next tokens from the prompt, so that one pass over the weights can yield several.
+"""Guessing the next tokens, so that one pass over the weights can yield several.
 
 An answer about some passages repeats their phrases. The lookup continues the longest earlier occurrence of the text's
-end. The engine then scores the whole draft at once, and a drafted token is kept only if it is the very token that the
-sampler draws there, so a draft changes the time and never the text.
+end. A draft model, if there is one, guesses where the lookup is unsure. The engine then scores the whole draft at once,
+and a drafted token is kept only if it is the very token that the sampler draws there, so a draft changes the time and
+never the text.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from statistics import median_low
 
 import numpy as np
 
+from edge_rag.runtime.drafting import DraftModel
+
 LONGEST_DRAFT = 15
+LONGEST_STREAMED_DRAFT = 31
+_SURE_ENOUGH = 0.8  # a lookup that comes true this often is not worth a step of the draft model
 
 # What is known of a guess: the length of the match behind it, as an index into _LENGTH_CLASSES, and whether every
-# match of that length continues in the same way.
-Evidence = tuple[int, bool]
+# match of that length continues in the same way. For a draft model: its class of confidence, and whether the lookup
+# made the same guess.
+Evidence = tuple[int, str]
+Guess = tuple[int, Evidence]
+Matches = dict[int, int]  # for an earlier position, how many tokens before it match the text's end
 _LENGTH_CLASSES = (0, 0, 1, 2, 3, 4, 4, 4, 5, 5, 5, 5, 5, 5, 5, 5, 6)
 
 # How often such guesses came true in recorded answers, by agreement and length class. Only a starting point;
 # `python -m benchmarks.answers_replay` measures them.
 _PRIOR_RATES = {
-    False: (0.2, 0.35, 0.45, 0.45, 0.5, 0.5, 0.5),
-    True: (0.5, 0.65, 0.75, 0.77, 0.83, 0.9, 0.94),
+    "mixed": (0.2, 0.35, 0.45, 0.45, 0.5, 0.5, 0.5),
+    "unanimous": (0.5, 0.65, 0.75, 0.77, 0.83, 0.9, 0.94),
+    # A draft model is first taken at its word.
+    "model": (0.15, 0.3, 0.5, 0.7, 0.9),
+    "model and lookup": (0.5, 0.6, 0.7, 0.8, 0.95),
 }
 _PRIOR_WEIGHT = 8  # in guesses
 _MEMORY = 0.99  # what is left of a class's record after one more guess of that class
 
 
 class PromptLookup:
-    """The text so far, and for each earlier position how many tokens before it match the text's end."""
+    """The text so far, and where its end has occurred before."""
 
     def __init__(self, tokens: Iterable[int]) -> None:
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []
         self._positions: defaultdict[int, list[int]] = defaultdict(list)
-        self._matches: dict[int, int] = {}
+        self.matches: Matches = {}
         prompt = list(tokens)
         for token in prompt[: -len(_LENGTH_CLASSES)]:  # too far back to bear on a match's class
             self._store(token)
@@ -42,42 +53,45 @@ class PromptLookup:
             self.append(token)
 
     def append(self, token: int) -> None:
-        self._matches = self._advance(self._matches, token)
+        self.matches = self._advance(self.matches, token)
         self._store(token)
 
-    def guesses(self) -> Iterator[tuple[int, Evidence]]:
-        """Each guess assumes the ones before it."""
-        matches = self._matches
-        while matches:
-            longest = max(matches.values())
-            # Among the longest matches, the commonest continuation wins, and then the latest.
-            votes: dict[int, int] = {}
-            for position, length in reversed(matches.items()):
-                if length == longest:
-                    votes[self._tokens[position]] = votes.get(self._tokens[position], 0) + 1
-            token = max(votes, key=votes.__getitem__)
-            yield token, (_LENGTH_CLASSES[min(longest, len(_LENGTH_CLASSES) - 1)], len(votes) == 1)
-            matches = self._advance(matches, token)
-            matches.pop(len(self._tokens), None)  # nothing follows the end yet
+    def guess(self, matches: Matches) -> Guess | None:
+        if not matches:
+            return None
+        longest = max(matches.values())
+        # Among the longest matches, the commonest continuation wins, and then the latest.
+        votes: dict[int, int] = {}
+        for position, length in reversed(matches.items()):
+            if length == longest:
+                votes[self.tokens[position]] = votes.get(self.tokens[position], 0) + 1
+        length_class = _LENGTH_CLASSES[min(longest, len(_LENGTH_CLASSES) - 1)]
+        return max(votes, key=votes.__getitem__), (length_class, "unanimous" if len(votes) == 1 else "mixed")
 
-    def _advance(self, matches: dict[int, int], token: int) -> dict[int, int]:
+    def supposing(self, matches: Matches, token: int) -> Matches:
+        """The matches if `token` came next."""
+        matches = self._advance(matches, token)
+        matches.pop(len(self.tokens), None)  # nothing follows the end yet
+        return matches
+
+    def _advance(self, matches: Matches, token: int) -> Matches:
         return {position + 1: matches.get(position, 0) + 1 for position in self._positions.get(token, ())}
 
     def _store(self, token: int) -> None:
-        self._positions[token].append(len(self._tokens))
-        self._tokens.append(token)
+        self._positions[token].append(len(self.tokens))
+        self.tokens.append(token)
 
 
 class Acceptance:
-    """How often guesses come true. Every token tests a guess, drafted or not, so this stays current for nothing."""
+    """How often guesses come true. Every token tests the lookup's, drafted or not, so that is free to learn."""
 
     def __init__(self) -> None:
         self._records: dict[Evidence, tuple[float, float]] = {}
 
     def rate(self, evidence: Evidence) -> float:
-        length_class, agreed = evidence
+        strength, kind = evidence
         right, tried = self._records.get(evidence, (0.0, 0.0))
-        return (right + _PRIOR_WEIGHT * _PRIOR_RATES[agreed][length_class]) / (tried + _PRIOR_WEIGHT)
+        return (right + _PRIOR_WEIGHT * _PRIOR_RATES[kind][strength]) / (tried + _PRIOR_WEIGHT)
 
     def record(self, evidence: Evidence, came_true: bool) -> None:
         right, tried = self._records.get(evidence, (0.0, 0.0))
@@ -91,63 +105,104 @@ class PassCosts:
     """
 
     _REMEMBERED = 256
-    _LEAST_SLOPE = 0.05  # of a single step, for each token beyond the largest size that has been timed
 
-    def __init__(self) -> None:
+    def __init__(self, streamed: bool = False) -> None:
         self._passes: deque[tuple[int, float]] = deque(maxlen=self._REMEMBERED)
+        self._streamed = streamed
+        # Of a single step, for each token beyond the largest size that has been timed.
+        self._least_slope = 0.01 if streamed else 0.05
+
+    @property
+    def step_s(self) -> float:
+        """The time of the smallest pass on record, or 0."""
+        smallest = min((tokens for tokens, _ in self._passes), default=0)
+        return median_low([seconds for tokens, seconds in self._passes if tokens == smallest] or [0.0])
 
     def record(self, tokens: int, seconds: float) -> None:
         self._passes.append((tokens, seconds))
 
     def relative(self) -> list[float]:
-        """The cost in single steps of 1, 2, 3... tokens, as far as twice the largest size that has been timed."""
+        """The cost in single steps of 1, 2, 3... tokens, as far as twice the largest size that has been timed.
+
+        A streamed pass waits for the disk whatever its size, so there none is spent on timing a single token.
+        """
         samples = defaultdict(list)
         for tokens, seconds in self._passes:
             samples[tokens].append(seconds)
-        step = median_low(samples.pop(1, [0.0]))
-        if step <= 0:
+        if not self._streamed and 1 not in samples:
             return [1.0]
-        costs = {1: 1.0}
+        costs, step = {1: 1.0}, self.step_s or 1e-9
         for size in sorted(samples):
             cost = median_low(samples[size]) / step
             if cost < size or len(samples[size]) > 1:  # one slow pass may be a hiccup
                 costs[size] = cost
         # The first few tokens ride on the wait for the weights; later ones cost more.
         last = max(costs)
-        costs[2 * last] = costs[last] + last * max(1.5 * (costs[last] - 1) / max(last - 1, 1), self._LEAST_SLOPE)
-        curve = np.interp(np.arange(1, 2 * last + 1), list(costs), list(costs.values()))
+        end = max(2 * last, 16 * self._streamed)
+        costs[end] = costs[last] + (end - last) * max(1.5 * (costs[last] - 1) / max(last - 1, 1), self._least_slope)
+        curve = np.interp(np.arange(1, end + 1), list(costs), list(costs.values()))
         return [float(cost) for cost in np.maximum.accumulate(curve)]
 
 
 class Speculator:
     """Drafts as many tokens as should give the most tokens a second, which may be none. Keep one for each engine."""
 
-    def __init__(self, stop_tokens: Collection[int]) -> None:
-        self.costs = PassCosts()
+    def __init__(self, stop_tokens: Collection[int], streamed: bool = False, model: DraftModel | None = None) -> None:
+        self.costs = PassCosts(streamed)
+        self._longest = LONGEST_STREAMED_DRAFT if streamed else LONGEST_DRAFT
+        self._model = model
         self._acceptance = Acceptance()
         self._stop_tokens = stop_tokens
         self._lookup = PromptLookup(())
+        self._untested: deque[Guess] = deque()  # the last draft's guesses, while they come true
 
     def begin(self, prompt: Iterable[int]) -> None:
         self._lookup = PromptLookup(prompt)
+        self._untested.clear()
 
     def observe(self, token: int) -> None:
-        if guess := next(self._lookup.guesses(), None):
-            self._acceptance.record(guess[1], guess[0] == token)
+        guess = self._lookup.guess(self._lookup.matches)
+        drafted = self._untested.popleft() if self._untested else None
+        for guessed, evidence in filter(None, {guess, drafted}):
+            self._acceptance.record(evidence, guessed == token)
+        if drafted and drafted[0] != token:
+            self._untested.clear()
         self._lookup.append(token)
 
     def draft(self, most: int) -> list[int]:
-        costs = self.costs.relative()[: min(most, LONGEST_DRAFT) + 1]
+        costs = self.costs.relative()[: min(most, self._longest) + 1]
+        # A step of the draft model, in single steps. Until both have been timed, it is taken to be cheap.
+        price = self._model.step_s / self.costs.step_s if self._model and self.costs.step_s else 0.02
         draft: list[int] = []
-        chance = expected = best_speed = 1.0
-        best_length = 0
-        for cost, (token, evidence) in zip(costs[1:], self._lookup.guesses(), strict=False):
-            chance *= self._acceptance.rate(evidence)
-            # The pass that scores a stop token's place yields it anyway, and nothing follows it.
-            if token in self._stop_tokens or chance < 0.02:
+        self._untested.clear()
+        matches, spent, best_length = self._lookup.matches, 0.0, 0
+        chance = expected = best_expected = 1.0
+        for length, cost in enumerate(costs[1:], 1):
+            guess = self._lookup.guess(matches)
+            rate = self._acceptance.rate(guess[1]) if guess else 0.0
+            # The model is asked if a guess that is probably right would repay it.
+            if rate < _SURE_ENOUGH and self._model and chance * (0.7 - rate) * (cost + spent) > price * expected:
+                spent += price
+                guess = self._better(guess, self._model.guess([*self._lookup.tokens, *draft]))
+            if guess is None:
                 break
-            draft.append(token)
+            self._untested.append(guess)
+            chance *= self._acceptance.rate(guess[1])
+            # The pass that scores a stop token's place yields it anyway, and nothing follows it.
+            if guess[0] in self._stop_tokens or chance < 0.02:
+                break
+            draft.append(guess[0])
+            matches = self._lookup.supposing(matches, guess[0])
             expected += chance
-            if expected / cost > best_speed:
-                best_speed, best_length = expected / cost, len(draft)
+            if expected / (cost + spent) > best_expected / (costs[best_length] + spent):
+                best_expected, best_length = expected, length
         return draft[:best_length]
+
+    def _better(self, looked_up: Guess | None, modelled: tuple[int, int] | None) -> Guess | None:
+        if modelled is None:
+            return looked_up
+        token, confidence = modelled
+        if looked_up and looked_up[0] == token:
+            return token, (confidence, "model and lookup")
+        guesses = filter(None, (looked_up, (token, (confidence, "model"))))
+        return max(guesses, key=lambda guess: self._acceptance.rate(guess[1]))

@@ -70,7 +70,10 @@ def ask(question: str, docs: tuple[Path, ...], library_file: Path | None, as_jso
 @model_options
 def generate(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
     """Run the language model alone, with no documents."""
-    with ProgressDisplay() as progress, edge_rag.Model(**model_arguments(**options), progress=progress) as model:
+    with (
+        ProgressDisplay() as progress,
+        edge_rag.Model(**model_arguments(**options), with_library=False, progress=progress) as model,
+    ):
         stream = model.stream(prompt, raw=raw)
         if not as_json:
             _print_pieces(stream)

@@ -6,10 +6,11 @@ import edge_rag
 from edge_rag.cli.answer_commands import ask, chat, generate
 from edge_rag.cli.doctor import doctor
 from edge_rag.cli.library_commands import ingest, reindex, remove, search, show, status
+from edge_rag.cli.model_commands import models
 
 
 @click.group(
-    commands=[ask, chat, doctor, generate, ingest, reindex, remove, search, show, status],
+    commands=[ask, chat, doctor, generate, ingest, models, reindex, remove, search, show, status],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

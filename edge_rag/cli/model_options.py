@@ -1,6 +1,6 @@
 """The model's options, declared once for every command that runs one. Their names are `Model`'s arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -19,31 +19,46 @@ def _number(flag: str, text: str, most: float | None = None, least: float = 0) -
     return click.option(flag, type=click.FloatRange(least, most), metavar="X", help=text)
 
 
-_OPTIONS = (
-    click.option("--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder or repo[:quantization]."),
+# Those that decide where a model's memory goes.
+_PLACEMENT = (
     click.option("--quantize", type=click.Choice(["q4", "q8", "none"]), help="For safetensors weights (default q4)."),
     click.option("--kv-type", type=click.Choice(["f16", "q8"]), help="The KV cache's precision (default f16)."),
-    click.option("--memory", type=parse_size, metavar="SIZE", help="What model and context must fit in, such as 2GB."),
+    click.option("--memory", type=parse_size, metavar="SIZE", help="The most that the process may use, such as 2GB."),
     _count("--threads", 1, "Default: the cores that this process may use."),
-    _count("--context", 2, "Tokens of prompt and answer together (default 4096)."),
+    _count("--context", 2, "Tokens of prompt and answer together (default 4096, or less to suit the memory)."),
     _count("--max-tokens", 1, "The longest answer (default 512)."),
+    click.option("--draft", metavar="MODEL", help="A small model with the same vocabulary, to guess tokens ahead."),
+    offline_option,
+)
+_OPTIONS = (
+    click.option("--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder or repo[:quantization]."),
+    *_PLACEMENT,
     _number("--temperature", "The default, 0, takes the likeliest token."),
     _count("--top-k", 0, "Sample from this many tokens (default 0: all)."),
     _number("--top-p", "Sample from this much probability (default 1).", most=1),
     _number("--min-p", "Skip tokens below this share of the best's probability (default 0).", most=1),
     _number("--repetition-penalty", "Above the default, 1, it discourages repeats.", least=0.01, most=100),
     click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable."),
-    offline_option,
-    click.option("--no-speculate", is_flag=True, help="Never draft tokens from the prompt."),
+    click.option("--no-speculate", is_flag=True, help="Never draft tokens ahead."),
+    click.option("--no-pack", is_flag=True, help="Read a GGUF file as it is, without making a prepared copy."),
 )
 
 
 def model_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
+    return _with(_OPTIONS, command)
+
+
+def placement_options(command: Command) -> Command:
+    return _with(_PLACEMENT, command)
+
+
+def model_arguments(**options: Any) -> dict[str, Any]:
+    """An option that was not given is not passed on, so the defaults live in `Model` alone. --no-X is X=False."""
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    return {name.removeprefix("no_"): not name.startswith("no_") and value for name, value in given.items()}
+
+
+def _with(options: Sequence[Callable[[Command], Command]], command: Command) -> Command:
+    for option in reversed(options):
         command = option(command)
     return command
-
-
-def model_arguments(no_speculate: bool, **options: Any) -> dict[str, Any]:
-    """An option that was not given is not passed on, so the defaults live in `Model` alone."""
-    return {name: value for name, value in options.items() if value is not None} | {"speculate": not no_speculate}

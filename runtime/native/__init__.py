@@ -15,13 +15,12 @@ from edge_rag.runtime.native.kv_cache import CpuKvCache
 from edge_rag.runtime.native.loading import load_weights
 from edge_rag.runtime.native.machine import selected_kernels, start_machine
 from edge_rag.runtime.native.pack_file import packed_path
-from edge_rag.runtime.native.plan import Plan, Planner
+from edge_rag.runtime.native.plan import LARGEST_DIMENSION, Plan, Planner
 from edge_rag.runtime.native.rows import TensorRows
 
-__all__ = ["Plan", "Planner", "load_engine", "memory_needed", "packed_path", "reference_engine"]
+__all__ = ["Plan", "Planner", "check_shape", "load_engine", "packed_path", "reference_engine"]
 
 KV_TYPES = ("f16", "q8")
-LARGEST_DIMENSION = 1 << 24
 
 
 def load_engine(
@@ -63,21 +62,19 @@ def reference_engine(checkpoint: Checkpoint, context: int) -> Engine:
     return NativeEngine(checkpoint.config, NumpyBackend(checkpoint.config, weights), context)
 
 
-def memory_needed(checkpoint: Checkpoint, *, context: int, quantize: str = "q4", kv_type: str = "f16") -> int:
-    """Bytes for the weights, a full KV cache and the buffers."""
-    _check_limits(checkpoint, context, kv_type)
-    return Planner(checkpoint, quantize=quantize, kv_type=kv_type).resident(context).total_bytes
-
-
-def _check_limits(checkpoint: Checkpoint, context: int, kv_type: str) -> None:
+def check_shape(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
-    if kv_type not in KV_TYPES:
-        raise ModelFault(f"There is no KV cache type {kv_type!r}. Choose from {', '.join(KV_TYPES)}.")
-    if not 1 <= context <= LARGEST_DIMENSION:
-        raise ModelFault(f"A context of {context} tokens is out of range. Choose from 1 to {LARGEST_DIMENSION}.")
     largest = max(max(tensor.shape) for tensor in checkpoint.tensors.values())
     if config.width % 16 or config.head_size % 16 or config.head_size > 512 or largest > LARGEST_DIMENSION:
         raise ModelFault(
             f"{checkpoint.name} has a width of {config.width} and heads of {config.head_size}. The kernels need "
             f"multiples of 16, heads of at most 512 and no dimension above {LARGEST_DIMENSION}. Use another model."
         )
+
+
+def _check_limits(checkpoint: Checkpoint, context: int, kv_type: str) -> None:
+    if kv_type not in KV_TYPES:
+        raise ModelFault(f"There is no KV cache type {kv_type!r}. Choose from {', '.join(KV_TYPES)}.")
+    if not 1 <= context <= LARGEST_DIMENSION:
+        raise ModelFault(f"A context of {context} tokens is out of range. Choose from 1 to {LARGEST_DIMENSION}.")
+    check_shape(checkpoint)

@@ -14,6 +14,7 @@ from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native.memory import allocate, allocate_rows
 
 MOST_THREADS = 1024
+SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2
 
 
 def kernel_levels() -> list[str]:

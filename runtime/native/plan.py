@@ -20,6 +20,7 @@ SHORTEST_CONTEXT = 256
 PROMPT_TOKENS = 512  # what a chosen context leaves beside the longest answer, where it can
 SLOTS = 2  # one is read while the other is used
 LEAST_EXPERTS = 32
+LARGEST_DIMENSION = 1 << 24  # that the kernels take
 THREAD_BYTES = 600_000  # a stack, a scratch and a batch's sums
 
 
@@ -37,7 +38,13 @@ class Plan:
     slot_bytes: int = 0
     streamed_bytes: int = 0  # read from the disk in each pass, besides experts
     expert_bytes: int = 0
-    all_experts: bool = True
+    absent_expert_bytes: int = 0  # on the disk alone
+    routed_share: float = 0.0  # of the experts, for one token
+    draft_bytes: int = 0
+
+    @property
+    def all_experts(self) -> bool:
+        return not self.absent_expert_bytes
 
     @property
     def resident(self) -> bool:
@@ -46,11 +53,14 @@ class Plan:
     @property
     def total_bytes(self) -> int:
         weights = self.head_bytes + self.pinned_bytes + self.slot_bytes + self.expert_bytes
-        return weights + self.kv_bytes + self.scratch_bytes
+        return weights + self.kv_bytes + self.scratch_bytes + self.draft_bytes
 
 
 class Planner:
-    """`head_bytes` stands for a head other than the checkpoint's own, which then is never loaded."""
+    """`head_bytes` stands for a head other than the checkpoint's own, which then is never loaded.
+
+    A `draft` model is resident, with the same context.
+    """
 
     def __init__(
         self,
@@ -60,7 +70,10 @@ class Planner:
         kv_type: str = "f16",
         threads: int = 1,
         head_bytes: int | None = None,
+        draft: "Planner | None" = None,
     ) -> None:
+        self.longest_context = min(checkpoint.config.max_context, LARGEST_DIMENSION)
+        self._draft = draft
         self._config = config = checkpoint.config
         self._kv_type = kv_type
         sizes = {
@@ -78,7 +91,7 @@ class Planner:
         return self._plan(context, (), sum(self._experts))
 
     def smallest(self, context: int | None = None) -> Plan:
-        context = context or min(SHORTEST_CONTEXT, self._config.max_context)
+        context = context or min(SHORTEST_CONTEXT, self.longest_context)
         streamed = self._plan(context, self._turns(len(self._layers), 1), self._least_experts)
         return min(self.resident(context), streamed, key=lambda plan: plan.total_bytes)
 
@@ -96,7 +109,7 @@ class Planner:
         return next((plan for plan in plans if plan and plan.total_bytes <= room), None)
 
     def _contexts(self, max_tokens: int) -> list[int]:
-        longest = min(max(DEFAULT_CONTEXT, max_tokens + PROMPT_TOKENS), self._config.max_context)
+        longest = min(max(DEFAULT_CONTEXT, max_tokens + PROMPT_TOKENS), self.longest_context)
         shorter = {DEFAULT_CONTEXT >> halvings for halvings in range(5)} | {max_tokens + PROMPT_TOKENS}
         return sorted({longest, *(each for each in shorter if SHORTEST_CONTEXT <= each < longest)}, reverse=True)
 
@@ -137,5 +150,6 @@ class Planner:
             slot_bytes=sum(max(self._layers[index] for index in turns) for turns in slots),
             streamed_bytes=sum(self._layers[index] for turns in slots if len(turns) > 1 for index in turns),
             expert_bytes=expert_bytes,
-            all_experts=all_experts,
+            absent_expert_bytes=sum(self._experts) - expert_bytes,
+            draft_bytes=self._draft.resident(context).total_bytes if self._draft else 0,
         )

@@ -12,7 +12,11 @@ from tests.support.app_fixtures import REAL_MODEL
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-COMMANDS = app.commands
+COMMANDS = app.commands | {
+    f"{name} {inner}": command
+    for name, group in app.commands.items()
+    for inner, command in getattr(group, "commands", {}).items()
+}
 EXAMPLES = {
     f"{name}-{number}": code
     for name, page in PAGES.items()
@@ -34,7 +38,7 @@ def test_a_command_and_its_options_are_documented(name):
     options = [parameter for parameter in COMMANDS[name].params if parameter.param_type_name == "option"]
     flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
     text = sections[f"`edge-rag {name}`"] + sections["Shared options"]
-    assert flags - flags_in(text + sections["Model options"] * ("--model" in flags)) == set()
+    assert flags - flags_in(text + sections["Model options"] * ("--threads" in flags)) == set()
     assert COMMANDS[name].help and all(option.help for option in options)
 
 

@@ -1,4 +1,6 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -80,13 +82,18 @@ def test_a_closed_model_says_so(random_model):
 
 
 def test_a_budget_shrinks_the_context_or_refuses_the_model(real_model):
-    with pytest.raises(ModelError, match=r"needs \d+ MB .* context of 1,024, but --memory allows 100 MB") as refusal:
-        Model(real_model.name, quantize="q8", memory="100MB")
-    least = int(str(refusal.value).split("needs ")[1].split()[0]) + 1
-    with pytest.raises(ModelError, match="context of 4,096"):
-        Model(real_model.name, quantize="q8", memory=f"{least}MB", context=4096)
-    with Model(real_model.name, quantize="q8", memory=f"{least}MB") as squeezed:
-        assert squeezed.context == 1024
+    load = partial(Model, real_model.name, quantize="q8")
+    with pytest.raises(ModelError, match=r"needs at least \d+ MB .* but --memory allows 100 MB") as refusal:
+        load(memory="100MB")
+    least = int(re.search(r"--memory (\d+)MB", str(refusal.value))[1])
+    for too_little in {"memory": f"{least - 1}MB"}, {"memory": f"{least}MB", "context": 4096}:
+        with pytest.raises(ModelError, match="needs at least"):
+            load(**too_little)
+    events = []
+    with load(memory=f"{least}MB", progress=events.append) as squeezed:
+        assert (squeezed.context, squeezed.memory) == (256, least * 10**6)
+        assert squeezed.generate("Hello", max_tokens=4).text == real_model.generate("Hello", max_tokens=4).text
+    assert "read from the disk" in events[[event.stage for event in events].index("notice")].message
 
 
 @pytest.mark.parametrize(

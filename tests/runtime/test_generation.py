@@ -205,7 +205,7 @@ def test_the_lookup_continues_a_longest_earlier_match(text, appended):
     lookup = PromptLookup(text[:appended])
     for token in text[appended:]:
         lookup.append(token)
-    guess = next(lookup.guesses(), (None,))[0]
+    guess = (lookup.guess(lookup.matches) or (None,))[0]
     for length in range(min(len(text) - 1, 16), 0, -1):
         followers = {text[end] for end in range(length, len(text)) if text[end - length : end] == text[-length:]}
         if followers:

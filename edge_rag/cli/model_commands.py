@@ -1,0 +1,10 @@
+"""`edge-rag models`: the group. Its commands are in files of their own."""
+
+import click
+
+from edge_rag.cli.plan_command import plan
+
+
+@click.group(commands=[plan])
+def models() -> None:
+    """Fetch, prepare and delete language models, and see how they would run."""

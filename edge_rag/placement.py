@@ -1,0 +1,58 @@
+"""Shares a memory budget between the interpreter, the library's models and the language model."""
+
+from dataclasses import dataclass
+
+from edge_rag import memory
+from edge_rag.errors import InputError, ModelError
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.native import Plan, Planner
+from edge_rag.sizes import format_size
+
+# Peaks, measured on Linux and rounded up.
+INTERPRETER_BYTES = 65_000_000  # Python, NumPy and the command line
+TOKEN_BYTES = 450  # for each entry of a vocabulary
+LIBRARY_BYTES = 250_000_000  # SQLite, the embedder and the reranker at work, and the chat's screen
+
+
+@dataclass(frozen=True)
+class Placement:
+    budget: int
+    process_bytes: int
+    library_bytes: int
+    plan: Plan
+
+    @property
+    def total_bytes(self) -> int:
+        return self.process_bytes + self.library_bytes + self.plan.total_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.budget - self.total_bytes
+
+
+def place(
+    name: str,
+    checkpoint: Checkpoint,
+    planner: Planner,
+    *,
+    budget: int | None,
+    context: int | None,
+    max_tokens: int,
+    with_library: bool,
+) -> Placement:
+    """With no `budget`, it is what is free now, or the least that works if that is more."""
+    if context and context > planner.longest_context:
+        raise InputError(f"{name} allows a context of at most {planner.longest_context:,} tokens. Lower --context.")
+    process, library = INTERPRETER_BYTES + TOKEN_BYTES * checkpoint.config.vocabulary, LIBRARY_BYTES * with_library
+    least = process + library + planner.smallest(context).total_bytes
+    room = min(budget or max(memory.usable_bytes(), least), memory.installed_bytes())
+    if plan := planner.within(room - process - library, context, max_tokens):
+        return Placement(room, process, library, plan)
+
+    limit = "--memory allows" if room == budget else "this machine has"
+    at_context = f" with a context of {context:,}" if context else ""
+    remedy = f"Use --memory {-(-least // 10**6)}MB or more, or" if least <= memory.installed_bytes() else "Use"
+    raise ModelError(
+        f"{name} needs at least {format_size(least)} of memory{at_context}, even when streamed from the disk, but "
+        f"{limit} {format_size(room)}. {remedy} a smaller model{' or --context' if context else ''}."
+    )
