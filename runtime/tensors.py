@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,9 @@ class StoredTensor:
     offset: int  # from the start of the file
     type: TensorType
     shape: tuple[int, ...]  # NumPy's order: (outputs, inputs) for a matrix
+
+    # The rows lie one after another at `offset`. Otherwise `read_rows` works them out, and is the only way to them.
+    verbatim: ClassVar[bool] = True
 
     @property
     def rows(self) -> int:

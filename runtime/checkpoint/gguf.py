@@ -1,20 +1,27 @@
 """A model in GGUF: one file, or the parts of a split one."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from edge_rag.runtime.checkpoint import rope
+from edge_rag.runtime.checkpoint import mixtures, rope
 from edge_rag.runtime.checkpoint.gguf_header import Header, TensorEntry, read_header
-from edge_rag.runtime.checkpoint.layout import Checkpoint, check_extents, check_head_size, fingerprint, match_tensors
+from edge_rag.runtime.checkpoint.layout import (
+    OTHER_ARCHITECTURE,
+    Checkpoint,
+    check_extents,
+    check_head_size,
+    fingerprint,
+    match_tensors,
+)
 from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted, unsupported
+from edge_rag.runtime.checkpoint.splitting import drop_layers, split_tensors
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")  # GGUF calls Mistral "llama"
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "deepseek2")  # GGUF calls Mistral "llama"
 
 _TYPES = {kind.gguf_id: kind for kind in TENSOR_TYPES.values()}
 # Only so that a refusal can name them.
@@ -42,7 +49,6 @@ _OTHER_TYPES = {
 
 # Settings that would change the results, each with the values at which it does not.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "expert_count": (0,),
     "pooling_type": (0,),
     "hidden_activation": ("silu",),
     "attention.causal": (True,),
@@ -50,6 +56,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "attention.rope_pattern": (),
+    "attention.temperature_scale": (0,),
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
     "logit_scale": (0, 1),
@@ -64,6 +71,7 @@ _ROPE_KEYS = {
     *("rope.scaling.original_context_length", "rope.scaling.yarn_attn_factor", "rope.scaling.yarn_truncate"),
     *("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"),
 }
+_SHARPENING = "rope.scaling.yarn_log_multiplier"  # a tenth of DeepSeek's mscale_all_dim
 _PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
@@ -72,7 +80,7 @@ def open_gguf(path: Path) -> Checkpoint:
     settings = headers[0].settings
     architecture = settings.get("general.architecture", str)
     if architecture not in ARCHITECTURES:
-        raise unsupported(path, f"the architecture {quoted(architecture)}", "Choose a Llama, Mistral, Qwen2 or Qwen3.")
+        raise unsupported(path, f"the architecture {quoted(architecture)}", OTHER_ARCHITECTURE)
     settings.expect("general.type", "model")
     for key, values in _NEUTRAL.items():
         settings.expect(f"{architecture}.{key}", *values)
@@ -88,7 +96,8 @@ def open_gguf(path: Path) -> Checkpoint:
 
     config = _config(settings, architecture, tensors)
     tensors.pop("rope_freqs.weight", None)
-    _unfuse(config, tensors)
+    drop_layers(tensors, config.layers, settings.count(f"{architecture}.block_count") - config.layers)
+    split_tensors(config, tensors)
     files = tuple(header.settings.path for header in headers)
     identity = fingerprint(files, (header.data for header in headers))
     return Checkpoint(name, "gguf", files, config, match_tensors(path, config, tensors), identity, settings)
@@ -135,10 +144,18 @@ def _config(metadata: Settings, architecture: str, tensors: dict[str, StoredTens
         raise damaged(settings.path, "the tensor token_embd.weight is missing")
 
     width, heads = settings.count("embedding_length"), settings.count("attention.head_count")
-    head_size = check_head_size(settings.path, settings.get("attention.key_length", int, width // heads))
-    settings.expect("attention.value_length", head_size)
-    settings.expect("rope.dimension_count", head_size)
-    frequencies, magnitude = _rope(settings, head_size, tensors.get("rope_freqs.weight"))
+    is_latent = architecture == "deepseek2"
+    if is_latent:
+        head_size = check_head_size(settings.path, settings.count("rope.dimension_count"))
+    else:
+        head_size = check_head_size(settings.path, settings.get("attention.key_length", int, width // heads))
+        settings.expect("attention.value_length", head_size)
+        settings.expect("rope.dimension_count", head_size)
+        settings.expect(_SHARPENING)
+    frequencies, magnitude, sharpening = _rope(settings, head_size, tensors.get("rope_freqs.weight"))
+    layers = settings.count("block_count") - settings.get("nextn_predict_layers", int, 0)
+    if not 0 < layers <= settings.count("block_count"):
+        raise settings.invalid("nextn_predict_layers")
     context = settings.count("context_length")
     if settings.get("attention.sliding_window", int, 0):
         context = min(context, settings.count("attention.sliding_window"))
@@ -146,25 +163,28 @@ def _config(metadata: Settings, architecture: str, tensors: dict[str, StoredTens
         architecture=architecture,
         vocabulary=tensors["token_embd.weight"].shape[0],
         width=width,
-        layers=settings.count("block_count"),
+        layers=layers,
         heads=heads,
-        kv_heads=settings.count("attention.head_count_kv", heads),
+        kv_heads=1 if is_latent else settings.count("attention.head_count_kv", heads),
         head_size=head_size,
         feed_forward=settings.count("feed_forward_length"),
         max_context=context,
         norm_epsilon=settings.positive("attention.layer_norm_rms_epsilon"),
         rope_frequencies=tuple(frequencies),
         rope_magnitude=magnitude,
-        rope_pairs_neighbours=architecture == "llama",
+        rope_pairs_neighbours=architecture in ("llama", "deepseek2"),
         attention_bias="blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
-        qk_norm=architecture == "qwen3",
+        qk_norm=architecture.startswith("qwen3"),
         tied_head="output.weight" not in tensors,
+        mixture=mixtures.gguf_mixture(settings, architecture, layers, tensors),
+        latent=mixtures.gguf_latent(settings, sharpening) if is_latent else None,
     )
 
 
-def _rope(settings: Settings, head_size: int, divisors: StoredTensor | None) -> tuple[list[float], float]:
+def _rope(settings: Settings, head_size: int, divisors: StoredTensor | None) -> tuple[list[float], float, float]:
+    """The frequencies, the factor on rotated values, and the factor on whole queries and keys."""
     for key in settings.values:
-        if key.startswith("rope.") and key not in _ROPE_KEYS and key not in _NEUTRAL:
+        if key.startswith("rope.") and key not in (*_ROPE_KEYS, *_NEUTRAL, _SHARPENING):
             settings.expect(key)
     base = settings.positive("rope.freq_base", 10000.0)
     if base <= 1:
@@ -184,10 +204,13 @@ def _rope(settings: Settings, head_size: int, divisors: StoredTensor | None) -> 
             many_turns=settings.positive("rope.scaling.yarn_beta_fast", 32.0),
             whole=settings.get("rope.scaling.yarn_truncate", bool, True),
         )
-        magnitude = settings.positive("rope.scaling.yarn_attn_factor", rope.yarn_magnitude(factor))
+        strength = 10 * settings.positive(_SHARPENING) if settings.get(_SHARPENING, float, 0.0) else 0.0
+        sharpening = rope.yarn_magnitude(factor, strength)
+        # GGUF drops DeepSeek's mscale. In its models that equals mscale_all_dim, and the two cancel here.
+        magnitude = settings.positive("rope.scaling.yarn_attn_factor", 1.0 if strength else rope.yarn_magnitude(factor))
     else:
         frequencies = [frequency / factor for frequency in rope.base_frequencies(base, head_size)]
-        magnitude = 1.0
+        magnitude = sharpening = 1.0
 
     if divisors:  # Llama 3's scaling
         if (divisors.type.name, divisors.shape) != ("F32", (head_size // 2,)):
@@ -196,19 +219,4 @@ def _rope(settings: Settings, head_size: int, divisors: StoredTensor | None) -> 
         if not all(1e-30 < value < 1e38 for value in values):
             raise damaged(settings.path, "rope_freqs.weight holds impossible values")
         frequencies = [frequency / value for frequency, value in zip(frequencies, values, strict=True)]
-    return frequencies, magnitude
-
-
-def _unfuse(config: ModelConfig, tensors: dict[str, StoredTensor]) -> None:
-    """Replace each attn_qkv by its three ranges of rows."""
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    for name in [name for name in tensors if ".attn_qkv." in name]:
-        fused = tensors.pop(name)
-        if fused.shape[0] != queries + 2 * keys:
-            raise damaged(fused.path, f"the tensor {quoted(name)} cannot have the shape {fused.shape}")
-        stride = fused.rows * fused.row_bytes // fused.shape[0]
-        for letter, start, rows in ("q", 0, queries), ("k", queries, keys), ("v", queries + keys, keys):
-            part = name.replace("qkv", letter)
-            if part in tensors:
-                raise damaged(fused.path, f"the tensor {quoted(part)} occurs twice")
-            tensors[part] = replace(fused, offset=fused.offset + start * stride, shape=(rows, *fused.shape[1:]))
+    return frequencies, magnitude, sharpening

@@ -42,5 +42,5 @@ def yarn_frequencies(
     ]
 
 
-def yarn_magnitude(factor: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1))
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from edge_rag.runtime.checkpoint.fp8 import FP8
 from edge_rag.runtime.checkpoint.layout import check_extents
 from edge_rag.runtime.checkpoint.settings import (
     LARGEST_HEADER,
@@ -14,6 +15,8 @@ from edge_rag.runtime.checkpoint.settings import (
 )
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+
+_TYPES = {FP8.name: FP8} | {name: TENSOR_TYPES[name] for name in ("F32", "F16", "BF16")}
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], bytes]:
@@ -35,11 +38,11 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], bytes]:
 
 def _stored(name: str, entry: Settings, data_start: int) -> StoredTensor:
     kind, shape, extent = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
-    if kind not in ("F32", "F16", "BF16"):
+    if kind not in _TYPES:
         raise unsupported(entry.path, f"the tensor type {quoted(kind)}", "Use the unquantized model, or a GGUF file.")
     numbers_are_sound = all(type(number) is int and 0 <= number < 2**63 for number in shape + extent)
     if numbers_are_sound and len(extent) == 2 and len(shape) <= 8:
-        tensor = StoredTensor(entry.path, data_start + extent[0], TENSOR_TYPES[kind], tuple(shape) or (1,))
+        tensor = StoredTensor(entry.path, data_start + extent[0], _TYPES[kind], tuple(shape) or (1,))
         if tensor.rows * tensor.row_bytes == extent[1] - extent[0]:
             return tensor
     raise damaged(entry.path, f"the shape of {quoted(name)} does not match its place in the file")

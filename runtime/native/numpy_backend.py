@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.config import Mixture, ModelConfig
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.native import architecture
 
@@ -21,7 +21,7 @@ class NumpyBackend:
         self._weights = weights
         self._prefix = ""
         self._position = 0
-        self._cache: dict[str, Rows] = {}  # by layer: (keys or values, position, KV head, dimension)
+        self._cache: dict[str, Rows] = {}  # by layer: for each position, its keys and then its values
 
     def forward(self, tokens: Sequence[int], position: int, logits: Rows, watch: Watch | None = None) -> None:
         self._position = position
@@ -30,7 +30,7 @@ class NumpyBackend:
             if watch:
                 watch(index / self._config.layers)
             self._prefix = architecture.layer_prefix(index)
-            x = architecture.layer(self, self._config, x)
+            x = architecture.layer(self, self._config, x, self._config.is_sparse(index))
         self._prefix = ""
         if len(logits):
             logits[:] = architecture.head(self, self._config, x[-len(logits) :])
@@ -39,13 +39,24 @@ class NumpyBackend:
         self._cache.clear()
 
     def norm(self, x: Rows, weight: str) -> Rows:
+        return self._norm(x, weight, self._config.norm_epsilon)
+
+    def latent_norm(self, x: Rows, weight: str) -> Rows:
+        return self._norm(x, weight, architecture.LATENT_EPSILON)
+
+    def _norm(self, x: Rows, weight: str, epsilon: float) -> Rows:
         scale = self._weights[self._prefix + weight]
         runs = x.reshape(len(x), -1, len(scale))
-        normed: Rows = runs / np.sqrt(np.mean(runs**2, axis=-1, keepdims=True) + self._config.norm_epsilon)
+        normed: Rows = runs / np.sqrt(np.mean(runs**2, axis=-1, keepdims=True) + epsilon)
         return (normed * scale).reshape(x.shape)
 
     def linear(self, x: Rows, *weights: str) -> list[Rows]:
         return [x @ self._weights[self._prefix + weight].T for weight in weights]
+
+    def head_linear(self, x: Rows, weight: str) -> Rows:
+        matrix, heads = self._weights[self._prefix + weight], self._config.heads
+        shares = zip(np.split(x, heads, axis=1), np.split(matrix, heads), strict=True)
+        return np.hstack([inputs @ rows.T for inputs, rows in shares])
 
     def gated_linear(self, x: Rows, gate: str, up: str) -> Rows:
         gates, ups = self.linear(x, gate, up)
@@ -69,15 +80,60 @@ class NumpyBackend:
         return heads.reshape(x.shape)
 
     def attend(self, queries: Rows, keys: Rows, values: Rows) -> Rows:
-        count, kv_heads, size = len(queries), self._config.kv_heads, self._config.head_size
-        cache = np.stack([keys, values]).reshape(2, count, kv_heads, size)
-        if self._position:
-            cache = np.concatenate([self._cache[self._prefix][:, : self._position], cache], axis=1)
-        self._cache[self._prefix] = cache
+        keys, values = np.split(self._cached(np.hstack([keys, values])), 2, axis=1)
+        return self._attend(queries, keys, values, self._config.head_size**-0.5)
 
-        grouped = queries.reshape(count, kv_heads, -1, size).transpose(1, 2, 0, 3)  # KV head, group, token, dimension
-        scores = grouped @ cache[0].transpose(1, 2, 0)[:, None] / size**0.5
-        scores[..., np.arange(cache.shape[1]) > self._position + np.arange(count)[:, None]] = -np.inf
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        attended: Rows = weights / weights.sum(axis=-1, keepdims=True) @ cache[1].transpose(1, 0, 2)[:, None]
-        return attended.transpose(2, 0, 1, 3).reshape(queries.shape)
+    def attend_latent(self, queries: Rows, keys: Rows, latent_queries: Rows, latents: Rows) -> Rows:
+        assert self._config.latent
+        count, cache = len(queries), self._cached(np.hstack([keys, latents]))
+        whole = np.concatenate([part.reshape(count, self._config.heads, -1) for part in (queries, latent_queries)], 2)
+        return self._attend(whole, cache, cache[:, keys.shape[1] :], self._config.latent.score_scale)
+
+    def _cached(self, rows: Rows) -> Rows:
+        if self._position:
+            rows = np.concatenate([self._cache[self._prefix][: self._position], rows])
+        self._cache[self._prefix] = rows
+        return rows
+
+    def _attend(self, queries: Rows, keys: Rows, values: Rows, scale: float) -> Rows:
+        count, length, kv_heads = len(queries), len(keys), self._config.kv_heads
+        # KV head, query head in its group, token, dimension.
+        grouped = queries.reshape(count, kv_heads, self._config.heads // kv_heads, -1).transpose(1, 2, 0, 3)
+        keys, values = (part.reshape(length, kv_heads, 1, -1).transpose(1, 2, 0, 3) for part in (keys, values))
+        scores = grouped @ keys.swapaxes(2, 3) * scale
+        scores[..., np.arange(length) > self._position + np.arange(count)[:, None]] = -np.inf
+        return (_softmax(scores) @ values).transpose(2, 0, 1, 3).reshape(count, -1)
+
+    def add_experts(self, x: Rows, inputs: Rows, router_logits: Rows) -> Rows:
+        assert self._config.mixture
+        weights = route(self._config.mixture, router_logits, self._weights.get(self._prefix + architecture.ROUTER_BIAS))
+        x = x.copy()
+        for expert in np.flatnonzero(weights.any(axis=0)):
+            tokens = np.flatnonzero(weights[:, expert])
+            gate, up, down = (f"exp.{expert}.{name}" for name in architecture.EXPERT_MATRICES)
+            x[tokens] += (
+                weights[tokens, expert, None] * self.linear(self.gated_linear(inputs[tokens], gate, up), down)[0]
+            )
+        return x
+
+
+def route(mixture: Mixture, logits: Rows, bias: Rows | None) -> Rows:
+    """For each token, the weight of every expert: zero unless it is chosen. Of equals, the first is chosen."""
+    scores = (1 + np.tanh(logits.astype(float) / 2)) / 2 if mixture.sigmoid else _softmax(logits)
+    groups = (scores if bias is None else scores + bias).reshape(len(logits), mixture.groups, -1)
+    group_scores = np.sort(groups)[..., -1 if bias is None else -2 :].sum(axis=-1)
+    allowed = np.where(_best(group_scores, mixture.groups_used)[..., None], groups, -np.inf).reshape(logits.shape)
+    weights = scores * _best(allowed, mixture.used)
+    if mixture.normalized:
+        weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+    return np.asarray(weights * mixture.scale, np.float32)
+
+
+def _best(scores: Rows, count: int) -> NDArray[np.bool_]:
+    return np.argsort(np.argsort(-scores, kind="stable")) < count
+
+
+def _softmax(scores: Rows) -> Rows:
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    shares: Rows = powers / powers.sum(axis=-1, keepdims=True)
+    return shares

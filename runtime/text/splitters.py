@@ -18,6 +18,14 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
+# DeepSeek-V2's letters are the cased ones, less some scripts and late additions to Unicode.
+_LEFT_OUT = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\uab6f"
+_LEFT_OUT += "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001dfff"
+_CASED = rf"[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_LEFT_OUT}]]"
+_MARKS = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+_IDEOGRAPHS = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+
 
 def _gpt4(digits: str, letters: str = r"\p{L}") -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
@@ -31,8 +39,8 @@ _FAMILIES = {
     "qwen2 deepseek-r1-qwen megrez": Splitter((_gpt4(r"\p{N}"),)),
     "qwen35": Splitter((_gpt4(r"\p{N}", letters=r"\p{L}\p{M}"),)),
     "tekken": Splitter((_TEKKEN,), whole_words=True, wants_bos=True),
-    "deepseek-coder": Splitter(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
-    ),
+    "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _IDEOGRAPHS, r"\p{N}")),
+    "deepseek-llm": Splitter((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_MARKS}+", r"\s+$", _IDEOGRAPHS, r"\p{N}+")),
+    "deepseek-v3": Splitter((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3)),
 }
 SPLITTERS = {name: splitter for names, splitter in _FAMILIES.items() for name in names.split()}

@@ -67,8 +67,8 @@ class Reference:
 
 
 def random_model(name, form):
-    folder = _made_once("random", _make_random_models) / name
-    return _reference(folder / FORMS[form], folder)
+    folder = made_once("random", _make_random_models) / name
+    return reference(folder / FORMS[form], folder)
 
 
 @cache
@@ -80,23 +80,24 @@ def smollm2_folder():
 
 def smollm2():
     """A chat's prompt followed by GREEDY_TOKENS tokens of transformers' greedy answer."""
-    return _reference(smollm2_folder(), _made_once("smollm2", _run_smollm2))
+    return reference(smollm2_folder(), made_once("smollm2", _run_smollm2))
 
 
 def smollm2_vocabulary():
     """The converter's GGUF of SmolLM2's tokenizer, with no weights."""
-    return _made_once("smollm2", _run_smollm2) / "vocabulary.gguf"
+    return made_once("smollm2", _run_smollm2) / "vocabulary.gguf"
 
 
-def _reference(path, folder):
+def reference(path, folder):
     with np.load(folder / "expected.npz") as expected:
         return Reference(path, expected["tokens"].tolist(), expected["logits"])
 
 
 @cache
-def _made_once(name, make):
+def made_once(name, make):
     """`make` runs in a process of its own, since the converter brings its own copy of the gguf package."""
-    recipe = Path(__file__).read_text() + TRAINING_TEXT + version("transformers") + llama_cpp_peer.VERSION
+    sources = "".join(Path(file).read_text() for file in (__file__, make.__code__.co_filename))
+    recipe = sources + TRAINING_TEXT + version("transformers") + llama_cpp_peer.VERSION
     folder = llama_cpp_peer.cache_folder() / f"references-{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     if not folder.exists():
         source = llama_cpp_peer.source_folder()
@@ -106,7 +107,7 @@ def _made_once(name, make):
             # Our `tests` is imported first, since llama.cpp's tree has a package of that name too.
             program = (
                 "import sys, pathlib, tests.support; sys.path[:0] = sys.argv[2:]; "
-                f"from {__name__} import {make.__name__} as make; make(pathlib.Path(sys.argv[1]))"
+                f"from {make.__module__} import {make.__name__} as make; make(pathlib.Path(sys.argv[1]))"
             )
             command = [sys.executable, "-c", program, made, source / "gguf-py", source]
             done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
@@ -116,14 +117,14 @@ def _made_once(name, make):
     return folder
 
 
-def _convert(folder, output, *options):
+def convert(folder, output, *options):
     output.parent.mkdir(exist_ok=True)
     script = str(llama_cpp_peer.source_folder() / "convert_hf_to_gguf.py")
     sys.argv = [script, str(folder), "--outfile", str(output), *options]
     runpy.run_path(script)["main"]()
 
 
-def _save_logits(model, tokens, folder):
+def save_logits(model, tokens, folder):
     import torch
 
     with torch.no_grad():
@@ -142,8 +143,8 @@ def _run_smollm2(folder):
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=GREEDY_TOKENS, do_sample=False)[0].tolist()
     assert len(tokens) == prompt["input_ids"].shape[1] + GREEDY_TOKENS
-    _save_logits(model, tokens, folder)
-    _convert(source, folder / "vocabulary.gguf", "--vocab-only")
+    save_logits(model, tokens, folder)
+    convert(source, folder / "vocabulary.gguf", "--vocab-only")
 
 
 def _train_sentencepiece():
@@ -182,9 +183,9 @@ def _make_random_models(root):
             model.save_pretrained(folder / form, max_shard_size=shard_size)
             tokenizer.save_pretrained(folder / form)
             (folder / form / "tokenizer.model").write_bytes(pieces)
-        _convert(folder / "whole", folder / "model.gguf", "--outtype", precision)
+        convert(folder / "whole", folder / "model.gguf", "--outtype", precision)
         third = str(len(model.state_dict()) // 3 + 1)
-        _convert(folder / "sharded", folder / "split/model.gguf", "--outtype", precision, "--split-max-tensors", third)
+        convert(folder / "sharded", folder / "split/model.gguf", "--outtype", precision, "--split-max-tensors", third)
 
         saved = AutoModelForCausalLM.from_pretrained(folder / "whole", dtype=torch.float32)
-        _save_logits(saved, torch.randint(_SHAPE["vocab_size"], (90,)).tolist(), folder)
+        save_logits(saved, torch.randint(_SHAPE["vocab_size"], (90,)).tolist(), folder)
