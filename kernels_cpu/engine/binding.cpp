@@ -53,9 +53,11 @@ size_t matrix_bytes(const std::string& type, int rows, int columns) {
     return packed_bytes(type_named(type), rows, columns);
 }
 
-KvCache even_cache(const std::string& type, int heads, int head_size, int capacity, uint8_t* data = nullptr) {
+KvCache even_cache(const std::string& type, int heads, int head_size, int capacity, std::optional<int> value_size,
+                   uint8_t* data = nullptr) {
     require(type == "f16" || type == "q8", "a KV cache is f16 or q8");
-    return KvCache::even(type == "f16" ? KvType::F16 : KvType::Q8, heads, head_size, capacity, data);
+    return KvCache::even(type == "f16" ? KvType::F16 : KvType::Q8, heads, head_size, value_size.value_or(head_size),
+                         capacity, data);
 }
 
 const KvHead& only_head(const Held<KvCache>& cache) {
@@ -73,10 +75,10 @@ void bind_steps(nb::module_& module) {
     module.def("packed_bytes", matrix_bytes, "type"_a, "rows"_a, "columns"_a);
     module.def(
         "kv_bytes",
-        [](const std::string& type, int heads, int head_size, int capacity) {
-            return even_cache(type, heads, head_size, capacity).bytes();
+        [](const std::string& type, int heads, int head_size, int capacity, std::optional<int> value_size) {
+            return even_cache(type, heads, head_size, capacity, value_size).bytes();
         },
-        "type"_a, "heads"_a, "head_size"_a, "capacity"_a);
+        "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "value_size"_a = nb::none());
 
     nb::class_<Held<Weight>>(module, "Weight");
     module.def(
@@ -96,12 +98,14 @@ void bind_steps(nb::module_& module) {
     nb::class_<Held<KvCache>>(module, "KvCache");
     module.def(
         "kv_cache",
-        [](const std::string& type, int heads, int head_size, int capacity, Array<uint8_t, 1> memory) {
-            require(memory.size() == even_cache(type, heads, head_size, capacity).bytes(),
+        [](const std::string& type, int heads, int head_size, int capacity, Array<uint8_t, 1> memory,
+           std::optional<int> value_size) {
+            require(memory.size() == even_cache(type, heads, head_size, capacity, value_size).bytes(),
                     "the bytes do not fit the cache's shape");
-            return Held<KvCache>{even_cache(type, heads, head_size, capacity, memory.data()), {checked(memory)}};
+            return Held<KvCache>{even_cache(type, heads, head_size, capacity, value_size, memory.data()),
+                                 {checked(memory)}};
         },
-        "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "memory"_a.noconvert());
+        "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "memory"_a.noconvert(), "value_size"_a = nb::none());
     module.def(
         "joined_kv_cache",
         [](const std::vector<Held<KvCache>>& parts) {
@@ -109,7 +113,8 @@ void bind_steps(nb::module_& module) {
             Held<KvCache> joined;
             for (const auto& part : parts) {
                 const KvHead &head = only_head(part), &first = only_head(parts[0]);
-                require(head.type == first.type && head.size == first.size, "a cache's heads must be of one kind");
+                require(head.type == first.type && head.size == first.size && head.value_size == first.value_size,
+                        "a cache's heads must be of one kind");
                 joined.view.heads.push_back(head);
                 joined.hold(part);
             }
@@ -133,13 +138,15 @@ void bind_steps(nb::module_& module) {
         .value("ADD", Action::kAdd)
         .value("ROPE", Action::kRope)
         .value("ROPE_HALVES", Action::kRopeHalves)
-        .value("ATTEND", Action::kAttend);
+        .value("ATTEND", Action::kAttend)
+        .value("HEAD_LINEAR", Action::kHeadLinear)
+        .value("ATTEND_LATENT", Action::kAttendLatent);
 
     nb::class_<Held<Operation>>(module, "Operation");
     module.def(
         "operation",
-        [](Action action, const std::vector<Array<float, 2>>& buffers, std::vector<int> slots, float epsilon) {
-            Held<Operation> held{{action, {}, std::move(slots), epsilon}, {}};
+        [](Action action, const std::vector<Array<float, 2>>& buffers, std::vector<int> slots, float constant) {
+            Held<Operation> held{{action, {}, std::move(slots), constant}, {}};
             for (const auto& array : buffers) {
                 require(array.is_valid(), "a buffer is missing");
                 held.view.buffers.push_back(buffer_of(array));
@@ -147,7 +154,7 @@ void bind_steps(nb::module_& module) {
             }
             return held;
         },
-        "action"_a, "buffers"_a.noconvert(), "slots"_a, "epsilon"_a = 0.0f);
+        "action"_a, "buffers"_a.noconvert(), "slots"_a, "constant"_a = 0.0f);
 
     nb::class_<Held<Step>>(module, "Step");
     module.def(
@@ -167,6 +174,54 @@ void bind_steps(nb::module_& module) {
         "operations"_a, "weights"_a, "cache"_a = nb::none());
 }
 
+template <class Kind>
+const Kind& weight_of(const Held<Weight>& weight) {
+    require(std::holds_alternative<Kind>(weight.view), "a matrix and a vector cannot stand for each other");
+    return std::get<Kind>(weight.view);
+}
+
+// From a tuple, so that no other thread can change it while they are in use.
+template <class View>
+std::vector<const View*> views_of(nb::tuple objects) {
+    std::vector<const View*> views;
+    for (nb::handle object : objects) {
+        require(nb::isinstance<Held<View>>(object) && nb::inst_ready(object), "not a step, or not an expert");
+        views.push_back(&nb::cast<const Held<View>&>(object).view);
+    }
+    return views;
+}
+
+void bind_experts(nb::module_& module) {
+    nb::class_<Held<Expert>>(module, "Expert");
+    module.def(
+        "expert",
+        [](const Held<Weight>& gate, const Held<Weight>& up, const Held<Weight>& down) {
+            Held<Expert> expert{{weight_of<Matrix>(gate), weight_of<Matrix>(up), weight_of<Matrix>(down)}, {}};
+            for (const auto* weight : {&gate, &up, &down}) expert.hold(*weight);
+            return expert;
+        },
+        "gate"_a, "up"_a, "down"_a);
+
+    nb::class_<Routes>(module, "Routes")
+        .def_ro("tokens", &Routes::tokens)
+        .def_ro("experts", &Routes::experts)
+        .def_ro("ranks", &Routes::ranks)
+        .def_prop_ro("counts", [](const Routes& routes) {
+            std::vector<size_t> counts;
+            for (const auto& visits : routes.visits) counts.push_back(visits.size());
+            return counts;
+        });
+    module.def(
+        "route",
+        [](Array<float, 2> logits, const std::optional<Held<Weight>>& bias, int used, int groups, int groups_used,
+           bool sigmoid, bool normalized, float scale) {
+            const RoutingRule rule{used, groups, groups_used, sigmoid, normalized, scale};
+            return route(rule, buffer_of(logits), bias ? &weight_of<Vector>(*bias) : nullptr);
+        },
+        "logits"_a.noconvert(), "bias"_a.none(), "used"_a, "groups"_a, "groups_used"_a, "sigmoid"_a, "normalized"_a,
+        "scale"_a);
+}
+
 void bind_machine(nb::module_& module) {
     module.def("levels", [] {
         std::vector<std::pair<std::string, bool>> found;
@@ -182,15 +237,10 @@ void bind_machine(nb::module_& module) {
                 new (self) Machine(kernels_named(level), threads);
             },
             "level"_a, "threads"_a)
-        // A tuple, so that no other thread can change it during the run.
         .def(
             "run",
             [](Machine& self, nb::tuple steps, int tokens, Array<const int32_t, 1> lengths, int wanted) {
-                std::vector<const Step*> views;
-                for (nb::handle step : steps) {
-                    require(nb::isinstance<Held<Step>>(step) && nb::inst_ready(step), "not a step");
-                    views.push_back(&nb::cast<const Held<Step>&>(step).view);
-                }
+                const std::vector<const Step*> views = views_of<Step>(steps);
                 const std::vector<int> cached = copied(lengths);
                 const nb::gil_scoped_release release;
                 self.run(views, tokens, cached, wanted);
@@ -217,6 +267,16 @@ void bind_machine(nb::module_& module) {
                 self.read_kv(only_head(head), first, key_rows, value_rows);
             },
             "head"_a, "first"_a, "keys"_a.noconvert(), "values"_a.noconvert())
+        .def(
+            "add_experts",
+            [](Machine& self, const Routes& routes, int first, nb::tuple experts, Array<float, 2> input,
+               Array<float, 2> output) {
+                const std::vector<const Expert*> views = views_of<Expert>(experts);
+                const Buffer input_rows = buffer_of(input), output_rows = buffer_of(output);
+                const nb::gil_scoped_release release;
+                self.add_experts(routes, first, views, input_rows, output_rows);
+            },
+            "routes"_a, "first"_a, "experts"_a, "input"_a.noconvert(), "output"_a.noconvert())
         .def(
             "read_rows",
             [](Machine& self, const Held<Weight>& weight, const std::vector<int>& rows, Array<float, 2> output) {
@@ -257,5 +317,6 @@ NB_MODULE(_engine, module) {
     // A daemon thread may still hold an engine when Python exits; that is no leak worth a message.
     nb::set_leak_warnings(false);
     bind_steps(module);
+    bind_experts(module);
     bind_machine(module);
 }

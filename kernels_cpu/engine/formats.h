@@ -123,7 +123,7 @@ struct ActivationBlock {
 
 // A head's KV cache is read in tiles of kKeyTile positions, and kept in strips, each of them a stream:
 //     4 key strips                strip s has positions 16 s.. of each tile, as [tile][dimension][16 positions]
-//     head_size / 16 value strips strip s has dimensions 16 s.., as [position][16 dimensions]
+//     value_size / 16 strips      strip s has the values' dimensions 16 s.., as [position][16 dimensions]
 //     8-bit caches only           a float scale for each key, then one for each value
 // A small head, such as eviction leaves, wastes nothing on streams: its key strips interleave, as
 // [tile][strip][dimension][16 positions], and end with the last 16 positions.
@@ -144,21 +144,21 @@ struct KvLayout {
     }
 };
 
-static constexpr KvLayout kv_layout(KvType type, size_t head_size, size_t capacity) {
+static constexpr KvLayout kv_layout(KvType type, size_t head_size, size_t value_size, size_t capacity) {
     constexpr size_t kSkew = 320;  // keeps the strips from falling in the same cache sets
     const bool small = capacity <= kSmallHeadRows;
     const size_t rows = round_up(capacity, kKeyTile), element = type == KvType::F16 ? 2 : 1;
     const size_t panel = kPanelRows * head_size, key_strip = small ? panel : rows / 4 * head_size + kSkew;
     const size_t value_strip = small ? capacity * kPanelRows : rows * kPanelRows + kSkew;
     const size_t values = (small ? round_up(capacity, kPanelRows) * head_size : 4 * key_strip) * element;
-    const size_t scales = values + head_size / kPanelRows * value_strip * element;
+    const size_t scales = values + value_size / kPanelRows * value_strip * element;
     const size_t end = scales + (type == KvType::Q8 ? 2 * rows * sizeof(float) : 0);
     return {small ? 4 * panel : panel, key_strip, value_strip, values, scales, end, rows};
 }
 
 struct KvHead {
     KvType type;
-    int size, capacity;
+    int size, value_size, capacity;  // keys and values differ in size only where the values are latents
     KvLayout layout;
     uint8_t* data;
 };

@@ -33,7 +33,16 @@ struct Query {
     int length;  // the cache rows that it sees
 };
 
-// The cache rows [first, end).
+// Consecutive queries of latent attention. Their two parts have the sizes of the cache's keys and of its values.
+struct LatentQueries {
+    const float *rotated, *latent;
+    float* output;
+    const int* lengths;  // ascending
+    int count;
+    float scale;
+};
+
+// The rows [first, end) of a cache or a matrix.
 struct Rows {
     int first, end;
 };
@@ -78,6 +87,7 @@ struct Kernels {
     void (*read_kv)(const KvHead&, int row, float* key, float* value);
     // Queries come in order of length.
     void (*attend)(const KvHead&, const Query* queries, int count, uint8_t* scratch);
+    void (*attend_latent)(const KvHead&, const LatentQueries&, uint8_t* scratch);
     void (*score)(const KvHead&, const Scoring&, float* scratch);
 
     // For measuring the machine. Each returns a checksum, so that the work cannot be dropped.

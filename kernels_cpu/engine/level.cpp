@@ -4,6 +4,7 @@
 #include EDGE_CPU
 // The loops are written over that header's vectors.
 #include "loops/attention.h"
+#include "loops/latent_attention.h"
 #include "loops/probes.h"
 #include "loops/quantized_product.h"
 #include "loops/quantizer.h"
@@ -74,6 +75,7 @@ extern const Kernels EDGE_TABLE = {
     .store_kv = store_kv,
     .read_kv = read_kv,
     .attend = attend,
+    .attend_latent = attend_latent,
     .score = score,
     .read_memory = read_memory,
     .multiply_in_cache = multiply_in_cache,

@@ -12,8 +12,6 @@
 namespace edge {
 namespace {
 
-int pieces(int count, int size) { return (count + size - 1) / size; }
-
 int this_process() {
 #ifdef _WIN32
     return 0;  // nothing forks
@@ -80,14 +78,18 @@ void Machine::run(std::span<const Step* const> steps, int count, std::span<const
     const int* cached = lengths.data();
     for (const Step* step : steps) {
         for (const Operation& operation : step->operations()) {
-            if (operation.action != Action::kAttend) {
+            if (operation.action != Action::kAttend && operation.action != Action::kAttendLatent) {
                 apply(*step, operation, tokens);
                 continue;
             }
             store_kv(*step->cache(), operation, tokens, cached);
             if (step == last_cached) tokens.first = count - wanted;
             if (tokens.count() == 0) return;
-            attend(*step->cache(), operation, tokens, cached);
+            if (operation.action == Action::kAttend) {
+                attend(*step->cache(), operation, tokens, cached);
+            } else {
+                attend_latent(step->cache()->heads[0], operation, tokens, *cached);
+            }
         }
         if (step->cache()) cached += step->cache()->head_count();
     }
@@ -100,7 +102,7 @@ void Machine::apply(const Step& step, const Operation& operation, Tokens tokens)
             const Vector& weight = step.vector(operation, 0);
             return each_token(tokens, [&](int token) {
                 for (int i = 0; i < first.width; i += weight.size) {
-                    kernels_.norm(first.row(token) + i, weight.data, weight.size, operation.epsilon,
+                    kernels_.norm(first.row(token) + i, weight.data, weight.size, operation.constant,
                                   last.row(token) + i);
                 }
             });
@@ -118,6 +120,8 @@ void Machine::apply(const Step& step, const Operation& operation, Tokens tokens)
                     kernels_.rope(first.row(token) + i, last.row(token), last.width, operation.action == Action::kRope);
                 }
             });
+        case Action::kHeadLinear:
+            return head_linear(step.matrix(operation, 0), first, last, tokens);
         default:
             return linear(step, operation, tokens);
     }
@@ -142,38 +146,52 @@ Activations Machine::prepare_input(const Step& step, const Operation& operation,
 
 void Machine::linear(const Step& step, const Operation& operation, Tokens tokens) {
     const Activations input = prepare_input(step, operation, tokens);
-    const size_t sum_rows = round_up(input.tokens, kernels_.tile_tokens);
+    const Matrix* up = operation.action == Action::kGatedLinear ? &step.matrix(operation, 1) : nullptr;
+    std::vector<Product> products;
+    for (size_t slot = 0; slot + 1 < operation.buffers.size(); ++slot) {
+        const Buffer& output = operation.buffers[slot + 1];
+        const Buffer wanted{output.row(tokens.first), tokens.count(), output.width};
+        products.push_back({&step.matrix(operation, slot), up, {0, output.width}, input, wanted});
+    }
+    multiply(products);
+}
+
+// The products' rows form one run of tasks, so that together they cost one wait.
+void Machine::multiply(std::span<const Product> products) {
+    std::vector<int> first_tasks{0};
+    size_t sum_rows = 0;
+    for (const Product& product : products) {
+        first_tasks.push_back(first_tasks.back() + pieces(product.rows.end - product.rows.first, kTaskRows));
+        sum_rows = std::max(sum_rows, round_up(product.input.tokens, kernels_.tile_tokens));
+    }
     sums_.resize(std::max(sums_.size(), 2 * sum_rows * pool_->threads()));
 
-    // The outputs' rows form one run of tasks, so that several projections cost one wait.
-    const bool gated = operation.action == Action::kGatedLinear;
-    const auto tasks_of = [&](size_t slot) { return pieces(operation.buffers[slot + 1].width, kTaskRows); };
-    int tasks = 0;
-    for (size_t slot = 0; slot + 1 < operation.buffers.size(); ++slot) tasks += tasks_of(slot);
+    pool_->run(first_tasks.back(), [&](int task, int thread) {
+        const size_t index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
+        const auto& [matrix, up, rows, input, output] = products[index];
+        const int quarter = first_tasks[index + 1] - first_tasks[index];  // in panels
+        // Tasks cover a multiple of kTaskRows. They start early where they would overrun the matrix and its padding.
+        const int start = std::min(rows.first, int(round_up(matrix->rows, kTaskRows)) - quarter * kTaskRows);
+        const int first_panel = start / kPanelRows + task - first_tasks[index];
 
-    pool_->run(tasks, [&](int task, int thread) {
-        size_t slot = 0;
-        while (task >= tasks_of(slot)) task -= tasks_of(slot++);
-        const int quarter = tasks_of(slot);  // in panels
-        const auto multiply = [&](const Matrix& matrix, SumRow* sums) {
-            const size_t bytes = panel_bytes(matrix.type, matrix.columns);
-            kernels_.multiply({matrix.type, matrix.columns, matrix.data + task * bytes, quarter * bytes}, input,
-                              sums->rows, scratch_[thread].bytes);
-        };
         SumRow *sums = &sums_[2 * sum_rows * thread], *ups = sums + sum_rows;
-        multiply(step.matrix(operation, slot), sums);
-        if (gated) multiply(step.matrix(operation, 1), ups);
-
-        const Buffer& output = operation.buffers[slot + 1];
+        for (const auto& [factor, to] : {std::pair{matrix, sums}, std::pair{up, ups}}) {
+            if (!factor) continue;
+            const size_t bytes = panel_bytes(factor->type, factor->columns);
+            kernels_.multiply({factor->type, factor->columns, factor->data + first_panel * bytes, quarter * bytes},
+                              input, to->rows, scratch_[thread].bytes);
+        }
         for (int i = 0; i < input.tokens; ++i) {
-            if (gated) kernels_.gate(sums[i].rows, ups[i].rows, kTaskRows);
+            if (up) kernels_.gate(sums[i].rows, ups[i].rows, kTaskRows);
             for (int panel = 0; panel < kTaskPanels; ++panel) {
-                const int row = (task + panel * quarter) * kPanelRows;
+                const int row = (first_panel + panel * quarter) * kPanelRows;
+                if (row < rows.first || row >= rows.end) continue;
                 const float* from = sums[i].rows + panel * kPanelRows;
-                if (row + kPanelRows <= output.width) {
-                    std::memcpy(output.row(tokens.first + i) + row, from, kPanelRows * sizeof(float));
-                } else if (row < output.width) {
-                    std::copy(from, from + (output.width - row), output.row(tokens.first + i) + row);
+                float* to = output.row(i) + (row - rows.first);
+                if (row + kPanelRows <= rows.end) {
+                    std::memcpy(to, from, kPanelRows * sizeof(float));
+                } else {
+                    std::copy(from, from + (rows.end - row), to);
                 }
             }
         }
@@ -247,7 +265,8 @@ void Machine::score(const KvCache& cache, std::span<const int> lengths, const Bu
 }
 
 void Machine::read_kv(const KvHead& head, int first, const Buffer& keys, const Buffer& values) {
-    require(keys.width == head.size && values.width == head.size && keys.rows == values.rows,
+    require(keys.width == head.size && values.width == head.size && head.value_size == head.size &&
+                keys.rows == values.rows,
             "the outputs do not fit the head");
     require(first >= 0 && first <= head.capacity - keys.rows, "no such row");
     const auto turn = take_turn();

@@ -6,6 +6,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "routing.h"
 #include "step.h"
 
 namespace edge {
@@ -32,6 +33,11 @@ class Machine {
                std::span<const float> weights, ScoredRows rows, const Buffer& scores);
     void read_kv(const KvHead& head, int first, const Buffer& keys, const Buffer& values);
 
+    // Adds to `output` the weighted results of routes.experts[first...], whose weights are `experts`. A token's
+    // experts are added in ascending order, so its result does not depend on how they are cut into calls.
+    void add_experts(const Routes& routes, int first, std::span<const Expert* const> experts, const Buffer& input,
+                     const Buffer& output);
+
     void read_rows(const Matrix& matrix, std::span<const int> rows, const Buffer& output);
 
     // A checkpoint's rows into packed_bytes(to, rows, columns). Types differ only to quantize floats.
@@ -48,6 +54,18 @@ class Machine {
         int count() const { return end - first; }
     };
 
+    // Some rows of a matrix, from a multiple of 16, times an input. With `up`, the matrix is its gate.
+    struct Product {
+        const Matrix *matrix, *up;
+        Rows rows;
+        Activations input;
+        Buffer output;  // its first column is for rows.first
+    };
+    struct Call {
+        const Expert* expert;
+        std::span<const Routes::Visit> visits;
+    };
+
     struct alignas(64) Scratch {
         uint8_t bytes[kScratchBytes];
     };
@@ -55,14 +73,24 @@ class Machine {
         float rows[kTaskRows];
     };
 
+    static int pieces(int count, int size) { return (count + size - 1) / size; }
+
     std::unique_lock<std::mutex> take_turn();
     template <class Body>
     void each_token(Tokens tokens, const Body& body);
     void apply(const Step& step, const Operation& operation, Tokens tokens);
     Activations prepare_input(const Step& step, const Operation& operation, Tokens tokens);
     void linear(const Step& step, const Operation& operation, Tokens tokens);
+    void multiply(std::span<const Product> products);
     void store_kv(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths);
     void attend(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths);
+
+    // In mixture.cpp.
+    template <class RowOf>
+    void gather(std::span<Product> products, const RowOf& row_of);
+    void head_linear(const Matrix& matrix, const Buffer& input, const Buffer& output, Tokens tokens);
+    void attend_latent(const KvHead& head, const Operation& operation, Tokens tokens, int length);
+    void run_experts(std::span<const Call> calls, const Buffer& input, const Buffer& output);
 
     const Kernels& kernels_;
     std::mutex turn_;
@@ -71,6 +99,7 @@ class Machine {
     std::unique_ptr<Scratch[]> scratch_;  // one for each thread
     std::vector<SumRow> sums_;            // [thread][gate or up][token]
     std::vector<ActivationBlock> blocks_;
+    std::vector<float> gathered_, expert_rows_;
     std::atomic<uint32_t> checksum_{0};
 };
 

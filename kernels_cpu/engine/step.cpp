@@ -22,14 +22,16 @@ void check_shape(Type type, int rows, int columns) {
     require(columns % format_of(type).values == 0, "a row must be a whole number of its type's blocks");
 }
 
-KvCache KvCache::even(KvType type, int heads, int head_size, int capacity, uint8_t* data) {
+KvCache KvCache::even(KvType type, int heads, int head_size, int value_size, int capacity, uint8_t* data) {
     require(in_range(capacity) && heads > 0 && heads <= 4096, "a KV cache has up to 4096 heads and 2^24 rows");
-    require(head_size > 0 && head_size <= kLargestHead && head_size % kPanelRows == 0,
-            "a head's size is a multiple of 16, up to 512");
-    const KvLayout layout = kv_layout(type, head_size, capacity);
+    for (int size : {head_size, value_size})
+        require(size > 0 && size <= kLargestHead && size % kPanelRows == 0,
+                "a head's size is a multiple of 16, up to 512");
+    const KvLayout layout = kv_layout(type, head_size, value_size, capacity);
     KvCache cache;
     for (int head = 0; head < heads; ++head)
-        cache.heads.push_back({type, head_size, capacity, layout, data ? data + head * layout.end : nullptr});
+        cache.heads.push_back(
+            {type, head_size, value_size, capacity, layout, data ? data + head * layout.end : nullptr});
     return cache;
 }
 
@@ -40,7 +42,8 @@ void KvCache::check_room(std::span<const int> lengths, int count) const {
 }
 
 void copy_kv(const KvHead& from, std::span<const int> rows, const KvHead& to, int first) {
-    require(from.type == to.type && from.size == to.size, "rows move only between heads of one kind");
+    require(from.type == to.type && from.size == to.size && from.value_size == to.value_size,
+            "rows move only between heads of one kind");
     require(first >= 0 && first <= to.capacity && rows.size() <= size_t(to.capacity - first), "the rows do not fit");
     for (int row : rows) require(row >= 0 && row < from.capacity, "no such row");
     const size_t element = from.type == KvType::F16 ? 2 : 1, line = kPanelRows * element;
@@ -61,7 +64,7 @@ void copy_kv(const KvHead& from, std::span<const int> rows, const KvHead& to, in
         } else {
             for (int i = 0; i < from.size; ++i) std::memmove(keys + i * line, source_keys + i * line, run * element);
         }
-        for (int strip = 0; strip < from.size / kPanelRows; ++strip) {
+        for (int strip = 0; strip < from.value_size / kPanelRows; ++strip) {
             move(to.layout.values + strip * to.layout.value_strip * element + target * line,
                  from.layout.values + strip * from.layout.value_strip * element + source * line, run * line);
         }
@@ -127,11 +130,30 @@ void Step::check(const Operation& operation) const {
         case Action::kAttend: {
             takes(4, 0);
             require(cache_.has_value(), "attention needs a KV cache");
+            require(cache_->value_size() == cache_->head_size(), "keys and values must have one size");
             const int kv_width = cache_->head_count() * cache_->head_size();
             check_runs(kv_width);
             return require(
                 buffers[1].width == kv_width && buffers[2].width == kv_width && buffers[3].width == buffers[0].width,
                 "attention's buffers do not fit its cache");
+        }
+        case Action::kHeadLinear: {
+            takes(2, 1);
+            const Matrix& shared = matrix(operation, 0);
+            const int heads = buffers[0].width / shared.columns;
+            return require(buffers[0].width % shared.columns == 0 && shared.rows == buffers[1].width &&
+                               shared.rows % (heads * kPanelRows) == 0,
+                           "each head needs a whole input, and a multiple of 16 rows");
+        }
+        case Action::kAttendLatent: {
+            takes(5, 0);
+            require(cache_.has_value() && cache_->head_count() == 1, "latent attention needs a cache of one head");
+            const int size = cache_->head_size(), rank = cache_->value_size();
+            check_runs(size);
+            return require(buffers[1].width == size && buffers[2].width == rank &&
+                               buffers[3].width == int64_t(buffers[0].width / size) * rank &&
+                               buffers[4].width == buffers[3].width,
+                           "attention's buffers do not fit its cache");
         }
     }
     require(false, "unknown action");

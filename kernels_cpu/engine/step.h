@@ -44,9 +44,10 @@ struct KvCache {
     std::vector<KvHead> heads;
 
     // Heads of one capacity, one after another in `data`.
-    static KvCache even(KvType type, int heads, int head_size, int capacity, uint8_t* data);
+    static KvCache even(KvType type, int heads, int head_size, int value_size, int capacity, uint8_t* data);
     int head_count() const { return int(heads.size()); }
     int head_size() const { return heads[0].size; }
+    int value_size() const { return heads[0].value_size; }
     size_t bytes() const { return heads.size() * heads[0].layout.end; }  // of an even cache
     // Throws unless `lengths` has an entry for each head, with room for `count` rows after it.
     void check_room(std::span<const int> lengths, int count) const;
@@ -63,14 +64,16 @@ enum class Action {
     kAdd,          // values, addends
     kRope,         // values, rotations (cosines, then sines, for one head); the second kind pairs i with i + half
     kRopeHalves,
-    kAttend,  // queries, keys, values, output
+    kAttend,        // queries, keys, values, output
+    kHeadLinear,    // input, output; a matrix, with a share of its rows for each run of its columns in the input
+    kAttendLatent,  // rotated queries, keys, latents, latent queries, output
 };
 
 struct Operation {
     Action action;
     std::vector<Buffer> buffers;
     std::vector<int> slots;
-    float epsilon = 0;
+    float constant = 0;  // a norm's epsilon, or the factor on latent attention's scores
 };
 
 class Step {

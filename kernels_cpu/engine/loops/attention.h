@@ -46,8 +46,8 @@ void store_row(const KvHead& head, int row, const float* key, const float* value
     Element* column = tile.keys + head.layout.key(within);
     for (int i = 0; i < head.size; ++i) column[i * kPanelRows] = narrowed[i];
 
-    const float value_scale = narrow(value, head.size, narrowed);
-    for (int i = 0; i < head.size; i += kPanelRows) {
+    const float value_scale = narrow(value, head.value_size, narrowed);
+    for (int i = 0; i < head.value_size; i += kPanelRows) {
         memcpy(tile.values + i / kPanelRows * head.layout.value_strip + within * kPanelRows, narrowed + i,
                kPanelRows * sizeof(Element));
     }

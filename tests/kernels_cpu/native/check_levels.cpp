@@ -52,8 +52,8 @@ Results run_operations(const Kernels& kernels, Type type, KvType kv_type, int th
     const std::vector<uint8_t> packed = random_packed(type);
     const Floats scales = noise(kRows, 1);
     const std::vector<Weight> weights = {Matrix{type, kRows, kWidth, packed.data()}, Vector{scales.data(), kRows}};
-    std::vector<uint8_t> memory(kKvHeads * kv_layout(kv_type, kRows, kTokens).end);
-    const KvCache cache = KvCache::even(kv_type, kKvHeads, kRows, kTokens, memory.data());
+    std::vector<uint8_t> memory(kKvHeads * kv_layout(kv_type, kRows, kRows, kTokens).end);
+    const KvCache cache = KvCache::even(kv_type, kKvHeads, kRows, kRows, kTokens, memory.data());
 
     std::deque<Floats> arrays;
     const auto buffer = [&](int width) {
@@ -88,6 +88,38 @@ Results run_operations(const Kernels& kernels, Type type, KvType kv_type, int th
                   {arrays.back().data(), 3 * kKvHeads, 37});
     machine.read_kv(cache.heads[1], 0, buffer(kRows), buffer(kRows));
     machine.read_rows(std::get<Matrix>(weights[0]), std::vector<int>{0, 5, 79}, buffer(kWidth));
+    return {arrays.begin(), arrays.end()};
+}
+
+// As run_operations, for what only mixtures of experts use.
+Results run_mixture(const Kernels& kernels, Type type, KvType kv_type, int threads, std::initializer_list<int> pieces) {
+    constexpr int kHeads = 5, kRotated = 16, kInner = 16;
+    const std::vector<uint8_t> packed = random_packed(type);
+    const Matrix matrix{type, kRows, kWidth, packed.data()}, gate{type, kInner, kWidth, packed.data()};
+    const Floats down = noise(packed_bytes(Type::F32, kRows, kInner) / sizeof(float), 2);
+    const Expert expert{gate, gate, {Type::F32, kRows, kInner, reinterpret_cast<const uint8_t*>(down.data())}};
+    std::vector<uint8_t> memory(kv_layout(kv_type, kRotated, kRows, kTokens).end);
+    const KvCache cache = KvCache::even(kv_type, 1, kRotated, kRows, kTokens, memory.data());
+
+    std::deque<Floats> arrays;
+    for (int width :
+         {kHeads * kWidth, kRows, kHeads * kRotated, kRotated, kRows, kHeads * kRows, kHeads * kRows, 6, kWidth, kRows})
+        arrays.push_back(noise(size_t(kTokens) * width, unsigned(arrays.size())));
+    Machine machine(kernels, threads);
+    int done = 0;
+    for (int count : pieces) {
+        const auto rows = [&](int array) {
+            const int width = int(arrays[array].size()) / kTokens;
+            return Buffer{arrays[array].data() + done * width, count, width};
+        };
+        const Step step({{Action::kHeadLinear, {rows(0), rows(1)}, {0}},
+                         {Action::kAttendLatent, {rows(2), rows(3), rows(4), rows(5), rows(6)}, {}, 0.1f}},
+                        {matrix}, cache);
+        machine.run(std::vector{&step}, count, std::vector{done}, count);
+        const Routes routes = route({4, 3, 2, true, true, 2}, rows(7), nullptr);
+        machine.add_experts(routes, 0, std::vector(routes.experts.size(), &expert), rows(8), rows(9));
+        done += count;
+    }
     return {arrays.begin(), arrays.end()};
 }
 
@@ -134,12 +166,17 @@ int main(int count, char** arguments) {
         const Type type = Type(index);
         const KvType kv_type = index % 2 ? KvType::Q8 : KvType::F16;
         const Results expected = run_operations(portable, type, kv_type, 1, {kTokens});
+        const Results expected_mixture = run_mixture(portable, type, kv_type, 1, {kTokens});
         for (const Level& level : levels()) {
             const std::string what = level.name + " " + format_of(type).name;
             const Results whole = run_operations(*level.kernels, type, kv_type, 2, {kTokens});
             expect_close(whole, expected, 1e-5f, what);
             expect_close(run_operations(*level.kernels, type, kv_type, 3, {1, 2, 3, 4, 7, 16, 17, 20}), whole, 0,
                          what + " in pieces");
+            const Results mixture = run_mixture(*level.kernels, type, kv_type, 2, {kTokens});
+            expect_close(mixture, expected_mixture, 1e-5f, what + " mixture");
+            expect_close(run_mixture(*level.kernels, type, kv_type, 3, {1, 2, 3, 27, 37}), mixture, 0,
+                         what + " mixture in pieces");
             if (can_quantize_to(type)) {
                 expect_close(quantization_error(*level.kernels, type), quantization_error(portable, type), 0.01f,
                              what + " quantizer");

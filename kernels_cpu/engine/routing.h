@@ -1,0 +1,34 @@
+// Which experts each token of a batch uses, and with what weights. runtime/config.py describes the rule.
+#pragma once
+
+#include "step.h"
+
+namespace edge {
+
+struct RoutingRule {
+    int used, groups, groups_used;
+    bool sigmoid, normalized;
+    float scale;
+};
+
+struct Routes {
+    struct Visit {
+        int token;
+        float weight;
+    };
+
+    int tokens;
+    // For each expert that any token uses, in ascending order:
+    std::vector<int> experts;
+    std::vector<int> ranks;  // the best place that a token gave it, from 0
+    std::vector<std::vector<Visit>> visits;
+};
+
+// `logits` has a row for each token and a column for each expert. `bias` may be null.
+Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias);
+
+struct Expert {
+    Matrix gate, up, down;
+};
+
+}  // namespace edge
