@@ -71,7 +71,7 @@ class Generator:
         """Put the known start of a coming prompt in the KV cache."""
         self._check_room(len(tokens))
         self.running = None
-        if _common_prefix(self.engine.tokens, tokens) < len(tokens):
+        if common_prefix(self.engine.tokens, tokens) < len(tokens):
             _feed(self.engine, tokens, _restore(self.engine, tokens), 0, progress, cancelled)
 
     def _check_room(self, length: int) -> None:
@@ -212,16 +212,15 @@ class Generation:
         return self._generator.running is not self or bool(self._cancelled and self._cancelled())
 
 
-def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differing, min(len(first), len(second)))
 
 
 def _restore(engine: Engine, tokens: Sequence[int]) -> int:
     """Keep as much of `tokens` in the KV cache as is there, and nothing else."""
-    kept = _common_prefix(engine.tokens, tokens)
-    engine.truncate(kept)
-    return kept
+    engine.truncate(common_prefix(engine.tokens, tokens))
+    return len(engine.tokens)
 
 
 def _feed(

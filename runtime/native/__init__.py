@@ -49,7 +49,7 @@ def load_engine(
     embedding = TensorRows(checkpoint.tensors[architecture.EMBEDDING], machine)
     output = head(machine) if head else DenseHead(config, weights[architecture.head_weight(config)], machine)
     backend = CpuBackend(config, weights, embedding, output, cache, machine, selected_kernels())
-    return NativeEngine(config, backend, context)
+    return NativeEngine(config, backend, context, cache)
 
 
 def reference_engine(checkpoint: Checkpoint, context: int) -> Engine:

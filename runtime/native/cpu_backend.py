@@ -53,7 +53,8 @@ class CpuBackend:
         self.rotations = allocate_rows(BATCH, config.head_size)
         first_layer = architecture.layer_prefix(0)
         self.outputs = {name.removeprefix(first_layer): tensor.shape[0] for name, tensor in weights.layout.items()}
-        self._layers = self.record(Recorder(config, self.outputs, self.rotations))
+        self._layers: Steps = ()
+        cache.before_moving = self.drop_steps
 
         recorder = Recorder(config, self.outputs, self.rotations)
         self._final_states = recorder.norm(self.hidden[:HEAD_BATCH], architecture.FINAL_NORM)
@@ -67,7 +68,13 @@ class CpuBackend:
             for index, cache in enumerate(self.cache.layers)
         )
 
+    def drop_steps(self) -> None:
+        """Let go of the recorded layers, their buffers and the cache's memory. The next pass records them again."""
+        self._layers = ()
+
     def forward(self, tokens: Sequence[int], position: int, logits: Rows, watch: Watch | None = None) -> None:
+        self.cache.reserve(position, len(tokens))
+        self._layers = self._layers or self.record(Recorder(self.config, self.outputs, self.rotations))
         states = self.embed(tokens)
         self.sweep(self._layers, states, position, len(logits), watch=watch)
         self.read_out(states[len(states) - len(logits) :], logits)
@@ -93,7 +100,7 @@ class CpuBackend:
         `after_layer` gets the layer and the tokens just run, while the buffers and the layer's weights are still there.
         """
         count, lengths = len(states), self.cache.lengths(position)
-        rotations = architecture.rotations(self.config, position, count)
+        rotations = architecture.rotations(self.config, position + self.cache.shift, count)
         if count <= BATCH and self.weights.all_loaded and not (watch or after_layer):
             return self._run(steps, states, rotations, lengths.ravel(), wanted)
 
@@ -120,6 +127,7 @@ class CpuBackend:
             self.head.logits(self._final_states[:count], logits[start : start + count])
 
     def close(self) -> None:
+        self.cache.close()
         self.weights.close()
         self.embedding.close()
         self.head.close()

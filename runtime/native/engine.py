@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
+from edge_rag.runtime.native.kv_cache import CpuKvCache
 
 # Large enough that unpacking the weights costs little, small enough that the buffers do too.
 BATCH = 256
@@ -36,14 +37,20 @@ class NativeEngine:
 
     name = "native"
 
-    def __init__(self, config: ModelConfig, backend: Backend, context: int) -> None:
-        self.context = context
+    def __init__(self, config: ModelConfig, backend: Backend, context: int, cache: CpuKvCache | None = None) -> None:
+        """With a `cache`, the backend's, its first tokens may be compressed."""
+        self._context = context
+        self._cache = cache
         self.kernels = backend.kernels
         self.streams = backend.streams
         self.batch = context if self.streams else BATCH  # every pass reads the streamed weights again
         self._vocabulary = config.vocabulary
         self._backend: Backend | None = backend
         self._tokens: list[int] = []
+
+    @property
+    def context(self) -> int:
+        return self._cache.longest if self._cache and self._cache.base else self._context
 
     @property
     def tokens(self) -> Sequence[int]:
@@ -69,20 +76,27 @@ class NativeEngine:
         for start in range(0, len(tokens), self.batch):
             piece = tokens[start : start + self.batch]
             rows = result[max(start - unread, 0) : max(start + len(piece) - unread, 0)]
-            backend.forward(piece, len(self._tokens), rows, _part_of(watch, start, len(piece), len(tokens)))
+            backend.forward(piece, len(self._tokens), rows, part_of(watch, start, len(piece), len(tokens)))
             self._tokens += piece
         if not np.isfinite(result).all():
             raise ModelFault("The model's weights are damaged: they give no numbers. Download or copy it again.")
         return result
 
     def truncate(self, length: int) -> None:
+        if self._cache and length < self._cache.base:  # compressed tokens stay or go together
+            self._cache.clear()
+            length = 0
         del self._tokens[max(length, 0) :]
+
+    def assume(self, tokens: Sequence[int]) -> None:
+        """The cache now holds these tokens and no others: their rows were put there from outside."""
+        self._tokens = list(tokens)
 
     def close(self) -> None:
         if self._backend:
             self._backend.close()
-        self._backend = None
+        self._backend = self._cache = None
 
 
-def _part_of(watch: Watch | None, start: int, count: int, total: int) -> Watch | None:
+def part_of(watch: Watch | None, start: int, count: int, total: int) -> Watch | None:
     return (lambda share: watch((start + share * count) / total)) if watch else None
