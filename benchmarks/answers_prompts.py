@@ -51,7 +51,7 @@ class Prompts:
 
     def tokens(self, question: str) -> list[int]:
         try:
-            self._chat.ask(question)
+            self._chat.ask(question, insist=True)
         except _Prompt as caught:
             return list(caught.args[0])
         raise RuntimeError(f"Chat answered {question!r} without the model.")

@@ -9,8 +9,10 @@ __path__ = extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from edge_rag.chat import Answer as Answer
-    from edge_rag.chat import AnswerStream as AnswerStream
+    from edge_rag.answering.results import Answer as Answer
+    from edge_rag.answering.results import AnswerStream as AnswerStream
+    from edge_rag.answering.results import Citation as Citation
+    from edge_rag.answering.results import SearchStep as SearchStep
     from edge_rag.chat import Chat as Chat
     from edge_rag.errors import ContextError as ContextError
     from edge_rag.errors import DownloadError as DownloadError
@@ -33,7 +35,8 @@ if TYPE_CHECKING:
 
 # The public names, by module. Each is imported on first use, so that a command loads only what it runs.
 _EXPORTS = {
-    "chat": "Answer AnswerStream Chat",
+    "answering.results": "Answer AnswerStream Citation SearchStep",
+    "chat": "Chat",
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
     "ingest.report": "FileNote IngestReport",
     "library": "Library",

@@ -5,34 +5,35 @@ from __future__ import annotations
 import datetime
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, get_args
 
 from edge_rag import index as indexes
 from edge_rag import paths as places
-from edge_rag import search_models
+from edge_rag import search_models, settings
 from edge_rag.errors import InputError, LibraryError, translated
+from edge_rag.index.filters import matcher
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
 from edge_rag.ingest import lock
 from edge_rag.ingest.names import absolute, is_within, key_of
 from edge_rag.ingest.report import FileNote, IngestReport
+from edge_rag.library_arguments import PathLike, absolute_paths, check_choice, patterns, seconds, several, spellings
 from edge_rag.library_results import Hit, LibraryBytes, LibraryStatus, public_hit
 from edge_rag.progress import ProgressCallback, counter, notify
 
 if TYPE_CHECKING:
     from edge_rag.index import LeannIndex, Store
 
-PathLike = str | os.PathLike[str]
-
 
 class Library:
     """The library at `path`; by default EDGE_RAG_LIBRARY, or one in your data folder. Ingesting creates it.
 
     `embedder` is a preset ("default", "multilingual"), a repository or a folder. A library keeps the one that it was
-    made with. `progress` hears of downloads, and of any work that is not given a callback of its own.
-    Threads and processes may search while one of them writes; writers take turns.
+    made with. `reranker` is a cross-encoder's repository or folder. `progress` hears of downloads, and of any work
+    that is not given a callback of its own. Threads and processes may search while one of them writes; writers
+    take turns.
     """
 
     def __init__(
@@ -40,12 +41,15 @@ class Library:
         path: PathLike | None = None,
         *,
         embedder: PathLike | None = None,
-        offline: bool = False,
+        reranker: PathLike | None = None,
+        offline: bool | None = None,
         progress: ProgressCallback | None = None,
     ) -> None:
         self.path: Path = places.library_path(path)
         self._embedder_name = search_models.embedder_name(embedder) if embedder else None
-        self._offline, self._progress = offline, progress
+        self._reranker_name = reranker
+        self._offline = bool(settings.get("offline")) if offline is None else offline
+        self._progress = progress
         self._opening = threading.RLock()
         self._opened: Store | LeannIndex | None = None
         self._reranker: Reranker | None = None
@@ -82,9 +86,9 @@ class Library:
         from edge_rag.ingest.run import Run, rehearse
         from edge_rag.ingest.walk import Selection
 
-        roots, passwords, progress = _absolute_paths(paths), _several(passwords), progress or self._progress
-        selection = Selection(_several(include), _several(exclude), lock.own_files(self.path))
-        _check_choice("index", index or "auto", get_args(IndexKind))
+        roots, passwords, progress = absolute_paths(paths), several(passwords), progress or self._progress
+        selection = Selection(several(include), several(exclude), lock.own_files(self.path))
+        check_choice("index", index or "auto", get_args(IndexKind))
 
         def plan_for(store: Store | None) -> Plan:
             plan = Plan(store.stamps(), store.problems()) if store else Plan({}, {})
@@ -131,12 +135,12 @@ class Library:
         """
         if k < 1:
             raise InputError(f"k must be at least 1, not {k}.")
-        _check_choice("mode", mode, get_args(Mode))
+        check_choice("mode", mode, get_args(Mode))
         where = Filter(
-            tuple(spelling for path in _several(paths) for spelling in _spellings(path)),
-            tuple(name.lower().lstrip("*.") for name in _several(types)),
-            _seconds(after),
-            _seconds(before),
+            patterns(paths),
+            tuple(name.lower().lstrip("*.") for name in several(types)),
+            seconds(after),
+            seconds(before),
         )
         with translated(self.path):
             opened = self._open(create=False)
@@ -154,13 +158,13 @@ class Library:
             opened = self._open(create=False)
             if opened is None:
                 raise self._empty()
-            for spelling in _spellings(path):
+            for spelling in spellings(path):
                 if (text := opened.text(spelling)) is not None:
                     return text
             store = self._existing_store() if isinstance(opened, indexes.Store) else None
             stamps, problems = (store.stamps(), store.problems()) if store else ({}, {})
             ending = os.sep + key_of(os.path.normpath(path))
-            keys = [key for key in _spellings(path) if key in problems]
+            keys = [key for key in spellings(path) if key in problems]
             keys = keys or sorted(key for key in stamps.keys() | problems.keys() if key.endswith(ending))
             if len(keys) > 1:
                 raise InputError(f"{len(keys)} files are called {path}, such as {keys[0]} and {keys[1]}. Name one.")
@@ -170,9 +174,16 @@ class Library:
                 raise InputError(f"The library holds no text for {keys[0]}: {problems[keys[0]].reason}.")
             raise InputError(f"The library holds no file {path}. Add it with `edge-rag ingest`.")
 
+    def files(self, paths: Sequence[PathLike] = ()) -> list[str]:
+        """The path of each document, in order. `paths` chooses among them, as for `search`."""
+        allows = matcher(Filter(patterns(paths)))
+        with translated(self.path):
+            opened = self._open(create=False)
+            return [path for path in opened.paths() if allows(path, "", 0)] if opened else []
+
     def remove(self, *paths: PathLike, progress: ProgressCallback | None = None) -> int:
         """Forget files, or everything under folders, and return how many documents went. No file is deleted."""
-        _absolute_paths(paths)
+        absolute_paths(paths)
         progress = progress or self._progress
         with translated(self.path):
             if not self._existing_store():
@@ -181,7 +192,7 @@ class Library:
                 known = store.stamps().keys() | store.problems().keys()
                 chosen: set[str] = set()
                 for path in paths:
-                    roots = _spellings(path)
+                    roots = spellings(path)
                     if not (within := {key for key in known if any(is_within(key, root) for root in roots)}):
                         raise InputError(f"The library holds nothing at {absolute(path)}. Check the path.")
                     chosen |= within
@@ -199,7 +210,8 @@ class Library:
             if not self._existing_store():
                 raise self._empty()
             with self._writing(progress) as store:
-                name = search_models.embedder_name(embedder or self._embedder_name or store.embedder_name)
+                named = embedder or self._embedder_name
+                name = search_models.embedder_name(named or search_models.chosen_embedder(store.embedder_name))
                 loaded = search_models.load_embedder(name, self._offline, progress)
                 store.reindex(loaded, counter(progress, "index", "Embedding again", "chunks"))
                 self._embedder_name = None
@@ -236,6 +248,12 @@ class Library:
             opened = self._open(create=False)
             return opened.check() if isinstance(opened, indexes.Store) else []
 
+    def _passages(self, path: str) -> list[Hit]:
+        """All of a document, in order. `path` is as `files` spells it."""
+        with translated(self.path):
+            opened = self._open(create=False)
+            return [public_hit(passage) for passage in opened.passages(path)] if opened else []
+
     def _open(self, create: bool) -> Store | LeannIndex | None:
         with self._opening:
             if self._is_closed:
@@ -271,49 +289,14 @@ class Library:
                 self._progress = usual
 
     def _load_embedder(self, recorded: str | None) -> Embedder:
-        name = self._embedder_name or recorded or search_models.embedder_name(None)
+        name = self._embedder_name or search_models.chosen_embedder(recorded)
         return search_models.load_embedder(name, self._offline, self._progress)
 
     def _load_reranker(self) -> Reranker:
         with self._opening:
-            self._reranker = self._reranker or search_models.load_reranker(self._offline, self._progress)
+            if self._reranker is None:
+                self._reranker = search_models.load_reranker(self._offline, self._progress, self._reranker_name)
             return self._reranker
 
     def _empty(self) -> LibraryError:
         return LibraryError(f"The library {self.path} is empty. Add documents with `edge-rag ingest PATH`.")
-
-
-def _several(values: Iterable[PathLike]) -> list[str]:
-    """One string where a list was expected means that string, not its letters."""
-    return [os.fspath(value) for value in ([values] if isinstance(values, str | os.PathLike) else values)]
-
-
-def _absolute_paths(paths: Sequence[PathLike]) -> list[str]:
-    if not paths:
-        raise InputError("Name at least one file or folder.")
-    return list(dict.fromkeys(map(absolute, paths)))
-
-
-def _spellings(path: PathLike) -> list[str]:
-    """The keys that a path may stand for. What was reached through a link inside a folder is held under the link."""
-    given = os.path.expanduser(path)
-    folder, name = os.path.split(os.path.abspath(given))
-    spellings = (os.path.join(folder, name), os.path.join(os.path.realpath(folder), name), absolute(path), given)
-    return list(dict.fromkeys(map(key_of, spellings)))
-
-
-def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-
-
-def _seconds(moment: datetime.date | None) -> float | None:
-    """A date alone means its first instant, in local time."""
-    if moment is None:
-        return None
-    if not isinstance(moment, datetime.datetime):
-        moment = datetime.datetime.combine(moment, datetime.time())
-    try:
-        return moment.timestamp()
-    except (OverflowError, OSError, ValueError):  # Too far from today for the system's time zones.
-        return moment.replace(tzinfo=datetime.UTC).timestamp()

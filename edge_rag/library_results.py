@@ -51,16 +51,17 @@ class LibraryStatus:
     notice: str | None = None  # set if the documents are not in the embedder's language
 
 
-def public_hit(hit: records.Hit) -> Hit:
+def public_hit(hit: records.Passage) -> Hit:
+    score, relevance = (hit.score, hit.relevance) if isinstance(hit, records.Hit) else (0.0, None)
     return Hit(
         path=hit.path,
         text=hit.text,
-        score=hit.score,
+        score=score,
         title=hit.title,
         location=_in_words(hit.locator),
         start=hit.start,
         end=hit.end,
-        relevance=hit.relevance,
+        relevance=relevance,
         **asdict(hit.locator),
     )
 

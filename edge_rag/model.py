@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self, TypedDict, Unpack
 
-from edge_rag import paths
+from edge_rag import paths, reasoning
 from edge_rag.errors import ContextError, EdgeRagError, InputError, ModelError, translated
 from edge_rag.memory import peak_bytes, release_freed
 from edge_rag.model_setup import DEFAULT_MAX_TOKENS, Setup, require, set_up
@@ -18,8 +18,10 @@ from edge_rag.runtime import generation, native
 from edge_rag.runtime.drafting import DraftModel, same_vocabulary
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
+from edge_rag.settings import configured
 from edge_rag.sizes import format_size
 from edge_rag.streams import Generation, Stats, Stream
+from edge_rag.turns import Run, Turns
 
 if TYPE_CHECKING:
     from edge_rag.runtime.checkpoint import Checkpoint
@@ -41,10 +43,11 @@ class GenerationOptions(TypedDict, total=False):
 class Model:
     """`model` is a GGUF file, a Hugging Face folder or "repository[:quantization]"; with none, one is chosen.
 
-    It is downloaded and prepared if need be. Calls of `generate` from several threads take turns. A stream fails if
-    anything else uses the model before it ends.
+    It is downloaded and prepared if need be. An argument that is left out takes its setting, if there is one.
+    Threads take turns. A stream fails if the thread that reads it uses the model again before it ends.
     """
 
+    @configured
     def __init__(
         self,
         model: os.PathLike[str] | str | None = None,
@@ -58,6 +61,7 @@ class Model:
         speculate: bool = True,
         draft: os.PathLike[str] | str | None = None,
         pack: bool = True,
+        think: bool = False,
         with_library: bool = True,
         progress: ProgressCallback | None = None,
         **options: Unpack[GenerationOptions],
@@ -66,8 +70,10 @@ class Model:
         self._options = options
         max_tokens, _ = self._settle({})
         self._speculate = speculate
+        self._think = think
         self._progress = progress
         self._lock = threading.RLock()
+        self._turns = Turns(self._lock)
         self._running: object = None  # the run whose tokens are in the KV cache
 
         with translated(paths.packed_folder()), ExitStack() as loaded:
@@ -143,8 +149,7 @@ class Model:
         **options: Unpack[GenerationOptions],
     ) -> Generation:
         """Reply to `prompt`, or with `raw`, continue it with no chat template and its special tokens obeyed."""
-        with self._lock:
-            return self.stream(prompt, raw=raw, progress=progress, **options).result()
+        return self.stream(prompt, raw=raw, progress=progress, **options).result()
 
     def stream(
         self,
@@ -161,7 +166,7 @@ class Model:
         if len(tokens) >= self._context:
             raise self._too_long("prompt", len(tokens))
         cancelled = threading.Event()
-        return Stream(self._run(tokens, *self._settle(options), progress, cancelled), cancelled)
+        return Stream(self._reply(tokens, *self._settle(options), progress, cancelled, raw), cancelled)
 
     def close(self) -> None:
         with self._lock:
@@ -174,14 +179,14 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # Chat is built on `_encode`, `_settle`, `_run` and `_too_long`. Tokens are no part of the public API.
+    # Chat is built on the methods below. Tokens are no part of the public API.
 
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer)
 
-    def _encode(self, messages: Sequence[Message]) -> list[int]:
-        return self._template.encode(list(messages), thinking=False)
+    def _encode(self, messages: Sequence[Message], may_think: bool = True) -> list[int]:
+        return self._template.encode(list(messages), thinking=self._think and may_think)
 
     def _settle(self, options: GenerationOptions) -> tuple[int, Sampling]:
         """The limit on tokens and the sampling for one call."""
@@ -204,6 +209,38 @@ class Model:
             f"must hold the answer too. {remedy}."
         )
 
+    def _open_generator(self) -> generation.Generator:
+        if self._generator is None:
+            raise EdgeRagError("The model is closed. Open another Model.")
+        return self._generator
+
+    def _unstarted(self) -> Generation:
+        """The result of a run that was cancelled before it began."""
+        engine = self._open_generator().engine
+        stats = Stats(0, 0, 0, 0.0, 0.0, 0.0, peak_bytes(), self._name, engine.name, engine.kernels)
+        return Generation("", stats, "cancelled", ())
+
+    def _prefill(self, tokens: Sequence[int], progress: ProgressCallback | None, cancelled: threading.Event) -> None:
+        with self._turns.spare() as is_wanted:
+            if is_wanted:
+                report = counter(progress, "prefill", "Reading the conversation", "tokens")
+                self._open_generator().prefill(tokens, report, lambda: cancelled.is_set() or is_wanted())
+
+    def _reply(
+        self,
+        tokens: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling,
+        progress: ProgressCallback | None,
+        cancelled: threading.Event,
+        raw: bool = False,
+    ) -> Run:
+        """`_run`, in its turn, and unless it is `raw`, with any reasoning set apart."""
+        run = self._turns.take(self._run(tokens, max_tokens, sampling, progress, cancelled), cancelled, self._unstarted)
+        if raw:
+            return run
+        return reasoning.set_apart(run, self._tokenizer.decode(tokens[-8:]).rstrip().endswith(reasoning.OPENING))
+
     def _run(
         self,
         tokens: Sequence[int],
@@ -211,11 +248,10 @@ class Model:
         sampling: Sampling,
         progress: ProgressCallback | None,
         cancelled: threading.Event,
-    ) -> Generator[str, None, Generation]:
+    ) -> Run:
         # The lock is never held across a yield: a stream that its reader abandons must not block the next one.
         with self._lock, translated():
-            if (generator := self._generator) is None:
-                raise EdgeRagError("The model is closed. Open another Model.")
+            generator = self._open_generator()
             engine = generator.engine
             labels = {"model": self._name, "engine": engine.name, "kernels": engine.kernels}
             self._running = run = generator.generate(

@@ -46,6 +46,17 @@ def on_disk(model: str) -> Path | None:
     return None
 
 
+def parts_of(gguf: Path) -> list[Path]:
+    """The file itself, or all the files of a split model of which it is one."""
+    return [gguf.with_name(name) for name in _parts(gguf.name)]
+
+
+def _parts(name: str) -> list[str]:
+    if split := _SPLIT.search(name):
+        return [f"{name[: split.start()]}-{n:05}-of-{split[1]}.gguf" for n in range(1, int(split[1]) + 1)]
+    return [name]
+
+
 def _download(listing: hub.Listing, quantization: str, progress: ProgressCallback | None) -> Path:
     names = listing.sizes.keys()
     weights = sorted(name for name in names if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name))
@@ -78,9 +89,7 @@ def _gguf(names: Collection[str], quantization: str) -> list[str]:
     """Every part of the wanted GGUF, or nothing if `names` lacks one."""
     whole = []
     for name in sorted(filter(_is_gguf_model, names), key=lambda name: (len(name), name)):
-        parts = [name]
-        if split := _SPLIT.search(name):
-            parts = [f"{name[: split.start()]}-{n:05}-of-{split[1]}.gguf" for n in range(1, int(split[1]) + 1)]
+        parts = _parts(name)
         if parts[:1] == [name] and all(part in names for part in parts):
             whole.append(parts)
     for wanted in (quantization.upper(),) if quantization else _PREFERRED:

@@ -15,7 +15,7 @@ def _user_folder(kind: str) -> Path:
     import platformdirs
 
     folders = platformdirs.PlatformDirs("edge-rag", appauthor=False)
-    return folders.user_cache_path if kind == "cache" else folders.user_data_path
+    return {"cache": folders.user_cache_path, "data": folders.user_data_path}.get(kind, folders.user_config_path)
 
 
 def data_folder() -> Path:
@@ -28,15 +28,22 @@ def cache_folder() -> Path:
     return _user_folder("cache")
 
 
+def settings_file() -> Path:
+    folder = _from_environment("EDGE_RAG_HOME") or _user_folder("settings")
+    return _from_environment("EDGE_RAG_SETTINGS") or folder / "settings.toml"
+
+
 def packed_folder() -> Path:
     return cache_folder() / "packed"
 
 
 def library_path(given: os.PathLike[str] | str | None = None) -> Path:
-    """The library that the caller named, else EDGE_RAG_LIBRARY, else the one in the data folder."""
+    """The library that the caller named, else the one in the settings, else the one in the data folder."""
+    from edge_rag import settings
+
     if given is not None:
         return Path(os.path.abspath(os.path.expanduser(given)))
-    return _from_environment("EDGE_RAG_LIBRARY") or data_folder() / "library.db"
+    return Path(settings.get("library") or data_folder() / "library.db")
 
 
 def hub_folders() -> list[Path]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import itemgetter
 
 from edge_rag.runtime.text import Message
 
@@ -12,6 +14,7 @@ _SYSTEM = "You answer questions about the user's documents, briefly and accurate
 _SHORTEST_PASSAGE = 40  # characters; less than this could not support an answer
 
 Turn = tuple[str, str]  # a question and its answer
+Encode = Callable[[Sequence[Message]], list[int]]
 
 
 @dataclass(frozen=True)
@@ -26,16 +29,32 @@ def messages(question: str, passages: Sequence[str], history: Sequence[Turn]) ->
     conversation = [Message("system", _SYSTEM)]
     for asked, answered in history:
         conversation += [Message("user", asked), Message("assistant", answered)]
+    if not passages:
+        return [*conversation, Message("user", question)]
     # The best passage goes last, beside the question, where a small model attends most.
     text = "\n\n".join(reversed(passages))
     return [*conversation, Message("user", f"{text}\n\nQuestion: {question}\nAnswer using only the text above.")]
+
+
+def summary_messages(request: str, text: str) -> list[Message]:
+    instruction = f"Request: {request}\nSummarize the text above in a few sentences, using only what it says."
+    return [Message("system", _SYSTEM), Message("user", f"{text}\n\n{instruction}")]
+
+
+def known_start(history: Sequence[Turn], encode: Encode, context: int) -> list[int]:
+    """The tokens with which the next prompt will begin, whatever is asked, as long as all its turns fit."""
+    for turns in (history, ()):
+        one, other = (encode(messages(question, (), turns)) for question in "A?")
+        if len(one) < context:
+            return list(map(itemgetter(0), takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))))
+    return []
 
 
 def fit(
     question: str,
     passages: Sequence[str],
     history: Sequence[Turn],
-    encode: Callable[[Sequence[Message]], list[int]],
+    encode: Encode,
     limit: int,
 ) -> Prompt:
     """The fullest prompt of at most `limit` tokens, or where there is none, the shortest that could be answered.
@@ -56,11 +75,12 @@ def fit(
         kept.pop()
     if len(kept) < len(passages):
         notices.append(f"{len(passages) - len(kept)} of {len(passages)} passages did not fit and were left out.")
-    if not fits(kept, turns):
+    if kept and not fits(kept, turns):
         best = kept[0]
         lengths = range(len(best), min(_SHORTEST_PASSAGE, len(best)) - 1, -1)
         length = lengths[bisect_left(lengths, True, hi=len(lengths) - 1, key=lambda end: fits([best[:end]]))]
         kept = [best[:length]]
         notices.append(f"Only the first {length:,} of the best passage's {len(best):,} characters fit.")
-    notices[-1] += " Raise --context for more."
+    if notices:
+        notices[-1] += " Raise --context for more."
     return Prompt(encode(messages(question, kept, turns)), len(kept), tuple(notices))

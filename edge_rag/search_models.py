@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from edge_rag import hub, paths
+from edge_rag import hub, paths, settings
 from edge_rag.errors import ModelError
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.files import RERANKER, WEIGHTS, model_files, resolve_embedder
@@ -13,7 +13,24 @@ from edge_rag.progress import ProgressCallback
 
 def embedder_name(given: str | os.PathLike[str] | None) -> str:
     """The name that a library records: a repository, or a folder in full so that it is found from anywhere."""
-    name = resolve_embedder(os.fspath(given) if given else None)
+    return _in_full(resolve_embedder(os.fspath(given) if given else None))
+
+
+def chosen_embedder(recorded: str | None) -> str:
+    """The embedder of a library, or of a new one. The user's setting stands in for one that is not on disk."""
+    setting = embedder_name(settings.get("embedder"))
+    if recorded is None:
+        return setting
+    recorded = embedder_name(recorded)
+    is_missing = not os.path.isdir(recorded) and not _on_disk(recorded)
+    return setting if is_missing and os.path.isabs(setting) else recorded
+
+
+def reranker_name(given: str | os.PathLike[str] | None) -> str:
+    return _in_full(os.fspath(given or settings.get("reranker") or RERANKER))
+
+
+def _in_full(name: str) -> str:
     return os.path.realpath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else name
 
 
@@ -21,29 +38,37 @@ def load_embedder(name: str, offline: bool, progress: ProgressCallback | None) -
     from edge_rag.index.models.embedder import load_embedder
 
     try:
-        return load_embedder(_folder_of(name, offline, progress), name, paths.cache_folder() / "onnx")
+        return load_embedder(folder_of(name, offline, progress), name, paths.cache_folder() / "onnx")
     except IndexFault as fault:
         raise ModelError(str(fault)) from fault
 
 
-def load_reranker(offline: bool, progress: ProgressCallback | None) -> Reranker:
+def load_reranker(
+    offline: bool, progress: ProgressCallback | None, name: str | os.PathLike[str] | None = None
+) -> Reranker:
     from edge_rag.index.models.reranker import load_reranker
 
     try:
-        return load_reranker(_folder_of(RERANKER, offline, progress), paths.cache_folder() / "onnx")
+        return load_reranker(folder_of(reranker_name(name), offline, progress), paths.cache_folder() / "onnx")
     except IndexFault as fault:
         raise ModelError(str(fault)) from fault
 
 
-def _folder_of(name: str, offline: bool, progress: ProgressCallback | None) -> Path:
-    if os.path.isabs(name) or not hub.is_repository_name(name):
-        return hub.fetch(name, ["tokenizer.json"])
-    for folder in hub.snapshots(name):
+def _on_disk(repository: str) -> Path | None:
+    for folder in hub.snapshots(repository):
         if (folder / "tokenizer.json").is_file() and any((folder / weights).is_file() for weights in WEIGHTS):
             return folder
+    return None
+
+
+def folder_of(name: str, offline: bool, progress: ProgressCallback | None) -> Path:
+    if os.path.isabs(name) or not hub.is_repository_name(name):
+        return hub.fetch(name, ["tokenizer.json"])
+    if folder := _on_disk(name):
+        return folder
     listing = hub.list_files(name, offline=offline)
     files = model_files(listing.sizes)
     if "tokenizer.json" not in files or not set(files) & set(WEIGHTS):
-        raise ModelError(f"{name} has no tokenizer.json, or no ONNX or safetensors weights. Name another embedder.")
+        raise ModelError(f"{name} has no tokenizer.json, or no ONNX or safetensors weights. Name another model.")
     # The weights come last, so that a folder which has them is complete.
     return hub.download(listing, sorted(files, key=lambda file: file in WEIGHTS), progress)

@@ -1,11 +1,14 @@
 """What a model returns, whole or a piece at a time."""
 
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Generator
+from dataclasses import dataclass, field
 from threading import Event
-from typing import Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from edge_rag.errors import EdgeRagError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,15 @@ class Generation:
     stats: Stats
     stop_reason: str  # "stop" (the model finished), "length", "context" or "cancelled"
     notices: tuple[str, ...]  # a sentence for each thing that was left out or cut short
+    reasoning: str = field(default="", kw_only=True)  # what a thinking model thought before its `text`
 
 
 Result = TypeVar("Result", bound=Generation, covariant=True)
+Value = TypeVar("Value")
 
 
 class Stream(Generic[Result]):
-    """Pieces of text, which are made as they are read."""
+    """Pieces of text, which are made as they are read. Read it with `for`, or with `async for`."""
 
     def __init__(self, pieces: Generator[str, None, Result], cancelled: Event) -> None:
         self._pieces = pieces
@@ -62,3 +67,36 @@ class Stream(Generic[Result]):
         if self._result is None:
             raise EdgeRagError("This stream ended with an error, so it has no result. Start another.")
         return self._result
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        """The pieces are made on a thread of the stream's own. Leaving the loop early cancels the stream."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        worker = ThreadPoolExecutor(1, "edge-rag-stream")
+        try:
+            while (piece := await in_thread(lambda: next(self, None), self._cancelled, worker)) is not None:
+                yield piece
+        except GeneratorExit:
+            self.cancel()
+            raise
+        finally:
+            worker.shutdown(wait=False)
+
+    async def aresult(self) -> Result:
+        """As `result`, without blocking the event loop."""
+        async for _ in self:
+            pass
+        return self.result()
+
+
+async def in_thread(work: Callable[[], Value], cancelled: Event, worker: "Executor | None" = None) -> Value:
+    """If the task is cancelled, so is the work. It is waited for, so that the caller may then close what it uses."""
+    import asyncio
+
+    running = asyncio.get_running_loop().run_in_executor(worker, work)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        cancelled.set()
+        await asyncio.gather(running, return_exceptions=True)
+        raise

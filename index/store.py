@@ -179,6 +179,10 @@ class Store:
             stamps = map(documents.to_stamp, db.execute(f"SELECT {documents.STAMP_COLUMNS} FROM documents"))
             return {stamp.path: stamp for stamp in stamps}
 
+    def paths(self) -> list[str]:
+        with self._database.reading() as db:
+            return sorted(from_column(path) for (path,) in db.execute("SELECT path FROM documents"))
+
     def text(self, path: str) -> str | None:
         with self._database.reading() as db:
             entry = documents.entry_at(db, path)

@@ -8,11 +8,12 @@ import click
 
 import edge_rag
 from edge_rag.cli import SOME_FILES_SKIPPED
+from edge_rag.cli.answer_display import print_sources, print_trail
 from edge_rag.cli.model_options import model_arguments, model_options
 from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
-from edge_rag.cli.summary import print_report, short
+from edge_rag.cli.summary import print_report
 from edge_rag.errors import InputError, LibraryError
 
 if TYPE_CHECKING:
@@ -31,10 +32,22 @@ def _not_blank(_invocation: click.Context, _argument: click.Parameter, text: str
 @click.option(
     "--docs", type=Path, multiple=True, metavar="PATH", help="A file or folder to ingest first. May be repeated."
 )
+@click.option("--path", multiple=True, metavar="PATTERN", help="Answer only from this file, folder or glob pattern.")
+@click.option("--deep", is_flag=True, help="Search in several steps, for a question that spans documents.")
+@click.option("--insist", is_flag=True, help="Ask the model even if the library seems to hold no answer.")
 @library_option
 @json_option
 @model_options
-def ask(question: str, docs: tuple[Path, ...], library_file: Path | None, as_json: bool, **options: Any) -> None:
+def ask(
+    question: str,
+    docs: tuple[Path, ...],
+    path: tuple[str, ...],
+    deep: bool,
+    insist: bool,
+    library_file: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Answer a question from your documents, and list the sources."""
     offline, skipped = options["offline"], False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
@@ -48,16 +61,16 @@ def ask(question: str, docs: tuple[Path, ...], library_file: Path | None, as_jso
                 f"The library {library.path} is empty. Add documents with --docs PATH or `edge-rag ingest`."
             )
         with edge_rag.Model(**model_arguments(**options), progress=progress) as model:
-            stream = edge_rag.Chat(library, model).stream(question)
+            stream = edge_rag.Chat(library, model, paths=path).stream(question, deep=deep, insist=insist)
+            progress.clear()
             if not as_json:
+                print_trail(stream.trail)
                 _print_pieces(stream)
             answer = stream.result()
     if as_json:
         say_json({"answer": answer.text, **vars(answer)})
     else:
-        say("\nSources:")
-        for number, source in enumerate(answer.sources, 1):
-            say(", ".join(filter(None, (f"  [{number}] {short(source.path)}", source.location))))
+        print_sources(answer)
     _print_notices(answer)
     if skipped:
         sys.exit(SOME_FILES_SKIPPED)

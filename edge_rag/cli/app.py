@@ -4,13 +4,14 @@ import click
 
 import edge_rag
 from edge_rag.cli.answer_commands import ask, chat, generate
+from edge_rag.cli.completion import complete_paths, completion
 from edge_rag.cli.doctor import doctor
 from edge_rag.cli.library_commands import ingest, reindex, remove, search, show, status
 from edge_rag.cli.model_commands import models
 
 
 @click.group(
-    commands=[ask, chat, doctor, generate, ingest, models, reindex, remove, search, show, status],
+    commands=[ask, chat, completion, doctor, generate, ingest, models, reindex, remove, search, show, status],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
@@ -23,3 +24,6 @@ def app(invocation: click.Context) -> None:
     """
     if invocation.invoked_subcommand is None:
         invocation.invoke(chat)
+
+
+complete_paths(app)

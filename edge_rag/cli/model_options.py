@@ -39,8 +39,9 @@ _OPTIONS = (
     _number("--min-p", "Skip tokens below this share of the best's probability (default 0).", most=1),
     _number("--repetition-penalty", "Above the default, 1, it discourages repeats.", least=0.01, most=100),
     click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable."),
-    click.option("--no-speculate", is_flag=True, help="Never draft tokens ahead."),
-    click.option("--no-pack", is_flag=True, help="Read a GGUF file as it is, without making a prepared copy."),
+    click.option("--speculate/--no-speculate", default=None, help="Whether to draft tokens ahead (default: yes)."),
+    click.option("--pack/--no-pack", default=None, help="Whether to make a prepared copy of a GGUF (default: yes)."),
+    click.option("--think/--no-think", default=None, help="Whether a thinking model reasons first (default: no)."),
 )
 
 
@@ -53,9 +54,11 @@ def placement_options(command: Command) -> Command:
 
 
 def model_arguments(**options: Any) -> dict[str, Any]:
-    """An option that was not given is not passed on, so the defaults live in `Model` alone. --no-X is X=False."""
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
-    return {name.removeprefix("no_"): not name.startswith("no_") and value for name, value in given.items()}
+    """An option that is neither given nor set is not passed on, so the defaults live in `Model` alone."""
+    from edge_rag import settings
+
+    chosen = {name: settings.get(name) if value is None else value for name, value in options.items()}
+    return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _with(options: Sequence[Callable[[Command], Command]], command: Command) -> Command:

@@ -4,6 +4,13 @@ from pathlib import Path
 
 import click
 
+
+def _offline(invocation: click.Context, _option: click.Parameter, given: bool | None) -> bool:
+    from edge_rag import settings
+
+    return bool(settings.get("offline")) if given is None and not invocation.resilient_parsing else bool(given)
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON value.")
 library_option = click.option(
     "--library",
@@ -12,4 +19,9 @@ library_option = click.option(
     metavar="FILE",
     help="The library. Default: EDGE_RAG_LIBRARY, or one in your data folder.",
 )
-offline_option = click.option("--offline", is_flag=True, help="Never download; fail if a model is not on disk.")
+offline_option = click.option(
+    "--offline/--online",
+    default=None,
+    callback=_offline,
+    help="Never download; fail if a model is not on disk.",
+)

@@ -55,9 +55,15 @@ class LeannIndex:
         with self._lock, ThreadPoolExecutor() as workers:
             return ranking.reranked(lambda count: self._search(query, count, mode, where), query, k, reranker, workers)
 
+    def paths(self) -> list[str]:
+        return sorted({passage.path for passage in self._passages(range(len(self._ids)))})
+
+    def passages(self, path: str) -> list[Passage]:
+        return [passage for passage in self._passages(range(len(self._ids))) if passage.path == path]
+
     def text(self, path: str) -> str | None:
         """The file's passages, which is all of it that leann keeps."""
-        texts = [passage.text for passage in self._passages(range(len(self._ids))) if passage.path == path]
+        texts = [passage.text for passage in self.passages(path)]
         return "\n\n".join(texts) if texts else None
 
     def status(self) -> Status:
@@ -66,7 +72,7 @@ class LeannIndex:
         text = sizes.get(self._files.passages.name, 0)
         keywords = sizes.get(f"{base.name}.bm25.sqlite", 0)
         vectors = sizes.get(f"{base.stem}.index", 0)
-        documents = len({passage.path for passage in self._passages(range(len(self._ids)))})
+        documents = len(self.paths())
         return Status(
             documents, len(self._ids), self._files.embedder, "graph", text, keywords, vectors, sum(sizes.values())
         )

@@ -20,7 +20,7 @@ def texts(alphabet):
     st.integers(40, 1000),
 )
 def test_a_prompt_fits_and_every_cut_is_reported(passages, history, room):
-    limit = len(encode(prompt.messages("Why?", (), ()))) + room
+    limit = len(encode(prompt.messages("Why?", [""], ()))) + room
     fitted = prompt.fit("Why?", passages, history, encode, limit)
     assert len(fitted.tokens) <= limit
     assert "Why?" in "".join(map(chr, fitted.tokens))

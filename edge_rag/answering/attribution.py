@@ -1,0 +1,89 @@
+"""Links each sentence of an answer to the span of a passage that says the same.
+
+It compares words, so it takes no model and works in any script. What a sentence adds to the question counts most:
+the question's own words are in every passage that was found for it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from edge_rag.answering.results import Citation
+from edge_rag.answering.words import Span, names, sentences, stems
+from edge_rag.library_results import Hit
+
+_SHORTLIST = 6
+_MOST_JOINED = 3  # neighbouring sentences in one span
+_ENOUGH = 0.6  # of a sentence's own words, to be found in its passage
+_COST_OF_RANK = 0.1
+_COST_OF_JOINING = 0.2
+# Words about the answering, which no passage would hold.
+_FRAMING = stems(
+    "yes no not according answer question text passage document context provided given above based mention state say "
+    "said describe discuss also however therefore because called known named refer include such summary"
+)
+_LIST_MARK = re.compile(r"^\d{1,2}[.)]\s")
+_NEGATION = r"(?:\b(?:not|no|never|cannot|neither|nor|none|without)\b|n['’]t\b)"
+_NEGATES = re.compile(rf"(?!^no(?:[,.!]|$)){_NEGATION}", re.IGNORECASE)  # "No, ..." only answers the question
+_NEGATED = re.compile(rf"{_NEGATION}(?! only)(?: (?:be|been|an?|the))* (\w+)", re.IGNORECASE)
+
+
+@dataclass
+class _Source:
+    number: int
+    hit: Hit
+
+    @cached_property
+    def stems(self) -> set[str]:
+        return stems(" ".join((self.hit.title, *self.hit.headings, self.hit.text)))
+
+    @cached_property
+    def spans(self) -> list[tuple[Span, set[str], int]]:
+        """Each run of sentences, with its stems and how many sentences it has."""
+        single = [(span, stems(self.hit.text[slice(*span)])) for span in sentences(self.hit.text)]
+        runs = (single[at : at + n] for n in range(1, _MOST_JOINED + 1) for at in range(len(single) - n + 1))
+        return [((run[0][0][0], run[-1][0][1]), set().union(*(held for _, held in run)), len(run)) for run in runs]
+
+
+def attribute(answer: str, question: str, sources: Sequence[Hit]) -> tuple[Citation, ...]:
+    """A citation for each sentence that has a word. `sources` are best first."""
+    candidates, asked = [_Source(*source) for source in enumerate(sources)], stems(question) - _FRAMING
+    spans = (span for span in sentences(answer) if any(map(str.isalnum, answer[slice(*span)])))
+    return tuple(_cite(answer[slice(*span)], span, asked, candidates) for span in spans)
+
+
+def _cite(sentence: str, place: Span, asked: set[str], sources: list[_Source]) -> Citation:
+    sentence = _LIST_MARK.sub("", sentence)
+    claim = stems(sentence) - _FRAMING or asked  # "Yes." claims what was asked
+    own = claim - asked or claim
+    numbers = {stem for stem in own if stem.isdigit()}
+    named = own & stems(" ".join(names(sentence)))
+
+    def supports() -> Iterator[tuple[float, int, Span]]:
+        fitting = [one for one in sources if named <= one.stems and _share(own, one.stems) >= _ENOUGH]
+        fitting.sort(key=lambda one: -_share(claim, one.stems))
+        for source in fitting[:_SHORTLIST]:
+            for span, held, length in source.spans:
+                if numbers <= held and _share(own, held) >= _ENOUGH / 2:
+                    score = 2 * _share(own, held) + _share(claim | asked, held) + _share(claim | asked, source.stems)
+                    cost = _COST_OF_RANK * min(source.number, _SHORTLIST) + _COST_OF_JOINING * length
+                    yield score - cost, source.number, span
+
+    if best := max(supports(), key=lambda support: support[0], default=None):
+        _, number, span = best
+        if not _contradicts(sentence, sources[number].hit.text[slice(*span)]):
+            return Citation(*place, True, number, *span)
+    return Citation(*place)
+
+
+def _share(wanted: set[str], held: set[str]) -> float:
+    return len(wanted & held) / len(wanted) if wanted else 0.0
+
+
+def _contradicts(sentence: str, span: str) -> bool:
+    """Whether one of them denies what the other affirms, as far as English negations show it."""
+    if _NEGATES.search(sentence):
+        return not _NEGATES.search(span)
+    denied = stems(" ".join(_NEGATED.findall(span))) - stems(_NEGATED.sub("", span))
+    return bool(denied & stems(sentence))

@@ -1,0 +1,134 @@
+"""Finds the passages for a question, and judges whether they could answer it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, zip_longest
+
+from edge_rag.answering import intent
+from edge_rag.answering.words import names, stems
+from edge_rag.errors import DownloadError, InputError, LibraryError, translated
+from edge_rag.index.languages import ENGLISH_STOP_WORDS, is_foreign
+from edge_rag.index.records import Reranker
+from edge_rag.library import Library
+from edge_rag.library_results import Hit
+from edge_rag.prompt import Turn
+
+CANDIDATES = 10
+LEAST_RELEVANCE = -2.5  # the reranker's logit, below which a passage is taken to hold no answer
+_FOLLOW_UP_CANDIDATES = 6
+_SHORT_QUESTION = 2  # stems
+_NAMES_FROM_AN_ANSWER = 3
+
+
+@dataclass(frozen=True)
+class Found:
+    hits: list[Hit]  # best first
+    query: str  # the question, with as much of the conversation as it needed
+    answerable: bool = True
+
+
+@dataclass
+class Finder:
+    """Searches one library for one conversation."""
+
+    library: Library
+    paths: tuple[str, ...] = ()
+    _reranks: bool = True
+    _notices: list[str] = field(default_factory=list)
+
+    def take_notices(self) -> tuple[str, ...]:
+        notices, self._notices = self._notices, []
+        return tuple(notices)
+
+    def reranker(self) -> Reranker | None:
+        if self._reranks:
+            try:
+                with translated():
+                    return self.library._load_reranker()
+            except DownloadError as error:
+                self._reranks = False
+                self._notices.append(f"Passages are found without the reranker, so no question is declined. {error}")
+        return None
+
+    def files(self) -> list[str]:
+        return self.library.files(self.paths)
+
+    def search(self, query: str, k: int = CANDIDATES, rerank: bool = True) -> list[Hit]:
+        hits = self.library.search(query, k, rerank=rerank and self.reranker() is not None, paths=self.paths)
+        if not hits and self.paths:
+            raise InputError(f"The library holds no text in {', '.join(self.paths)}. Choose other sources.")
+        if not hits:
+            raise LibraryError(f"{self.library.path} holds no text to answer from. Ingest some documents.")
+        return hits
+
+    def relevances(self, query: str, texts: Sequence[str]) -> list[float] | None:
+        """The reranker's logits, or None if it cannot judge this query."""
+        reranker = self.reranker()
+        if reranker is None or (reranker.english_only and is_foreign(query)):
+            return None
+        with translated():
+            return [reranker.relevance(query, text) for text in texts]
+
+    def find(self, question: str, history: Sequence[Turn], least_relevance: float = LEAST_RELEVANCE) -> Found:
+        hits = self.search(question)
+        alone = Found(hits, question, self._could_answer(question, hits, least_relevance))
+        subject, leans = _subject(history), intent.refers_back(question)
+        is_short = len(stems(question)) <= _SHORT_QUESTION and not names(question)
+        if not subject or not (leans or is_short):
+            return alone
+        query = f"{subject} {question}"
+        hits = self._in_context(question, query, hits)
+        # The subject alone would find its passages again, whatever is asked now. They must bear on the question too.
+        own = stems(" ".join(names(question))) if leans else stems(question)
+        return Found(hits, query) if not own or own & stems(reading(hits[0])) else alone
+
+    def _could_answer(self, question: str, hits: Sequence[Hit], least_relevance: float) -> bool:
+        """False only where the reranker can be trusted to say so."""
+        relevances = [hit.relevance for hit in hits if hit.relevance is not None]
+        if not relevances or max(relevances) >= least_relevance or not stems(question):
+            return True
+        reranker = self.reranker()
+        return bool(reranker and reranker.english_only and (not _is_english(question) or is_foreign(hits[0].text)))
+
+    def _in_context(self, question: str, query: str, alone: list[Hit]) -> list[Hit]:
+        """A passage must suit both the question and the conversation, so the two relevances are added."""
+        following = self.search(query, _FOLLOW_UP_CANDIDATES, rerank=False)
+        mixed = chain.from_iterable(zip_longest(following, alone[:_FOLLOW_UP_CANDIDATES]))
+        hits = list({(hit.path, hit.start, hit.text): hit for hit in mixed if hit}.values())
+        in_context = self.relevances(query, list(map(reading, hits)))
+        own = self.relevances(question, [reading(hit) for hit in hits if hit.relevance is None])
+        if in_context is None or own is None:
+            return [replace(hit, relevance=None) for hit in hits]
+        judged = []
+        for hit, relevance in zip(hits, in_context, strict=True):
+            mean = (relevance + (own.pop(0) if hit.relevance is None else hit.relevance)) / 2
+            judged.append(replace(hit, score=mean, relevance=mean))
+        return sorted(judged, key=lambda hit: -hit.score)
+
+
+def heading(hit: Hit, text: str) -> str:
+    """Text from the middle of a section does not say what it is about; its title and headings do."""
+    return " > ".join(name for name in dict.fromkeys((hit.title, *hit.headings)) if name not in text)
+
+
+def reading(hit: Hit) -> str:
+    return f"{heading(hit, hit.text)}\n{hit.text}"
+
+
+def _subject(history: Sequence[Turn]) -> str:
+    """The last question that stood alone, and the names that have come up since."""
+    turns = [turn for turn in history[-20:] if not intent.needs_no_documents(turn[0], True)]
+    if not turns:
+        return ""
+    opening = next((asked for asked, _ in reversed(turns) if not intent.refers_back(asked)), turns[0][0])
+    since = [name for text in turns[-1] for name in names(text) if name not in opening]
+    return " ".join((opening[:300], *since[:_NAMES_FROM_AN_ANSWER]))
+
+
+def _is_english(question: str) -> bool:
+    """Stricter than not being foreign: a short question in another language may show no sign of it."""
+    words = re.findall(r"\w+", question.lower())
+    return any(len(word) > 2 and word in ENGLISH_STOP_WORDS for word in words) or (
+        question.isascii() and len(words) < 4
+    )

@@ -1,0 +1,82 @@
+"""Decides how a message is answered: from the conversation, by a summary, from passages, or not at all."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from threading import Event
+
+from edge_rag import prompt
+from edge_rag.answering import deep, excerpts, intent, summary
+from edge_rag.answering.finder import LEAST_RELEVANCE, Finder
+from edge_rag.answering.results import Plan
+from edge_rag.errors import InputError
+from edge_rag.model import Model
+from edge_rag.progress import ProgressCallback, counter
+from edge_rag.runtime.sampling import Sampling
+from edge_rag.streams import Generation
+
+DECLINED = "I found no answer to that in the documents."
+_NEAREST = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    question: str
+    history: tuple[prompt.Turn, ...]
+    deep: bool
+    insist: bool
+    max_tokens: int
+    sampling: Sampling
+    progress: ProgressCallback | None
+    cancelled: Event
+
+    def run(
+        self, model: Model, tokens: Sequence[int], max_tokens: int | None = None
+    ) -> Generator[str, None, Generation]:
+        return model._reply(tokens, max_tokens or self.max_tokens, self.sampling, self.progress, self.cancelled)
+
+
+def plan_answer(request: Request, finder: Finder, model: Model, last_source: str | None) -> Plan:
+    question, history = request.question, request.history
+    if (bare := len(model._encode(prompt.messages(question, [""], ())))) >= model.context:
+        raise model._too_long("question", bare)
+    # Room is kept for the answer, though never more than a quarter of what the question leaves.
+    limit = model.context - max(min(request.max_tokens, (model.context - bare) // 4), 1)
+
+    def from_excerpts(chosen: Sequence[excerpts.Excerpt]) -> Plan:
+        fitted = prompt.fit(question, [one.text for one in chosen], history, model._encode, limit)
+        if len(fitted.tokens) >= model.context:
+            raise model._too_long("question", len(fitted.tokens))
+        sources = tuple(one.hit for one in chosen[: fitted.passages])
+        return Plan(request.run(model, fitted.tokens), sources, fitted.notices)
+
+    if not request.insist and intent.needs_no_documents(question, bool(history)):
+        return from_excerpts(())
+    if paths := summary.named_files(question, finder.files, last_source):
+        return _summary(request, finder, model, paths)
+    found = finder.find(question, history, deep.LEAST_RELEVANCE if request.deep else LEAST_RELEVANCE)
+    trail = deep.search(finder, found, request.progress, request.cancelled) if request.deep else ()
+    if not (request.insist or intent.is_about_everything(question) or found.answerable):
+        reply = _said(DECLINED, model, request.cancelled)
+        return Plan(reply, tuple(found.hits[:_NEAREST]), declined=True, trail=trail)
+    if trail:
+        return replace(from_excerpts([excerpts.whole(hit) for step in trail for hit in step.found]), trail=trail)
+    return from_excerpts(excerpts.choose(found.hits, partial(finder.relevances, found.query)))
+
+
+def _summary(request: Request, finder: Finder, model: Model, paths: Sequence[str]) -> Plan:
+    texts = [finder.library.text(path) for path in paths]
+    if empty := [path for path, text in zip(paths, texts, strict=True) if not text.strip()]:
+        raise InputError(f"{empty[0]} has no text to summarize. Name another file.")
+    encode = partial(model._encode, may_think=False)  # reasoning would use up the few tokens of each part
+    report = counter(request.progress, "summarize", "Summarizing", "parts")
+    summarizer = summary.Summarizer(request.question, encode, partial(request.run, model), model.context, report)
+    sources = tuple(passage for path in paths for passage in finder.library._passages(path))
+    return Plan(summarizer.summarize(texts, request.max_tokens), sources)
+
+
+def _said(text: str, model: Model, cancelled: Event) -> Generator[str, None, Generation]:
+    if cancelled.is_set():
+        return model._unstarted()
+    yield text
+    return replace(model._unstarted(), text=text, stop_reason="stop")

@@ -1,0 +1,173 @@
+"""Summaries of whole files."""
+
+import os
+import re
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from edge_rag import prompt
+from edge_rag.answering.words import sentences, stems
+from edge_rag.errors import ContextError, InputError
+from edge_rag.runtime.text import Message
+from edge_rag.streams import Generation
+
+Reply = Generator[str, None, Generation]
+
+_REQUEST = re.compile(
+    r"(?:\b(?:summari[sz]e|sum up|(?:summary|overview|synopsis|gist|outline|main points|key points) (?:of|for|in))\b"
+    r"|\btl;?dr\b)(?P<named>.*)|^what(?:'s| is) (?P<asked>.+) about\W*$|^what(?:'s| is) in (?P<opened>.+)",
+    re.IGNORECASE | re.DOTALL,
+)
+_FILLER = stems(
+    "please file document doc pdf whole entire all briefly short shortly few two three five sentences words bullet "
+    "points paragraph one called named contents content"
+)
+_THIS_FILE = re.compile(r"\b(?:file|document|doc|pdf|paper|report|book)\b", re.IGNORECASE)
+_FILE_NAME = re.compile(
+    r"[\w-]\.(?:pdf|docx?|txt|md|pptx|xlsx?|csv|html?|epub|odt|rtf|eml|ipynb|jsonl?)\b", re.IGNORECASE
+)
+_PART_TOKENS = 1536  # small models lose the thread in more, and attention grows dearer with length
+_LEAST_PART_TOKENS = 32
+_NOTE_TOKENS = 128  # for the summary of one part
+
+
+def named_files(message: str, list_files: Callable[[], list[str]], last_source: str | None) -> list[str]:
+    """The files of which `message` asks for a summary. None, if it is some other request or names a topic."""
+    if not (request := _REQUEST.search(message)):
+        return []
+    wanted, files = request["named"] or request["asked"] or request["opened"] or "", list_files()
+    if by_path := _by_path(wanted, files):
+        # "Summarize the risks in report.pdf" is a question, not a request for all of it.
+        if stems(wanted) - _FILLER - stems(" ".join(by_path)) and not wanted.strip(" \"'`").lower().startswith(
+            tuple(os.path.basename(path).lower() for path in by_path)
+        ):
+            return []
+        return by_path
+    if request["named"] and (name := next((word for word in wanted.split() if _FILE_NAME.search(word)), None)):
+        raise InputError(f"The library holds no file {name.strip('.,?!')}. Add it with `edge-rag ingest`.")
+    words = stems(wanted) - _FILLER
+    by_words = [path for path in files if words and words == stems(_bare_name(path)) - _FILLER]
+    if len(by_words) == 1 or (words - stems("paper report book")):
+        return by_words if len(by_words) == 1 else []
+    if len(files) == 1:
+        return files
+    return [last_source] if last_source in files and last_source and _THIS_FILE.search(wanted) else []
+
+
+def _bare_name(path: str) -> str:
+    return re.sub(r"[\W_]", " ", os.path.splitext(os.path.basename(path))[0])
+
+
+def _by_path(wanted: str, files: Sequence[str]) -> list[str]:
+    """For each name that is mentioned, the file of whose path the most is spelt out."""
+    wanted = wanted.replace("\\", "/").casefold()
+    mentions: dict[int, list[tuple[int, str]]] = {}  # by where they end
+    for path in files:
+        parts = path.replace("\\", "/").casefold().split("/")
+        if parts[-1] in wanted and "." in parts[-1]:
+            for ending in ("/".join(parts[-count:]) for count in range(1, len(parts) + 1)):
+                for match in re.finditer(rf"(?<![\w.-]){re.escape(ending)}(?!\.?\w)", wanted):
+                    mentions.setdefault(match.end(), []).append((len(ending), path))
+    chosen = []
+    for _, found in sorted(mentions.items()):
+        first, *others = (path for length, path in found if length == max(found)[0])
+        if others:
+            name = os.path.basename(first)
+            raise InputError(f"{len(others) + 1} files are called {name}, such as {first} and {others[0]}. Name one.")
+        chosen.append(first)
+    return list(dict.fromkeys(chosen))
+
+
+class Summarizer:
+    """`run(tokens, max_tokens)` generates. `report(done, total)` counts the parts of the round in hand."""
+
+    def __init__(
+        self,
+        request: str,
+        encode: Callable[[Sequence[Message]], list[int]],
+        run: Callable[[list[int], int], Reply],
+        context: int,
+        report: Callable[[int, int], None],
+    ) -> None:
+        self._request, self._encode, self._run, self._report = request, encode, run, report
+        bare = len(self._tokens(""))
+        self._note_tokens = min(_NOTE_TOKENS, (context - bare) // 6)  # so that each round shrinks the text
+        self._limit = min(context - 2 * self._note_tokens, bare + _PART_TOKENS)
+        if self._limit - bare < _LEAST_PART_TOKENS:
+            raise ContextError(f"A context of {context:,} tokens is too small for this summary. Raise --context.")
+        self._replies: list[Generation] = []
+
+    def summarize(self, texts: Sequence[str], max_tokens: int) -> Reply:
+        """A paragraph for each part. Where those would be too many, the parts' summaries are summarized in turn."""
+        parts = list(chain.from_iterable(map(self._parts, texts)))
+        read = len(parts)
+        while len(parts) > max(max_tokens // self._note_tokens, 1):
+            notes = []
+            for done, part in enumerate(parts):
+                self._report(done, len(parts))
+                notes.append("".join(self._summary(part, self._note_tokens)))
+                if self._replies[-1].stop_reason == "cancelled":
+                    return self._whole("", read)
+            self._report(len(parts), len(parts))
+            fewer = self._parts("\n\n".join(notes))
+            if not 0 < len(fewer) < len(parts):
+                raise ContextError("The model's summaries are no shorter than the text. Raise --context.")
+            parts = fewer
+        said = ""
+        for done, part in enumerate(parts):
+            gap = "\n\n" if said else ""
+            for piece in self._summary(part, max_tokens // len(parts), whole_sentences=len(parts) > 1):
+                said += gap + piece
+                yield gap + piece
+                gap = ""
+            if self._replies[-1].stop_reason == "cancelled":
+                break
+            self._report(done + 1, len(parts))
+        return self._whole(said, read)
+
+    def _summary(self, part: str, max_tokens: int, whole_sentences: bool = True) -> Generator[str, None, None]:
+        """With `whole_sentences`, one that the limit cuts short is left out, unless it is the first."""
+        reply, text, sent = self._run(self._tokens(part), max_tokens), "", 0
+        while True:
+            try:
+                text += next(reply)
+            except StopIteration as end:
+                self._replies.append(end.value)
+                break
+            spans = sentences(text) if whole_sentences else []
+            if (ready := spans[-2][1] if len(spans) > 1 else len(text) * (not whole_sentences)) > sent:
+                yield text[sent:ready]
+                sent = ready
+        if text[sent:] and not (sent and self._replies[-1].stop_reason in ("length", "context")):
+            yield text[sent:]
+
+    def _whole(self, text: str, parts: int) -> Generation:
+        last, all_stats = self._replies[-1], [reply.stats for reply in self._replies]
+        if len(self._replies) == parts == 1:
+            return replace(last, text=text)
+        stats = replace(
+            last.stats,
+            prompt_tokens=sum(stats.prompt_tokens for stats in all_stats),
+            restored_tokens=sum(stats.restored_tokens for stats in all_stats),
+            generated_tokens=sum(stats.generated_tokens for stats in all_stats),
+        )
+        stop_reason = "cancelled" if last.stop_reason == "cancelled" else "stop"
+        return Generation(text, stats, stop_reason, (f"The text was summarized in {parts:,} parts.",))
+
+    def _tokens(self, part: str) -> list[int]:
+        return self._encode(prompt.summary_messages(self._request, part))
+
+    def _parts(self, text: str) -> list[str]:
+        """All of the text, in parts of about equal length that each fit a prompt, cut between sentences if it can."""
+        bare = len(self._tokens(""))
+        count = -(-(len(self._tokens(text)) - bare) // (self._limit - bare))
+        if count <= 1 or len(text) == 1:
+            return [text] if text.strip() else []
+        count = max(count, 2)
+        cuts, reach = [0], len(text) // count // 4
+        for even in (len(text) * n // count for n in range(1, count)):
+            near = [even - reach + start for start, _ in sentences(text[even - reach : even + reach])[1:]]
+            cuts.append(min(near, key=lambda cut: abs(cut - even), default=even))
+        pieces = (text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True))
+        return list(chain.from_iterable(map(self._parts, pieces)))

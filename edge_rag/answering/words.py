@@ -1,0 +1,84 @@
+"""Sentences, stems and names: the little that answering needs to know about language."""
+
+import re
+from collections.abc import Iterator
+
+from edge_rag.index.languages import ENGLISH_STOP_WORDS
+from edge_rag.index.terms import terms
+
+Span = tuple[int, int]
+
+_BREAK = re.compile(r"""[.!?]+[)"'”’*]*(?:\[[\w ]{1,20}\])*(?=\s)|[。！？।؟]+[」』”）]?|\n""")
+_ABBREVIATION = re.compile(
+    r"(?:\b(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Rev|Inc|Ltd|Co|Fig|Art|vs?|e\.g|i\.e|ca?|pp?|approx)|^\s*\d{1,2})\Z",
+    re.MULTILINE,
+)
+_NEXT = re.compile(r"\s*(\S?)")
+_NEW_BLOCK = re.compile(r"[ \t\r]*(?:\n|[-*•|#>]|\d{1,2}[.)]\s)")
+_SHORT_LINE = 60  # characters; a longer one with no full stop was probably wrapped
+_LONGEST_SENTENCE = 600
+_STEM_LETTERS = 6
+_ENDING = re.compile(r"(?<=...)(?:ie[sd]|ing|e[sd]|(?<!s)s|e|y)$")
+_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
+_DIGITS = {word: str(value) for value, word in enumerate(_NUMBERS.split())}
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_CAPITALIZED = r"[A-ZÀ-ÞĀ-ŽА-ЯΑ-Ω][\w'’&-]*"
+_NAME = re.compile(
+    rf"(?<![\w'’-]){_CAPITALIZED}(?:(?: (?:of|the|de|von|van))* {_CAPITALIZED}|(?<=\b\w)\. {_CAPITALIZED})*"
+)
+
+
+def sentences(text: str) -> list[Span]:
+    """In order, without the space between them. Headings, list items and table rows count as sentences."""
+    spans: list[Span] = []
+    start = 0
+    for end in (*_ends(text), len(text)):
+        while start < end:
+            stop = end
+            if end - start > _LONGEST_SENTENCE:
+                window = start + _LONGEST_SENTENCE // 2, start + _LONGEST_SENTENCE
+                stop = next((at for mark in ("\n", "; ", " ") if (at := text.rfind(mark, *window) + 1)), window[1])
+            if piece := text[start:stop].strip():
+                first = text.index(piece[0], start)
+                spans.append((first, first + len(piece)))
+            start = stop
+    return spans
+
+
+def _ends(text: str) -> Iterator[int]:
+    line_start = 0
+    for mark in _BREAK.finditer(text):
+        at, following = mark.start(), _NEXT.match(text, mark.end(), mark.end() + 40)
+        goes_on = following is not None and following[1].islower()
+        if mark[0] == "\n":
+            stands_alone = text[line_start] in "#|" or (at - line_start < _SHORT_LINE and not goes_on)
+            if stands_alone or _NEW_BLOCK.match(text, mark.end()):
+                yield mark.end()
+            line_start = mark.end()
+        elif mark[0][0] not in ".!?" or not (
+            goes_on or (mark[0] == "." and _ABBREVIATION.search(text, max(at - 8, 0), at))
+        ):
+            yield mark.end()
+
+
+def stems(text: str) -> set[str]:
+    """The words that carry meaning, in any script, in a form that ignores most inflection."""
+    return {_stem(term) for term in terms(_THOUSANDS.sub("", text)) if term not in ENGLISH_STOP_WORDS}
+
+
+def _stem(term: str) -> str:
+    return _DIGITS.get(term) or (_ENDING.sub("", term)[:_STEM_LETTERS] if term.isascii() and term.isalpha() else term)
+
+
+def names(text: str) -> list[str]:
+    """Runs of capitalized words, in order. One word that merely opens a sentence is no name."""
+    found = []
+    for start, end in sentences(text):
+        for match in _NAME.finditer(text, start, end):
+            words = match[0].split()
+            opens = not any(map(str.isalpha, text[start : match.start()]))
+            while words and words[0].lower() in ENGLISH_STOP_WORDS:
+                words, opens = words[1:], False
+            if len(words) > opens:
+                found.append(re.sub(r"['’]s$", "", " ".join(words)))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,119 @@
+"""Defaults for the arguments of `Model` and `Library`: the environment first, then a TOML file.
+
+A setting is any of their keyword arguments that has a plain type, so a new argument needs no word here.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import cache, wraps
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, ParamSpec, Union, get_args, get_origin, get_type_hints
+
+from edge_rag import paths
+from edge_rag.errors import InputError, storage_error
+
+Arguments = ParamSpec("Arguments")
+
+_FORMAT_VERSION = 1
+_LARGEST_FILE = 1 << 20
+_OF_THE_LIBRARY = {"library": Path, "embedder": os.PathLike, "reranker": os.PathLike, "offline": bool}
+_TRUTHS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_IN_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+def get(name: str) -> Any:
+    """A setting's value, or None if it is not set."""
+    return _lookup(name, _OF_THE_LIBRARY.get(name) or _of_the_model()[name], _read_file())
+
+
+def configured(initializer: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """For `Model.__init__`: an argument that is left out, or None, takes its setting."""
+
+    @wraps(initializer)
+    def initialize(*positional: Arguments.args, **named: Arguments.kwargs) -> None:
+        given = dict(zip(inspect.signature(initializer).parameters, positional, strict=False))
+        arguments, stored = dict(**given, **named), _read_file()
+        for name, kind in _of_the_model().items():
+            if arguments.get(name) is None and (value := _lookup(name, kind, stored)) is not None:
+                arguments[name] = value
+        initializer(**arguments)  # type: ignore[call-arg, arg-type]
+
+    return initialize
+
+
+@cache
+def _of_the_model() -> dict[str, Any]:
+    from edge_rag.model import GenerationOptions, Model
+
+    kinds = get_type_hints(Model.__init__) | get_type_hints(GenerationOptions)
+    return {name: kind for name, kind in kinds.items() if _forms(kind) and name != "with_library"}
+
+
+def _forms(kind: Any) -> list[Any]:
+    """The plain types and the literal values that an annotation allows."""
+    origin = get_origin(kind) or kind
+    if origin in (Union, UnionType):
+        return [form for one in get_args(kind) for form in _forms(one)]
+    if origin is Literal:
+        return list(get_args(kind))
+    return [kind] if kind in _IN_WORDS else [os.PathLike] if origin is os.PathLike else []
+
+
+def _lookup(name: str, kind: Any, stored: Mapping[str, Any]) -> Any:
+    variable, forms = f"EDGE_RAG_{name.upper()}", _forms(kind)
+    if text := os.environ.get(variable):
+        value, where, folder = _parsed(text, forms), variable, Path()
+    elif name in stored:
+        value, where, folder = stored[name], f"{name} in {paths.settings_file()}", paths.settings_file().parent
+    else:
+        return None
+    if isinstance(value, str) and value and "\0" not in value and {Path, os.PathLike} & set(forms):
+        # A model's name is a path only if something is there.
+        path = folder / os.path.expanduser(value)
+        return os.path.abspath(path) if Path in forms or os.path.exists(path) else value
+    if type(value) in forms or (type(value) is int and float in forms) or (isinstance(value, str) and value in forms):
+        return value
+    wanted = dict.fromkeys(form if isinstance(form, str) else _IN_WORDS.get(form, "a path") for form in forms)
+    raise InputError(f"{where} must be {' or '.join(wanted)}, not {ascii(value)[:80]}. Correct or remove it.")
+
+
+def _parsed(text: str, forms: list[Any]) -> Any:
+    if bool in forms and text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    for number in (int, float):
+        try:
+            if number in forms:
+                return number(text)
+        except ValueError:
+            pass
+    return text
+
+
+def _read_file() -> dict[str, Any]:
+    path = paths.settings_file()
+    if not os.path.lexists(path):
+        if os.environ.get("EDGE_RAG_SETTINGS"):
+            raise InputError(f"EDGE_RAG_SETTINGS names {path}, which does not exist. Correct or unset it.")
+        return {}
+    import tomllib
+
+    try:
+        if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
+            raise ValueError("it is not a file of at most 1 MB")
+        stored = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise storage_error(error, path) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML ({error}). Correct or remove it.") from error
+    if stored.pop("version", _FORMAT_VERSION) != _FORMAT_VERSION:
+        raise InputError(f"{path} is for a newer edge-rag. Upgrade, or remove its version.")
+    stored = {name.replace("-", "_"): value for name, value in stored.items()}
+    for name in stored:
+        if name not in _OF_THE_LIBRARY and name not in _of_the_model():
+            close = get_close_matches(name, [*_OF_THE_LIBRARY, *_of_the_model()], 1)
+            remedy = f"Did you mean {close[0]}?" if close else "Remove it."
+            raise InputError(f"{path} sets {ascii(name)[:80]}, which is not a setting. {remedy}")
+    return stored
