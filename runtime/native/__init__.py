@@ -12,7 +12,7 @@ from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.native.engine import NativeEngine
 from edge_rag.runtime.native.head import DenseHead, Head
 from edge_rag.runtime.native.kv_cache import CpuKvCache
-from edge_rag.runtime.native.loading import load_weights
+from edge_rag.runtime.native.loading import load_experts, load_weights
 from edge_rag.runtime.native.machine import selected_kernels, start_machine
 from edge_rag.runtime.native.pack_file import packed_path
 from edge_rag.runtime.native.plan import LARGEST_DIMENSION, Plan, Planner
@@ -48,7 +48,8 @@ def load_engine(
     )
     embedding = TensorRows(checkpoint.tensors[architecture.EMBEDDING], machine)
     output = head(machine) if head else DenseHead(config, weights[architecture.head_weight(config)], machine)
-    backend = CpuBackend(config, weights, embedding, output, cache, machine, selected_kernels())
+    experts = load_experts(config, weights, machine, plan)
+    backend = CpuBackend(config, weights, embedding, output, cache, machine, selected_kernels(), experts)
     return NativeEngine(config, backend, context, cache)
 
 
@@ -69,6 +70,13 @@ def check_shape(checkpoint: Checkpoint) -> None:
         raise ModelFault(
             f"{checkpoint.name} has a width of {config.width} and heads of {config.head_size}. The kernels need "
             f"multiples of 16, heads of at most 512 and no dimension above {LARGEST_DIMENSION}. Use another model."
+        )
+    if (latent := config.latent) and (
+        latent.rank % 16 or latent.rank > 512 or latent.query_rank % 16 or latent.value_size % 16
+    ):
+        raise ModelFault(
+            f"{checkpoint.name} has latents of {latent.rank}, query latents of {latent.query_rank} and values of "
+            f"{latent.value_size}. The kernels need multiples of 16, and latents of at most 512. Use another model."
         )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,22 +13,35 @@ from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.engine import BATCH
+from edge_rag.runtime.native.experts import Experts, expert_scratch_bytes
 from edge_rag.runtime.native.head import HEAD_BATCH, Head
 from edge_rag.runtime.native.kv_cache import CpuKvCache
+from edge_rag.runtime.native.layout import group_of, is_expert
 from edge_rag.runtime.native.memory import allocate_rows
 from edge_rag.runtime.native.pager import Pager
 from edge_rag.runtime.native.recorder import Recorder
 from edge_rag.runtime.native.rows import TensorRows
 
 Rows = NDArray[np.float32]
-Steps = tuple[_engine.Step, ...]  # one for each layer
+
+
+@dataclass(frozen=True)
+class Steps:
+    layers: tuple[_engine.Step, ...]
+    routed: tuple[Rows, ...]  # see Recorder
 
 
 def scratch_bytes(config: ModelConfig, pass_tokens: int) -> int:
     """An upper bound on the buffers for passes of up to `pass_tokens`."""
     row = 6 * config.width + 3 * (config.heads + config.kv_heads) * config.head_size + 2 * config.feed_forward
+    if latent := config.latent:  # each head's product gathers its input, which makes the third of `rank`
+        row += 2 * (latent.rank + latent.query_rank)
+        row += config.heads * (3 * latent.rank + latent.key_size + latent.value_size)
+    if mixture := config.mixture:
+        row += config.width + mixture.experts + 2 * mixture.shared_feed_forward
     logits = 2 * HEAD_BATCH * config.vocabulary  # the head's buffer, and the copy that a caller gets
-    return 4 * (min(BATCH, pass_tokens) * row + pass_tokens * (config.width + 8 * config.head_size) + logits)
+    floats = min(BATCH, pass_tokens) * row + pass_tokens * (config.width + 8 * config.head_size) + logits
+    return 4 * floats + expert_scratch_bytes(config, pass_tokens)
 
 
 class CpuBackend:
@@ -39,6 +54,7 @@ class CpuBackend:
         cache: CpuKvCache,
         machine: _engine.Machine,
         kernels: str,
+        experts: Experts | None = None,
     ) -> None:
         self.config = config
         self.weights = weights
@@ -47,13 +63,17 @@ class CpuBackend:
         self.cache = cache
         self.machine = machine
         self.kernels = kernels
+        self.experts = experts
         self.streams = weights.streams
         # A layer leaves its result in its input buffer, where the next one finds it.
         self.hidden = allocate_rows(BATCH, config.width)
         self.rotations = allocate_rows(BATCH, config.head_size)
-        first_layer = architecture.layer_prefix(0)
-        self.outputs = {name.removeprefix(first_layer): tensor.shape[0] for name, tensor in weights.layout.items()}
-        self._layers: Steps = ()
+        self.outputs = {
+            name.removeprefix(f"{group_of(name)}."): tensor.shape[0]
+            for name, tensor in weights.layout.items()
+            if name.startswith("blk.") and not is_expert(name)
+        }
+        self._layers: Steps | None = None
         cache.before_moving = self.drop_steps
 
         recorder = Recorder(config, self.outputs, self.rotations)
@@ -62,15 +82,17 @@ class CpuBackend:
 
     def record(self, recorder: Recorder) -> Steps:
         """The layers as `recorder` records them, on this back end's weights and cache."""
-        architecture.layer(recorder, self.config, self.hidden)
-        return tuple(
-            recorder.step(self.weights, architecture.layer_prefix(index), cache)
-            for index, cache in enumerate(self.cache.layers)
-        )
+        layers, recorded = [], None
+        for index, cache in enumerate(self.cache.layers):
+            if (sparse := self.config.is_sparse(index)) != recorded:
+                recorder.restart()
+                architecture.layer(recorder, self.config, self.hidden, recorded := sparse)
+            layers.append(recorder.step(self.weights, architecture.layer_prefix(index), cache))
+        return Steps(tuple(layers), recorder.routed)
 
     def drop_steps(self) -> None:
         """Let go of the recorded layers, their buffers and the cache's memory. The next pass records them again."""
-        self._layers = ()
+        self._layers = None
 
     def forward(self, tokens: Sequence[int], position: int, logits: Rows, watch: Watch | None = None) -> None:
         self.cache.reserve(position, len(tokens))
@@ -97,25 +119,33 @@ class CpuBackend:
         """Run `states`, the tokens from `position` on, through the layers. The last `wanted` become their results.
 
         Each layer takes all the tokens, BATCH at a time, before the next starts, so a streamed one is read once.
+        So is an expert: a layer's experts run after its last batch.
         `after_layer` gets the layer and the tokens just run, while the buffers and the layer's weights are still there.
         """
         count, lengths = len(states), self.cache.lengths(position)
         rotations = architecture.rotations(self.config, position + self.cache.shift, count)
-        if count <= BATCH and self.weights.all_loaded and not (watch or after_layer):
-            return self._run(steps, states, rotations, lengths.ravel(), wanted)
+        if count <= BATCH and self.weights.all_loaded and not (watch or after_layer or self.experts):
+            return self._run(steps.layers, states, rotations, lengths.ravel(), wanted)
 
+        depth, report = len(steps.layers), watch or (lambda share: None)
+        routed = [np.empty((count, buffer.shape[1]), np.float32) for buffer in steps.routed]
         with closing(self.weights.sweep()) as layers:
             for index in layers:
-                first_wanted = count - wanted if index == len(steps) - 1 else 0
+                first_wanted = count - wanted if index == depth - 1 else 0
+                experts = self.experts if self.config.is_sparse(index) and first_wanted < count else None
                 for start in range(0, count, BATCH):
-                    if watch:
-                        watch((index + start / count) / len(steps))
+                    report((index + start / count) / depth)
                     end = min(start + BATCH, count)
                     carried = max(end - max(start, first_wanted), 0)
-                    step = steps[index : index + 1]
+                    step = steps.layers[index : index + 1]
                     self._run(step, states[start:end], rotations[start:end], lengths[index] + start, carried)
+                    for rows, buffer in zip(routed, steps.routed, strict=True):
+                        rows[start:end] = buffer[: end - start]
                     if after_layer:
                         after_layer(index, range(start, end))
+                if experts:
+                    carried_states, inputs, logits = (rows[first_wanted:] for rows in (states, *routed))
+                    experts.add(index, carried_states, inputs, logits, partial(report, (index + 1) / depth))
         return None
 
     def read_out(self, states: Rows, logits: Rows) -> None:
@@ -129,10 +159,14 @@ class CpuBackend:
     def close(self) -> None:
         self.cache.close()
         self.weights.close()
+        if self.experts:
+            self.experts.close()
         self.embedding.close()
         self.head.close()
 
-    def _run(self, steps: Steps, states: Rows, rotations: Rows, lengths: NDArray[np.int32], wanted: int) -> None:
+    def _run(
+        self, steps: tuple[_engine.Step, ...], states: Rows, rotations: Rows, lengths: NDArray[np.int32], wanted: int
+    ) -> None:
         count = len(states)
         self.hidden[:count], self.rotations[:count] = states, rotations
         self.machine.run(steps, count, lengths, wanted)

@@ -43,7 +43,8 @@ class NativeEngine:
         self._cache = cache
         self.kernels = backend.kernels
         self.streams = backend.streams
-        self.batch = context if self.streams else BATCH  # every pass reads the streamed weights again
+        # Every pass reads the streamed layers again, and each expert serves only a small share of its tokens.
+        self.batch = context if self.streams or config.mixture else BATCH
         self._vocabulary = config.vocabulary
         self._backend: Backend | None = backend
         self._tokens: list[int] = []

@@ -13,8 +13,8 @@ from edge_rag.runtime.native.disk import DiskFile, whole_pages
 from edge_rag.runtime.native.layout import group_of, is_expert
 from edge_rag.runtime.native.memory import allocate
 from edge_rag.runtime.native.pack_file import CHECKED_BYTES
-from edge_rag.runtime.native.pager import READERS
 from edge_rag.runtime.native.plan import PROMPT_TOKENS, Plan
+from edge_rag.runtime.native.readers import READERS
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ GROWTH = 256  # rows; a head that has to move takes this many more than it needs
 
 
 def kv_bytes(config: ModelConfig, context: int, kv_type: str) -> int:
-    return config.layers * config.kv_heads * _engine.kv_bytes(kv_type, 1, config.head_size, context)
+    return config.layers * config.kv_heads * _engine.kv_bytes(kv_type, 1, config.head_size, context, config.value_size)
 
 
 def span(first: int, end: int) -> Indices:
@@ -97,11 +97,11 @@ class CpuKvCache:
         self.base, self.shift = tokens, shift
 
     def head_bytes(self, rows: int) -> int:
-        return _engine.kv_bytes(self.kv_type, 1, self._config.head_size, rows)
+        return _engine.kv_bytes(self.kv_type, 1, self._config.head_size, rows, self._config.value_size)
 
     def head_in(self, memory: NDArray[np.uint8], rows: int) -> _engine.KvCache:
         """`head_bytes(rows)` bytes as a head. A stored entry is a run of these."""
-        return _engine.kv_cache(self.kv_type, 1, self._config.head_size, rows, memory)
+        return _engine.kv_cache(self.kv_type, 1, self._config.head_size, rows, memory, self._config.value_size)
 
     def floats(self, machine: _engine.Machine, index: int, first: int, count: int) -> NDArray[np.float32]:
         """Some rows of a head: their keys, and then their values."""

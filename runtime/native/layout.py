@@ -14,7 +14,8 @@ LINE = 64
 ROW_MULTIPLE = 64  # the kernels pad a matrix to this, so only a tensor's last piece may have fewer
 
 # These lose the most to rounding, so `q4` gives them five bits.
-SENSITIVE = ("attn_v.weight", "ffn_down.weight")
+SENSITIVE = ("attn_v.weight", "attn_kv_a.weight", "attn_k_rope.weight", "attn_v_b.weight")
+SENSITIVE += ("ffn_down.weight", "ffn_down_shexp.weight")
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def file_size(layout: Layout) -> int:
 
 
 def _packed_type(name: str, tensor: StoredTensor, quantize: str, is_head: bool) -> str:
-    if quantize == "none":
+    # A router is small, and rounding it would send tokens to other experts.
+    if quantize == "none" or name.endswith(architecture.ROUTER):
         choices = []
     elif quantize == "q8":
         choices = ["Q8_0"]

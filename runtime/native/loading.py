@@ -5,11 +5,15 @@ from pathlib import Path
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native.expert_cache import ExpertCache
+from edge_rag.runtime.native.experts import Experts
 from edge_rag.runtime.native.layout import Layout, group_extents, group_of, plan_layout
 from edge_rag.runtime.native.pack_file import DamagedPack, Pack, open_pack, packed_path
-from edge_rag.runtime.native.pager import READERS, Pager, ReadingPager, mapped
+from edge_rag.runtime.native.pager import Pager, ReadingPager, mapped
 from edge_rag.runtime.native.plan import Plan
+from edge_rag.runtime.native.readers import READERS
 from edge_rag.runtime.native.sources import GgufSource, PackSource
 
 
@@ -39,6 +43,14 @@ def load_weights(
         return attempt()
     except DamagedPack:  # it has been deleted
         return attempt()
+
+
+def load_experts(config: ModelConfig, weights: Pager, machine: _engine.Machine, plan: Plan | None) -> Experts | None:
+    if config.mixture is None:
+        return None
+    if isinstance(weights, ReadingPager):
+        return ExpertCache(config, weights, machine, plan.expert_bytes if plan else None)
+    return Experts(config.mixture, weights, machine)
 
 
 def _pager(checkpoint: Checkpoint, layout: Layout, packed: Pack | None, plan: Plan | None, dense_head: bool) -> Pager:

@@ -1,9 +1,7 @@
 """Keeps weights in memory as a plan says: mapped, pinned, or passing through slots ahead of the computation."""
 
-import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +11,10 @@ from edge_rag.runtime.native.disk import whole_pages
 from edge_rag.runtime.native.layout import Layout, PackedTensor, group_extents, group_of, layer_group
 from edge_rag.runtime.native.memory import allocate, map_file, populate
 from edge_rag.runtime.native.pack_file import Pack, pieces
+from edge_rag.runtime.native.readers import Readers, Slot
 from edge_rag.runtime.native.sources import Source
 
 Bytes = NDArray[np.uint8]
-
-READERS = 4  # reads in flight: a solid-state disk needs several to reach its full speed
 
 
 def weight_in(buffer: Bytes, extent: range, tensor: PackedTensor) -> _engine.Weight:
@@ -71,16 +68,6 @@ def mapped(layout: Layout, layers: int, pack: Pack, groups: Iterable[str], threa
     return Pager(layout, layers, {group: whole[extent.start : extent.stop] for group, extent in extents.items()})
 
 
-@dataclass
-class _Slot:
-    """A buffer, and the groups that take turns in it. A pinned group has one to itself."""
-
-    groups: Sequence[str]
-    buffer: Bytes
-    holds: str | None = None  # once `reads` are done
-    reads: list[Future[None]] = field(default_factory=list)
-
-
 class ReadingPager(Pager):
     """Reads each of `fixed` now, and each layer ahead of its turn. `shared` has the layers of each staging slot."""
 
@@ -88,78 +75,46 @@ class ReadingPager(Pager):
         self.source = source
         self.streams = any(len(turns) > 1 for turns in shared)
         self.all_loaded = False
-        self._pool, self._process = ThreadPoolExecutor(READERS, "edge-rag-reader"), os.getpid()
+        self.readers = Readers(source)
 
         streamed = {index for turns in shared for index in turns}
         turns = sorted([*shared, *([index] for index in range(layers) if index not in streamed)], key=min)
-        self._slots = [self._slot([group]) for group in fixed]
-        self._slots += [self._slot([layer_group(index) for index in indices]) for indices in turns]
-        self._slot_of = {group: slot for slot in self._slots for group in slot.groups}
+        # The groups that take turns in each slot. A pinned group has one to itself.
+        runs = [*([group] for group in fixed), *([layer_group(index) for index in indices] for indices in turns)]
+        self._turns = {self._slot(groups): groups for groups in runs}
+        self._slot_of = {group: slot for slot, groups in self._turns.items() for group in groups}
         super().__init__(source.layout, layers, {group: slot.buffer for group, slot in self._slot_of.items()})
         try:
             for group in fixed:
-                self._fetch(self._slot_of[group], group)
+                self.readers.fetch(self._slot_of[group], group)
             for group in fixed:
-                self._await(self._slot_of[group])
+                self.readers.wait(self._slot_of[group])
         except BaseException:
             self.close()
             raise
 
     def sweep(self) -> Generator[int, None, None]:
-        self._survive_fork()
+        self.readers.survive_fork()
         try:
-            for slot in self._slots:
-                self._fetch(slot, slot.groups[0])
+            for slot, groups in self._turns.items():
+                self.readers.fetch(slot, groups[0])
             for index in range(self._layers):
                 slot = self._slot_of[group := layer_group(index)]
-                self._await(slot)
+                self.readers.wait(slot)
                 yield index
                 # After its last layer a slot takes its first again, so the disk stays busy between passes.
-                self._fetch(slot, slot.groups[(slot.groups.index(group) + 1) % len(slot.groups)])
+                groups = self._turns[slot]
+                self.readers.fetch(slot, groups[(groups.index(group) + 1) % len(groups)])
         except BaseException:
-            for slot in self._slots:
-                for read in slot.reads:
-                    read.cancel()
-            for slot in self._slots:
-                self._abandon(slot)
+            self.readers.abandon()
             raise
         self.all_loaded = not self.streams
 
     def close(self) -> None:
-        self._survive_fork()
-        self._pool.shutdown(cancel_futures=True)
-        self.source.close()
-        self._slots, self._slot_of = [], {}
+        self.readers.close()
+        self._turns, self._slot_of = {}, {}
         super().close()
 
-    def _slot(self, groups: Sequence[str]) -> _Slot:
+    def _slot(self, groups: Sequence[str]) -> Slot:
         size = whole_pages(max(len(self.source.extents[group]) for group in groups))
-        return _Slot(groups, allocate(size, large_pages=True))
-
-    def _fetch(self, slot: _Slot, group: str) -> None:
-        if slot.holds != group:
-            self._abandon(slot)
-            slot.holds = None
-            for read in self.source.reads(group, slot.buffer):
-                slot.reads.append(self._pool.submit(read))
-            slot.holds = group
-
-    def _await(self, slot: _Slot) -> None:
-        for read in slot.reads:
-            read.result()
-        slot.reads = []
-
-    def _abandon(self, slot: _Slot) -> None:
-        """No read may outlive this: it would write into the buffer's next contents."""
-        if slot.reads:
-            slot.holds = None
-            wait([read for read in slot.reads if not read.cancel()])
-            slot.reads = []
-
-    def _survive_fork(self) -> None:
-        """A forked child has none of the readers, and no idea how far they had got."""
-        if self._process != os.getpid():
-            self._pool, self._process = ThreadPoolExecutor(READERS, "edge-rag-reader"), os.getpid()
-            for slot in self._slots:
-                if slot.reads:
-                    slot.holds, slot.reads = None, []
+        return Slot(allocate(size, large_pages=True))

@@ -11,7 +11,7 @@ from edge_rag.runtime.native.engine import BATCH
 from edge_rag.runtime.native.kv_cache import kv_bytes
 from edge_rag.runtime.native.layout import group_extents, group_of, is_expert, layer_group, plan_layout
 from edge_rag.runtime.native.memory import LARGE_PAGE
-from edge_rag.runtime.native.pager import READERS
+from edge_rag.runtime.native.readers import READERS
 from edge_rag.runtime.native.sources import staging_bytes
 
 DEFAULT_CONTEXT = 4096
@@ -136,9 +136,8 @@ class Planner:
         return min(LEAST_EXPERTS * max(self._experts, default=0), sum(self._experts))
 
     def _plan(self, context: int, slots: tuple[tuple[int, ...], ...], expert_bytes: int) -> Plan:
-        all_experts = expert_bytes == sum(self._experts)
         shared = [self._layers[index] for turns in slots for index in turns]
-        pass_tokens = BATCH if all_experts and not slots else context
+        pass_tokens = context if slots or self._config.mixture else BATCH
         return Plan(
             context=context,
             kv_bytes=kv_bytes(self._config, context, self._kv_type),
@@ -151,5 +150,6 @@ class Planner:
             streamed_bytes=sum(self._layers[index] for turns in slots if len(turns) > 1 for index in turns),
             expert_bytes=expert_bytes,
             absent_expert_bytes=sum(self._experts) - expert_bytes,
+            routed_share=mixture.used / mixture.experts if (mixture := self._config.mixture) else 0.0,
             draft_bytes=self._draft.resident(context).total_bytes if self._draft else 0,
         )

@@ -108,6 +108,9 @@ class GgufSource(Source):
         own = self._threads
         if not hasattr(own, "staging"):
             own.staging, own.machine = allocate(self._staging_bytes), start_machine(1)
+        if not tensor.verbatim:
+            self._count(len(rows) * tensor.row_bytes)
+            return tensor.read_rows(rows.start, rows.stop)
         offset, size = tensor.offset + rows.start * tensor.row_bytes, len(rows) * tensor.row_bytes
         lead = offset % PAGE
         staging: Bytes = own.staging[: whole_pages(lead + size)]
