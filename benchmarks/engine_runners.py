@@ -30,8 +30,12 @@ def home_folder() -> Path:
     return llama_cpp_peer.cache_folder() / "home"
 
 
+def packed_folder() -> Path:
+    return home_folder() / "cache" / "packed"
+
+
 def our_engine(path: Path, context: int, threads: int, **options: Any) -> Runner:
-    return load_engine(open_checkpoint(path), home_folder() / "packed", context=context, threads=threads, **options)
+    return load_engine(open_checkpoint(path), packed_folder(), context=context, threads=threads, **options)
 
 
 class PeerContext:
@@ -71,14 +75,18 @@ class PeerContext:
 
 
 @contextmanager
-def peer_engines(path: Path, context: int, threads: int, settings: Sequence[str]) -> Iterator[dict[str, Runner]]:
+def peer_engines(
+    path: Path, context: int, threads: int, settings: Sequence[str], repack: bool = True
+) -> Iterator[dict[str, Runner]]:
     api = import_llama_cpp()
     silence = api.llama_log_callback(lambda level, text, data: None)
     with ExitStack() as stack:
         api.llama_log_set(silence, ctypes.c_void_p())
         stack.callback(api.llama_log_set, api.llama_log_callback(), ctypes.c_void_p())
         api.llama_backend_init()
-        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        loading = api.llama_model_default_params()
+        loading.use_extra_bufts = repack
+        model = api.llama_model_load_from_file(bytes(path), loading)
         stack.callback(api.llama_model_free, model)
         peers = {name: PeerContext(model, context, threads, PEER_SETTINGS[name]) for name in settings}
         for peer in peers.values():

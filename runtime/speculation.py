@@ -16,6 +16,7 @@ from edge_rag.runtime.drafting import DraftModel
 
 LONGEST_DRAFT = 15
 LONGEST_STREAMED_DRAFT = 31
+_MODEL_RATE = 0.7  # how often a draft model is taken to be right, until it has a record
 _SURE_ENOUGH = 0.8  # a lookup that comes true this often is not worth a step of the draft model
 
 # What is known of a guess: the length of the match behind it, as an index into _LENGTH_CLASSES, and whether every
@@ -151,6 +152,7 @@ class Speculator:
         self.costs = PassCosts(streamed)
         self._longest = LONGEST_STREAMED_DRAFT if streamed else LONGEST_DRAFT
         self._model = model
+        self._model_rate = _MODEL_RATE
         self._acceptance = Acceptance()
         self._stop_tokens = stop_tokens
         self._lookup = PromptLookup(())
@@ -165,6 +167,10 @@ class Speculator:
         drafted = self._untested.popleft() if self._untested else None
         for guessed, evidence in filter(None, {guess, drafted}):
             self._acceptance.record(evidence, guessed == token)
+        # Its record drifts back up while it is not asked, so that it is tried again.
+        asked = drafted and drafted[1][1].startswith("model")
+        outcome, weight = (drafted[0] == token, 0.05) if drafted and asked else (_MODEL_RATE, 0.002)
+        self._model_rate += weight * (outcome - self._model_rate)
         if drafted and drafted[0] != token:
             self._untested.clear()
         self._lookup.append(token)
@@ -180,8 +186,9 @@ class Speculator:
         for length, cost in enumerate(costs[1:], 1):
             guess = self._lookup.guess(matches)
             rate = self._acceptance.rate(guess[1]) if guess else 0.0
-            # The model is asked if a guess that is probably right would repay it.
-            if rate < _SURE_ENOUGH and self._model and chance * (0.7 - rate) * (cost + spent) > price * expected:
+            # The model is asked if the tokens that it should add are worth its time.
+            gain = chance * (self._model_rate - rate)
+            if self._model and rate < _SURE_ENOUGH and gain * (cost + spent) > price * expected:
                 spent += price
                 guess = self._better(guess, self._model.guess([*self._lookup.tokens, *draft]))
             if guess is None:

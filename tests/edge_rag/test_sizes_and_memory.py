@@ -39,3 +39,22 @@ def test_container_limits_are_found(tmp_path, membership, files, limits):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert memory.container_limits(tmp_path) == limits
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "held"),
+    [
+        ("0::/", "", "memory.max", "anon 600\nfile 900\nshmem 100"),
+        ("4:memory:/", "memory", "memory.limit_in_bytes", "total_cache 900\ntotal_rss 600\ntotal_shmem 100"),
+    ],
+)
+def test_a_containers_room_is_its_limit_less_what_cannot_be_dropped(tmp_path, membership, folder, limit, held):
+    group = f"sys/fs/cgroup/{folder}"
+    for name, text in {
+        "proc/self/cgroup": membership,
+        f"{group}/{limit}": "2000",
+        f"{group}/memory.stat": held,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.container_room(tmp_path) == [1300]

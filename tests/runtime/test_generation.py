@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_rag.runtime import generation
+from edge_rag.runtime import drafting, generation
 from edge_rag.runtime.checkpoint import open_checkpoint
+from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
 from edge_rag.runtime.generation import Generator
 from edge_rag.runtime.sampling import Sampling
@@ -53,10 +54,13 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def toy(tokenizer, monkeypatch):
-    def make(rule, **options):
+    def make(rule, streams=False, draft=None, **options):
         engine = ToyEngine(rule, **options)
+        engine.streams = streams
+        if draft:
+            monkeypatch.setattr(drafting, "perf_counter", lambda: draft.clock)
         monkeypatch.setattr(generation, "perf_counter", lambda: engine.clock)
-        return Generator(engine, tokenizer)
+        return Generator(engine, tokenizer, draft and DraftModel(draft, VOCABULARY))
 
     return make
 
@@ -198,6 +202,46 @@ def test_one_slow_pass_does_not_switch_it_off(toy):
     delays = iter([0] * 33 + [100])
     generator = toy(recites(range(500)), cost=lambda tokens: 1 + 0.05 * (tokens - 1) + next(delays, 0))
     assert finished(generator.generate(list(range(500)), 100)).stats.accepted_tokens > 80
+
+
+def test_a_streamed_model_drafts_at_length_from_its_first_pass(toy):
+    generator = toy(recites(range(500)), streams=True, batch=2048, cost=lambda tokens: max(1, tokens / 40))
+    finished(generator.generate([*range(500), *range(20)], 100))
+    assert [tokens for tokens, _ in generator.engine.calls[1:4]] == [16, 32, 32]
+
+
+def test_a_streamed_pass_can_be_cancelled_from_inside(toy):
+    generator, asked = toy(recites([65]), streams=True), []
+    run = finished(generator.generate([1], cancelled=lambda: asked.append(1) or len(asked) == 3))
+    assert (run.stop_reason, len(generator.engine.calls)) == ("cancelled", 1)
+
+
+NOVEL = np.random.default_rng(0).permutation(500).tolist()  # no lookup can guess it
+
+
+def drafter(right_share, cost):
+    return ToyEngine(
+        lambda text: NOVEL[len(text)] if len(text) * 0.618 % 1 < right_share else 0, batch=2048, cost=lambda _: cost
+    )
+
+
+@given(right_share=st.floats(0, 1), seed=st.integers(0, 1000), temperature=st.sampled_from([0, 1.2]))
+def test_a_draft_model_never_changes_the_text(toy, right_share, seed, temperature):
+    drafts = (None, drafter(right_share, 0.01))
+    generators = (toy(recites(NOVEL), noise=2.5, streams=True, draft=draft) for draft in drafts)
+    plain, drafted = (finished(each.generate([1, 2], 30, Sampling(temperature, seed=seed))) for each in generators)
+    assert plain.tokens == drafted.tokens
+
+
+def test_a_draft_model_is_asked_only_while_it_pays(toy):
+    def passes_and_guesses(draft):
+        generator = toy(recites(NOVEL), streams=True, draft=draft, batch=2048, cost=lambda tokens: 1 + tokens / 100)
+        finished(generator.generate([1, 2], 300))
+        return len(generator.engine.calls), len(draft.calls)
+
+    assert passes_and_guesses(drafter(0.9, 0.01))[0] < 60
+    assert passes_and_guesses(drafter(0.9, 2))[1] < 30
+    assert passes_and_guesses(drafter(0, 0.1))[1] * 0.1 < 0.05 * 300  # a useless one costs under 5%
 
 
 @given(text=st.lists(st.integers(0, 3), min_size=1, max_size=60), appended=st.integers(0, 60))

@@ -32,19 +32,19 @@ VOCABULARY, WIDTH, FEED_FORWARD, LAYERS, HEADS, KV_HEADS, HEAD_SIZE = 640, 256, 
 Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
 
 
-def write_small_qwen3(path, seed=0, context=8192, metadata=None, tensors=None):
+def write_small_qwen3(path, seed=0, context=8192, metadata=None, tensors=None, layers=LAYERS):
     """Qwen3's shape with Q4_K_M's mix of types, a byte-level vocabulary and a ChatML template.
 
     `metadata` and `tensors` replace or add entries by name, and None removes one. A tensor is an array, or raw blocks
     with their type.
     """
-    settings = _metadata(context) | (metadata or {})
+    settings = _metadata(context) | {"qwen3.block_count": layers} | (metadata or {})
     writer = gguf.GGUFWriter(path, settings.pop("general.architecture"))
     for key, value in settings.items():
         if value is not None:
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)
-    for name, tensor in (_tensors(np.random.default_rng(seed)) | (tensors or {})).items():
+    for name, tensor in (_tensors(np.random.default_rng(seed), layers) | (tensors or {})).items():
         if tensor is not None:
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, data, raw_dtype=kind)
@@ -66,13 +66,13 @@ def random_blocks(random, rows, columns, kind):
     return blocks.reshape(rows, -1), kind
 
 
-def _tensors(random):
+def _tensors(random, layers):
     def norm(size):
         return random.uniform(0.8, 1.2, size).astype(np.float32)
 
     queries, keys = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE
     tensors = {"token_embd.weight": random_blocks(random, VOCABULARY, WIDTH, Q6_K), "output_norm.weight": norm(WIDTH)}
-    for layer in range(LAYERS):
+    for layer in range(layers):
         sensitive = Q6_K if layer % 2 == 0 else Q4_K
         tensors |= {
             f"blk.{layer}.{name}.weight": tensor
@@ -115,7 +115,6 @@ def _metadata(context):
         "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q4_K_M),
         "general.quantization_version": 2,
         "qwen3.context_length": context,
-        "qwen3.block_count": LAYERS,
         "qwen3.embedding_length": WIDTH,
         "qwen3.feed_forward_length": FEED_FORWARD,
         "qwen3.attention.head_count": HEADS,

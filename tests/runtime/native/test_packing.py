@@ -14,6 +14,7 @@ import pytest
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native import load_engine, packed_path, packing
+from edge_rag.runtime.native.layout import file_size, plan_layout
 from edge_rag.runtime.native.pack_file import MAGIC, VERSION
 from tests.support.small_gguf import write_small_qwen3
 
@@ -34,6 +35,11 @@ def load(model, cache, progress=None):
     engine = load_engine(open_checkpoint(model), cache, context=8, progress=progress or (lambda *r: reports.append(r)))
     assert reports == sorted(reports) and all(done == total for done, total in reports[-1:])
     return engine.extend([1, 2, 3]).tolist(), bool(reports)
+
+
+def flip(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 
 def leftovers(cache):
@@ -61,8 +67,8 @@ def test_a_changed_checkpoint_replaces_its_pack(model, cache):
     assert packed and after != before and leftovers(cache) == [".pack"]
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:10], lambda b: b"", lambda b: bytes(len(b))])
-def test_a_cut_or_foreign_pack_is_made_again(model, cache, damage):
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:10], lambda b: b"", lambda b: bytes(len(b)), flip])
+def test_a_cut_foreign_or_altered_pack_is_made_again(model, cache, damage):
     logits, _ = load(model, cache)
     path = packed_path(open_checkpoint(model), cache)
     path.write_bytes(damage(path.read_bytes()))
@@ -76,7 +82,7 @@ def test_a_newer_pack_is_refused(model, cache):
         load(model, cache)
 
 
-def test_an_interruption_leaves_nothing(model, cache):
+def test_an_early_interruption_leaves_nothing(model, cache):
     def interrupt(done, total):
         if done > total / 2:
             raise KeyboardInterrupt
@@ -87,16 +93,42 @@ def test_an_interruption_leaves_nothing(model, cache):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_what_a_killed_process_left_is_replaced(model, cache, tmp_path):
+@pytest.mark.parametrize("changed", [False, True])
+def test_packing_goes_on_after_a_kill_unless_the_checkpoint_changed(model, cache, tmp_path, changed):
     script = """import os, pathlib, sys
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.native import load_engine
+from edge_rag.runtime.native import load_engine, packing
+packing.SAVED_EVERY = 100_000
 model, cache = map(pathlib.Path, sys.argv[1:])
-load_engine(open_checkpoint(model), cache, context=8, progress=lambda n, _: n > 9999 and os.kill(os.getpid(), 9))"""
+load_engine(open_checkpoint(model), cache, context=8, progress=lambda n, of: n > of * 0.7 and os.kill(os.getpid(), 9))
+"""
     assert subprocess.run([sys.executable, "-c", script, model, cache]).returncode == -signal.SIGKILL
     assert leftovers(cache) == [".partial"]
-    assert load(model, cache) == load(model, tmp_path / "other")
+    if changed:
+        write_small_qwen3(model, seed=1)
+    shares = []
+    load(model, cache, lambda done, total: shares.append(done / total))
+    assert shares[0] < 0.01 if changed else shares[0] > 0.5
     assert leftovers(cache) == [".pack"]
+    load(model, tmp_path / "other")
+    resumed, whole = (packed_path(open_checkpoint(model), folder) for folder in (cache, tmp_path / "other"))
+    assert resumed.read_bytes() == whole.read_bytes()
+
+
+def test_a_pack_of_version_1_is_used_as_it_is(model, cache):
+    logits, _ = load(model, cache)
+    path, layout = packed_path(open_checkpoint(model), cache), plan_layout(open_checkpoint(model), "none")
+    data = path.read_bytes()
+    path.write_bytes(MAGIC + np.uint32(1).tobytes() + data[len(MAGIC) + 4 : file_size(layout)])
+    assert load(model, cache) == (logits, False)
+
+
+def test_a_gguf_file_that_there_is_no_room_to_copy_is_read_as_it_is(model, cache, tmp_path, monkeypatch):
+    logits, _ = load(model, tmp_path / "roomy")
+    usage = shutil.disk_usage(model.parent)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    assert load(model, cache) == (logits, False)
+    assert leftovers(cache) == []
 
 
 def test_too_little_space_is_noticed_before_writing(model, cache, monkeypatch):
