@@ -15,6 +15,14 @@
 // group g is in line g / (8 / b), shifted left by b * (g % (8 / b)).
 //
 // A weight is scale * code + offset, where scale and offset belong to a span of 16 or 32 columns.
+//
+// An ARC panel belongs to a compressed output head. Its last kArcRank columns are the low-rank factors, and meet
+// projections that the caller has appended to the input. The others are the residual, in groups of 64:
+//     [16 rows] float                 the row's scale, d
+//     [kArcRank][16 rows] int8        the factors, whose scales the input carries
+//     for each 8 groups:
+//         [16 rows] 4 bytes           a nibble n for each group, the first one lowest
+//     for each block of 32 columns:   4-bit codes as above, each standing for d * (n + 5) * (code - 7.5)
 #pragma once
 
 #include <cstddef>
@@ -28,8 +36,8 @@ constexpr int kTaskRows = kTaskPanels * kPanelRows;
 constexpr int kBlockValues = 32;
 constexpr int kLineBytes = kPanelRows * 4;
 
-enum class Type { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS };
-constexpr int kTypeCount = 15;
+enum class Type { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, ARC };
+constexpr int kTypeCount = 16;
 
 // How a span's scale and offset follow from the halves (d, m) and the words.
 enum class Scales {
@@ -39,6 +47,7 @@ enum class Scales {
     kBytes,    // d * a signed byte, and -zero * that
     kNibbles,  // d * a byte's low nibble, and -m * its high nibble
     kSixBits,  // d * six bits, and -m * six bits, in the 12 bytes that GGUF's Q4_K has
+    kArc,      // from the head of the panel
 };
 
 enum class Codes { kUnsigned, kSigned, kTable };
@@ -78,6 +87,7 @@ constexpr Format kFormats[kTypeCount] = {
     {"Q6_K", 256, 210, Scales::kBytes, 16, 4, 2, 32, 1, 4},
     {"IQ4_NL", 32, 18, Scales::kCentred, 32, 4, 0, 0, 1, 0, Codes::kTable},
     {"IQ4_XS", 256, 136, Scales::kBytes, 32, 4, 0, 0, 1, 2, Codes::kTable},
+    {"ARC", 32, 0, Scales::kArc, 32, 4},
 };
 
 // The values that IQ4's sixteen codes stand for.
@@ -95,7 +105,16 @@ static constexpr bool can_quantize_to(Type type) {
 
 static constexpr size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
+constexpr int kArcRank = kBlockValues;
+constexpr int kArcNibblesAt = kLineBytes + kArcRank * kPanelRows;
+constexpr int kArcLineValues = 8 * 64;  // the columns that one line of nibbles scales
+
+static constexpr size_t arc_codes_at(size_t columns) {
+    return kArcNibblesAt + round_up(columns - kArcRank, kArcLineValues) / kArcLineValues * kLineBytes;
+}
+
 static constexpr size_t panel_bytes(Type type, size_t columns) {
+    if (type == Type::ARC) return arc_codes_at(columns) + (columns - kArcRank) / 2 * kPanelRows;
     return columns / format_of(type).values * format_of(type).superblock_bytes;
 }
 

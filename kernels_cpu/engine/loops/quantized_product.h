@@ -5,6 +5,7 @@
 // give the same bits.
 #pragma once
 
+#include "float_product.h"
 #include "unpack.h"
 
 namespace edge {
@@ -112,6 +113,7 @@ EDGE_INLINE void prefetch_panels(const uint8_t* first_panel, size_t stride) {
 
 // Calls visit(tile, block, codes, scales) for `count` blocks from `first` on, reading all the panels abreast.
 template <Type Kind, class Visit>
+    requires(Kind != Type::ARC)
 EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const Visit& visit) {
     constexpr Format kFormat = format_of(Kind);
     constexpr int kBlocks = kFormat.values / kBlockValues;
@@ -140,6 +142,52 @@ EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const V
     }
 }
 
+// The same for an ARC panel, where two blocks share their scales. `first` is even.
+template <Type Kind, class Visit>
+    requires(Kind == Type::ARC)
+EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const Visit& visit) {
+    constexpr int kBytes = format_of(Kind).block_bytes, kShare = kBytes / kTaskTiles;
+    const size_t stride = panels.stride;
+    const uint8_t* lines = panels.first + arc_codes_at(panels.columns) + size_t(first) * kBytes;
+    SpanScales scales[kTaskTiles];
+    EDGE_ROLLED for (int block = 0; block < count; ++block, lines += kBytes) {
+        EDGE_ROLLED for (int tile = 0; tile < kTaskTiles; ++tile) {
+            if (block % 2 == 0) {
+                EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                    Unpack<Kind>::arc_scales(panels.first + (tile * kTilePanels + v / kPanelVectors) * stride,
+                                             v % kPanelVectors * kLanes, first + block,
+                                             [&](Floats scale, Floats offset) {
+                                                 scales[tile].scale[v] = scale;
+                                                 scales[tile].offset[v] = offset;
+                                             });
+                }
+            }
+            prefetch_panels<kShare>(lines + tile * kShare, stride);
+            visit(tile, block, PackedBlock<Kind>{lines + tile * kTilePanels * stride, stride}, scales + tile);
+        }
+    }
+}
+
+// The blocks that are multiplied in integers.
+template <Type Kind>
+EDGE_INLINE int coded_blocks(const Panels& panels) {
+    return (panels.columns - (Kind == Type::ARC ? kArcRank : 0)) / kBlockValues;
+}
+
+// An ARC matrix's sums start from its low-rank part. That is most of a logit, so its input is not rounded.
+inline void multiply_factors(const Panels& panels, const Activations& input, float* sums) {
+    const size_t columns = panels.columns;
+    for (size_t line = 0; line < arc_codes_at(columns); line += kLineBytes) {
+        prefetch_panels<kLineBytes>(panels.first + line, panels.stride);
+    }
+    for (int token = 0; token < input.tokens; token += kFloatInputs) {
+        multiply_floats<int8_t>(
+            {reinterpret_cast<const int8_t*>(panels.first + kLineBytes), panels.stride, kArcRank,
+             input.values + (token + 1) * columns - kArcRank, columns, sums + token * kTaskRows, kTaskRows, nullptr},
+            kTaskPanels, input.tokens - token);
+    }
+}
+
 EDGE_INLINE const ActivationBlock* blocks_of(const Activations& input, int count, unsigned token) {
     return input.blocks + size_t(token / kTileTokens) * count * kTileTokens + token % kTileTokens;
 }
@@ -148,7 +196,7 @@ EDGE_INLINE const ActivationBlock* blocks_of(const Activations& input, int count
 template <Type Kind, int Tokens>
 EDGE_FLAT void multiply_directly(const Panels& panels, const Activations input, float* sums) {
     const int count = panels.columns / kBlockValues, tokens = Tokens ? Tokens : input.tokens;
-    walk_blocks<Kind>(panels, 0, count,
+    walk_blocks<Kind>(panels, 0, coded_blocks<Kind>(panels),
                       [&](int tile, int block, const PackedBlock<Kind>& codes, const SpanScales* scales) {
                           for (int token = 0; token < tokens; token += kDirectTokens) {
                               with_count<Tokens ? Tokens : kDirectTokens>(tokens - token, [&](auto some) {
@@ -187,6 +235,7 @@ EDGE_FLAT void multiply_staged(const StagedBlock<Kind>* __restrict staged, int c
 template <Type Kind>
 void multiply_quantized(const Panels& panels, const Activations& input, float* sums, uint8_t* scratch) {
     memset(sums, 0, (input.tokens == 1 ? 1 : round_up(input.tokens, kTileTokens)) * kTaskRows * sizeof(float));
+    if constexpr (Kind == Type::ARC) multiply_factors(panels, input, sums);
     if (input.tokens == 1) return multiply_directly<Kind, 1>(panels, input, sums);
     if constexpr (kDirectTokens > 1) {
         if (input.tokens <= kMostDirectTokens) return multiply_directly<Kind, 0>(panels, input, sums);
@@ -195,9 +244,9 @@ void multiply_quantized(const Panels& panels, const Activations& input, float* s
     static_assert(sizeof(StagedBlock<Kind>) * kSlabBlocks * kTaskTiles <= kScratchBytes);
     [[maybe_unused]] const StagedUnit<Kind> unit{};
     auto* staged = reinterpret_cast<StagedBlock<Kind>*>(scratch);
-    const int count = panels.columns / kBlockValues;
-    for (int first = 0; first < count; first += kSlabBlocks) {
-        const int slab = lesser(kSlabBlocks, count - first);
+    const int count = panels.columns / kBlockValues, coded = coded_blocks<Kind>(panels);
+    for (int first = 0; first < coded; first += kSlabBlocks) {
+        const int slab = lesser(kSlabBlocks, coded - first);
         stage(panels, first, slab, staged);
         for (int token = 0; token < input.tokens; token += kTileTokens) {
             for (int tile = 0; tile < kTaskTiles; ++tile) {

@@ -15,7 +15,7 @@ struct Unpack {
     // A CPU that multiplies only unsigned codes gets signed ones with 128 added, which the offset takes back.
     static constexpr bool kBiased = kFullBytes && !kMultipliesSigned;
     static constexpr int kZero = kBiased ? 128 : kFormat.zero;
-    static constexpr bool kHasOffset = kZero != 0 || kFormat.halves == 2;
+    static constexpr bool kHasOffset = kZero != 0 || kFormat.halves == 2 || Kind == Type::ARC;
     static constexpr int kLargest = kFullBytes && !kBiased ? kSignedBytes
                                     : kBiased              ? 255
                                                            : (1 << (kFormat.low_bits + kFormat.high_bits)) - 1;
@@ -72,6 +72,16 @@ struct Unpack {
         }
     }
 
+    // Calls take(scale, offset) for a block of an ARC panel's residual, for the rows from `lane` on.
+    template <class Take>
+    static EDGE_INLINE void arc_scales(const uint8_t* panel, int lane, unsigned block, const Take& take) {
+        const Floats d = load(reinterpret_cast<const float*>(panel) + lane);
+        const uint8_t* line = panel + kArcNibblesAt + block / (kArcLineValues / kBlockValues) * kLineBytes;
+        const Ints nibbles = bit_and(shift_right(load_ints(line + 4 * lane), block / 2 % 8 * 4), splat_ints(15));
+        const Floats scale = multiply(d, add(to_floats(nibbles), splat(5)));
+        take(scale, multiply(scale, splat(-7.5f)));
+    }
+
    private:
     static EDGE_INLINE Ints each_byte(uint32_t byte) { return splat_ints(int32_t(byte * 0x01010101u)); }
 
@@ -112,6 +122,25 @@ void read_quantized_row(const uint8_t* panel, int lane, int columns, float* valu
             }
         }
     }
+}
+
+template <>
+inline void read_quantized_row<Type::ARC>(const uint8_t* panel, int lane, int columns, float* values) {
+    const int first_lane = lane / kLanes * kLanes, within = lane - first_lane;
+    const uint8_t* lines = panel + arc_codes_at(columns) + 4 * first_lane;
+    for (int block = 0; block < (columns - kArcRank) / kBlockValues; ++block) {
+        float scales[kLanes], offsets[kLanes];
+        Unpack<Type::ARC>::arc_scales(panel, first_lane, block, [&](Floats scale, Floats offset) {
+            store(scales, scale);
+            store(offsets, offset);
+        });
+        for (int group = 0; group < kBlockValues / 4; ++group) {
+            uint8_t codes[kLanes][4];
+            store_ints(codes, Unpack<Type::ARC>::codes(lines + block * format_of(Type::ARC).block_bytes, group));
+            for (uint8_t code : codes[within]) *values++ = scales[within] * float(code) + offsets[within];
+        }
+    }
+    for (int i = 0; i < kArcRank; ++i) values[i] = int8_t(panel[kLineBytes + i * kPanelRows + lane]);
 }
 
 }  // namespace

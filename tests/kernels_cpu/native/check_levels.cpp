@@ -36,6 +36,13 @@ std::vector<uint8_t> random_packed(Type type) {
     std::mt19937 random{unsigned(type)};
     std::vector<uint8_t> bytes(packed_bytes(type, kRows, kWidth));
     for (uint8_t& byte : bytes) byte = uint8_t(random());
+    if (type == Type::ARC) {
+        const Floats scales(kPanelRows, 0.01f);
+        for (size_t at = 0; at < bytes.size(); at += panel_bytes(type, kWidth)) {
+            std::memcpy(&bytes[at], scales.data(), kLineBytes);
+        }
+        return bytes;
+    }
     const Format& format = format_of(type);
     const int float_bytes = is_float(type) ? format.superblock_bytes : 2 * kPanelRows * format.halves;
     for (size_t at = 0; at < bytes.size(); at += format.superblock_bytes) {
