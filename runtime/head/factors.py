@@ -1,6 +1,6 @@
 """A compressed head's arrays. The layout of its panels is in kernels_cpu/engine/formats.h.
 
-For a hidden state h, the logits are `panels` times (h[order], then projection @ h) * scales.
+For a hidden state h, the logits are `panels` times (h, zeros up to a whole group, projection @ h) * scales.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ def part_bytes(vocabulary: int, width: int) -> list[int]:
     """The sizes of the parts of `Factors.memory`, in order. Each is a multiple of 64."""
     columns = padded_width(width) + RANK
     panels, projection = _engine.packed_bytes("ARC", vocabulary, columns), _engine.packed_bytes("F16", RANK, width)
-    return [panels, projection, 4 * padded_width(width), 4 * columns]
+    return [panels, projection, 4 * columns]
 
 
 def resident_bytes(vocabulary: int, width: int) -> int:
@@ -49,13 +49,8 @@ class Factors:
         return self._part(1)
 
     @property
-    def order(self) -> NDArray[np.int32]:
-        """The state's element for each column of the residual. A column of padding has a scale of 0."""
-        return self._part(2).view(np.int32)
-
-    @property
     def scales(self) -> NDArray[np.float32]:
-        return self._part(3).view(np.float32)
+        return self._part(2).view(np.float32)
 
     def _part(self, index: int) -> NDArray[np.uint8]:
         sizes = part_bytes(self.vocabulary, self.width)
@@ -80,3 +75,9 @@ def pack_panels(
 
     lines = [row_scales, low_rank, words(nibbles[0::2] | nibbles[1::2] << 4), words(fours[:, 0] | fours[:, 1] << 4)]
     return np.hstack([by_panel(part) for part in lines])
+
+
+def low_rank_of(panels: NDArray[np.uint8]) -> NDArray[np.int8]:
+    """A view of the low-rank columns of `pack_panels`' result, as [panel][column][row]."""
+    start = 4 * PANEL_ROWS
+    return panels[:, start : start + RANK * PANEL_ROWS].view(np.int8).reshape(len(panels), RANK, PANEL_ROWS)

@@ -19,18 +19,28 @@ class Head(Protocol):
     def close(self) -> None: ...
 
 
-class DenseHead:
-    def __init__(self, config: ModelConfig, weight: _engine.Weight, machine: _engine.Machine) -> None:
+class Product:
+    """One packed matrix, with buffers for up to HEAD_BATCH inputs."""
+
+    def __init__(self, weight: _engine.Weight, rows: int, columns: int, machine: _engine.Machine) -> None:
         self._machine = machine
-        self._input = allocate_rows(HEAD_BATCH, config.width)
-        self._output = allocate_rows(HEAD_BATCH, config.vocabulary)
+        self._input, self._output = allocate_rows(HEAD_BATCH, columns), allocate_rows(HEAD_BATCH, rows)
         product = _engine.operation(_engine.Action.LINEAR, [self._input, self._output], [0])
         self._steps = (_engine.step([product], [weight]),)
 
+    def of(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The next call overwrites the result."""
+        self._input[: len(inputs)] = inputs
+        self._machine.run(self._steps, len(inputs), np.empty(0, np.int32), len(inputs))
+        return self._output[: len(inputs)]
+
+
+class DenseHead:
+    def __init__(self, config: ModelConfig, weight: _engine.Weight, machine: _engine.Machine) -> None:
+        self._product = Product(weight, config.vocabulary, config.width, machine)
+
     def logits(self, states: NDArray[np.float32], output: NDArray[np.float32]) -> None:
-        self._input[: len(states)] = states
-        self._machine.run(self._steps, len(states), np.empty(0, np.int32), len(states))
-        output[:] = self._output[: len(states)]
+        output[:] = self._product.of(states)
 
     def close(self) -> None:
         pass

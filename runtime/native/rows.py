@@ -1,5 +1,8 @@
 """Single rows of a checkpoint's matrix, read as they are needed, so that no table has to stay in memory."""
 
+import contextlib
+import os
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,22 +16,44 @@ _AT_ONCE = 64
 
 
 class TensorRows:
+    """Any thread may read."""
+
     def __init__(self, tensor: StoredTensor, machine: _engine.Machine) -> None:
+        self.shape = (tensor.rows, tensor.shape[-1])
         self._tensor = tensor
         self._machine = machine
         self._file = DiskFile(tensor.path)
 
     def read(self, rows: Sequence[int], output: NDArray[np.float32]) -> None:
         """The rows' exact values, into the first rows of `output`."""
-        kind, columns, size = self._tensor.type.name, self._tensor.shape[-1], self._tensor.row_bytes
+        size = self._tensor.row_bytes
         for start in range(0, len(rows), _AT_ONCE):
-            some = rows[start : start + _AT_ONCE]
-            stored = np.empty((len(some), size), np.uint8)
-            for row, place in zip(some, stored, strict=True):
-                self._file.read(self._tensor.offset + row * size, place)
-            packed = np.empty(_engine.packed_bytes(kind, len(some), columns), np.uint8)
-            self._machine.pack(kind, kind, columns, stored, packed)
-            self._machine.read_rows(_engine.matrix(kind, len(some), columns, packed), range(len(some)), output[start:])
+            offsets = [self._tensor.offset + row * size for row in rows[start : start + _AT_ONCE]]
+            if sys.platform == "linux" and len(offsets) > 1:  # the disk then fetches them all at once
+                with contextlib.suppress(OSError):
+                    for offset in offsets:
+                        os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+            stored = np.empty((len(offsets), size), np.uint8)
+            for offset, place in zip(offsets, stored, strict=True):
+                self._file.read(offset, place)
+            self._widen(stored, output[start : start + len(offsets)])
+
+    def span(self, start: int, stop: int) -> NDArray[np.float32]:
+        """Neighbouring rows, in one read."""
+        stored = np.empty((stop - start, self._tensor.row_bytes), np.uint8)
+        self._file.read(self._tensor.offset + start * self._tensor.row_bytes, stored.reshape(-1))
+        values = np.empty((len(stored), self.shape[1]), np.float32)
+        self._widen(stored, values)
+        return values
 
     def close(self) -> None:
         self._file.close()
+
+    def _widen(self, stored: NDArray[np.uint8], values: NDArray[np.float32]) -> None:
+        kind, (count, columns) = self._tensor.type.name, values.shape
+        if kind == "BF16":
+            np.left_shift(stored.view(np.uint16), 16, out=values.view(np.uint32), dtype=np.uint32)
+            return
+        packed = np.empty(_engine.packed_bytes(kind, count, columns), np.uint8)
+        self._machine.pack(kind, kind, columns, stored, packed)
+        self._machine.read_rows(_engine.matrix(kind, count, columns, packed), range(count), values)

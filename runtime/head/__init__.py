@@ -1,0 +1,1 @@
+"""ARCHead: an output head of about four bits a weight, which is multiplied without being unpacked."""

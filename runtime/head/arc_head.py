@@ -1,0 +1,51 @@
+"""Logits from a compressed head, with the best few computed again from the checkpoint's own rows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.head.factors import RANK, Factors, padded_width
+from edge_rag.runtime.native.head import HEAD_BATCH, Product
+from edge_rag.runtime.native.rows import TensorRows
+
+RESCORED = 32
+
+
+class ArcHead:
+    """See `Head`. With no `rows`, nothing is rescored and the disk is never read."""
+
+    def __init__(self, factors: Factors, machine: _engine.Machine, rows: TensorRows | None) -> None:
+        self._rows = rows
+        self._scales = factors.scales
+        vocabulary, width, columns = factors.vocabulary, factors.width, padded_width(factors.width) + RANK
+        self._extended = np.zeros((HEAD_BATCH, columns), np.float32)
+        self._exact = np.empty((RESCORED, width), np.float32)
+        self._projection = Product(_engine.matrix("F16", RANK, width, factors.projection), RANK, width, machine)
+        self._panels = Product(_engine.matrix("ARC", vocabulary, columns, factors.panels), vocabulary, columns, machine)
+
+    def logits(self, states: NDArray[np.float32], output: NDArray[np.float32]) -> None:
+        extended = self._extended[: len(states)]
+        extended[:, : states.shape[1]] = states
+        extended[:, -RANK:] = self._projection.of(states)
+        output[:] = self._panels.of(extended * self._scales)
+        if self._rows:
+            for state, logits in zip(states, output, strict=True):
+                tokens = best_tokens(logits, RESCORED)
+                self._rows.read(tokens.tolist(), self._exact)
+                # Not BLAS, whose order of summing may depend on its threads.
+                logits[tokens] = (self._exact[: len(tokens)] * state).sum(axis=1)
+
+    def close(self) -> None:
+        if self._rows:
+            self._rows.close()
+
+
+def best_tokens(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The places of the `count` largest, the earlier first among equals. Fewer, if some are not numbers."""
+    if len(logits) <= count:
+        return np.arange(len(logits))
+    # The largest of each of many sets give a floor that few others reach, far sooner than a partition of them all.
+    sets = min(16 * count, len(logits))
+    peaks = logits[: len(logits) // sets * sets].reshape(-1, sets).max(axis=0)
+    reaching = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return reaching[np.argsort(-logits[reaching], kind="stable")[:count]]
