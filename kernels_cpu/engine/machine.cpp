@@ -281,7 +281,7 @@ void Machine::read_rows(const Matrix& matrix, std::span<const int> rows, const B
 }
 
 void Machine::pack(Type from, Type to, const uint8_t* source, int rows, int columns, uint8_t* packed) {
-    require(from == to || (is_float(from) && can_quantize_to(to)), "cannot convert between these types");
+    require(from == to ? to != Type::ARC : is_float(from) && can_quantize_to(to), "cannot convert between these types");
     const size_t row_bytes = size_t(columns) / format_of(from).values * format_of(from).source_bytes;
     const size_t panel_values = size_t(kPanelRows) * columns;
     std::vector<float> widened(from == to ? 0 : panel_values * pool_->threads());
