@@ -46,6 +46,14 @@ def on_disk(model: str) -> Path | None:
     return None
 
 
+def names_on_disk(repository: str) -> list[str]:
+    """What a user would call each whole model of a repository that is in a Hugging Face cache."""
+    files = (path.name for folder in hub.snapshots(repository) for path in folder.rglob("*"))
+    labelled = sorted({f"{repository}:{_label(name)}" for name in files if _is_gguf_model(name)})
+    plain = on_disk(repository)
+    return [repository] * bool(plain and plain.is_dir()) + [name for name in labelled if on_disk(name)]
+
+
 def parts_of(gguf: Path) -> list[Path]:
     """The file itself, or all the files of a split model of which it is one."""
     return [gguf.with_name(name) for name in _parts(gguf.name)]

@@ -1,0 +1,90 @@
+"""The language models on this machine: their downloads, and what has been prepared from them."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from edge_rag import hub, model_files, paths
+from edge_rag.errors import ModelError
+from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
+from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.native.pack_file import prepared_files
+
+_WEIGHTS = (".gguf", ".safetensors", ".bin", ".onnx", ".pt", ".pth", ".h5", ".msgpack")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    model: str  # what --model takes
+    download_bytes: int
+    prepared_bytes: int
+
+
+def downloaded() -> list[StoredModel]:
+    """Those in the Hugging Face caches that are whole and can run here."""
+    return [
+        StoredModel(name, _size(checkpoint.files), _size(prepared_files(checkpoint, paths.packed_folder())))
+        for name, checkpoint in _downloads()
+    ]
+
+
+def prepared_bytes() -> int:
+    """Of every model, with those that are files of the user's own or have gone."""
+    return _size(_all_prepared())
+
+
+def delete_prepared(model: str | None) -> int:
+    """For one model, or with None for all. Returns the bytes freed."""
+    files = _all_prepared() if model is None else prepared_files(_find(model), paths.packed_folder())
+    freed = _size(files)
+    for file in files:
+        file.unlink(missing_ok=True)
+    return freed
+
+
+def delete_download(model: str) -> int:
+    """With what was prepared from it. Returns the bytes freed."""
+    if os.path.exists(os.path.expanduser(model)):
+        raise ModelError(f"{model} is your own file, not a download. Leave out --download, and delete it yourself.")
+    checkpoint = _find(model)
+    snapshot = next(folder for folder in checkpoint.files[0].parents if folder.parent.name == "snapshots")
+    repository, freed = snapshot.parents[1], delete_prepared(model) + _size(checkpoint.files)
+    stored = {file.resolve() for file in checkpoint.files}
+    for link in list(repository.glob("snapshots/**/*")):  # other revisions may share the same stored files
+        if link.resolve() in stored:
+            link.unlink()
+    for file in stored:
+        if repository.resolve() in file.parents:
+            file.unlink(missing_ok=True)
+    if not any(file.suffix in _WEIGHTS for file in repository.glob("snapshots/**/*")):
+        shutil.rmtree(repository)
+    return freed
+
+
+def _find(model: str) -> Checkpoint:
+    local = Path(os.path.expanduser(model))
+    if model and local.exists():
+        return open_checkpoint(local)
+    if path := hub.is_repository_name(model.partition(":")[0]) and model_files.on_disk(model):
+        return open_checkpoint(path)
+    raise ModelError(f"{model} is not on this machine. `edge-rag models list` shows what is.")
+
+
+def _downloads() -> Iterator[tuple[str, Checkpoint]]:
+    folders = (folder for cache in paths.hub_folders() for folder in cache.glob("models--*--*"))
+    for repository in sorted({folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders}):
+        for name in model_files.names_on_disk(repository):
+            try:
+                yield name, _find(name)
+            except (ModelFault, ModelError):  # an embedder, say
+                continue
+
+
+def _all_prepared() -> list[Path]:
+    return [file for file in paths.packed_folder().glob("*") if file.is_file() and file.suffix != ".lock"]
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
