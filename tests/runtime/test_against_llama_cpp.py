@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 
@@ -13,6 +14,7 @@ from edge_rag.runtime.native import load_engine, reference_engine
 from edge_rag.runtime.text import load_tokenizer
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from edge_rag.runtime.text.splitters import SPLITTERS
+from tests.support.mixture_models import MIXTURES, mixture_model
 from tests.support.reference_models import RANDOM_MODELS, random_model
 from tests.support.small_gguf import TRAINING_TEXT, write_small_qwen3
 from tests.support.vocabularies import TEXTS, VOCABULARIES, expected_ids, models_folder, real_tokenizer
@@ -71,6 +73,19 @@ def test_converted_models_have_the_same_logits(name, tmp_path):
     model = random_model(name, "gguf")
     ours, theirs = our_logits(model.path, model.tokens, tmp_path), their_logits(model.path, model.tokens)
     assert difference(ours, theirs) < 0.02  # it rounds activations to the weights' 16 bits
+
+
+# llama.cpp takes queries without a latent only from models that have as many layers as DeepSeek-V2-Lite.
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [(name, form) for name, form in MIXTURES if form in ("gguf", "fused", "unsplit") and name != "deepseek-v2-lite"],
+)
+def test_mixtures_have_the_same_logits(name, form, tmp_path):
+    """We make the fused and unsplit files from the converter's, so this also shows that they are sound."""
+    model = mixture_model(name, form)
+    ours, theirs = our_logits(model.path, model.tokens, tmp_path), their_logits(model.path, model.tokens)
+    # Its rounding of activations sends a few tokens to other experts.
+    assert np.median((ours - theirs).std(axis=1)) < 0.02 * theirs.std()
 
 
 def test_k_quants_have_the_same_logits(tmp_path):

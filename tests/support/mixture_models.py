@@ -186,17 +186,17 @@ def _save_fp8(source, folder):
 
 def _save_fused(folder):
     """As the converter's --fuse-gate-up-exps does, which it allows only for some architectures."""
-    fields, tensors = _read_gguf(folder / "model.gguf")
+    fields, tensors = read_gguf(folder / "model.gguf")
     for name in [name for name in tensors if "ffn_gate_exps" in name]:
         (gates, kind), (ups, _) = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
         tensors[name.replace("gate", "gate_up")] = np.concatenate([gates, ups], axis=1), kind
-    _write_gguf(folder / _PATHS["fused"], fields, tensors)
+    write_gguf(folder / _PATHS["fused"], fields, tensors)
 
 
 def _save_unsplit(folder, model, form):
     import gguf
 
-    fields, tensors = _read_gguf(folder / "model.gguf")
+    fields, tensors = read_gguf(folder / "model.gguf")
     fields["deepseek2.attention.head_count_kv"] = fields["deepseek2.attention.head_count"]
     for part in "key", "value":
         fields[f"deepseek2.attention.{part}_length"] = fields.pop(f"deepseek2.attention.{part}_length_mla")
@@ -205,10 +205,10 @@ def _save_unsplit(folder, model, form):
         del tensors[f"blk.{index}.attn_k_b.weight"], tensors[f"blk.{index}.attn_v_b.weight"]
         values = layer.self_attn.kv_b_proj.weight.detach().float().numpy()
         tensors[f"blk.{index}.attn_kv_b.weight"] = gguf.quantize(values, kind), kind
-    _write_gguf(folder / _PATHS[form], fields, tensors)
+    write_gguf(folder / _PATHS[form], fields, tensors)
 
 
-def _read_gguf(path):
+def read_gguf(path):
     import gguf
 
     reader = gguf.GGUFReader(path)
@@ -216,7 +216,7 @@ def _read_gguf(path):
     return fields, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
 
 
-def _write_gguf(path, fields, tensors):
+def write_gguf(path, fields, tensors):
     import gguf
 
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture")[0])

@@ -29,6 +29,7 @@ TEMPLATES = {
     "meta-llama-Llama-3.1-8B-Instruct": ("llama-bpe", []),
     "meta-llama-Llama-3.2-3B-Instruct": ("llama-bpe", []),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("qwen2", ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"]),
+    "deepseek-ai-DeepSeek-V3.1": ("deepseek-llm", ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"]),
     "mistralai-Mistral-Nemo-Instruct-2407": ("llama-spm", ["[INST]", "[/INST]"]),
     "Mistral-Small-3.2-24B-Instruct-2506": ("llama-spm", ["[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]),
     "microsoft-Phi-3.5-mini-instruct": ("phi-3", []),

@@ -1,0 +1,105 @@
+"""The shapes of two published mixtures, without their weights."""
+
+from pathlib import Path
+
+from benchmarks.random_gguf import Type, write_random_gguf
+from edge_rag import placement
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.checkpoint.layout import expected_shapes
+from edge_rag.runtime.checkpoint.settings import Settings
+from edge_rag.runtime.config import Latent, Mixture, ModelConfig
+from edge_rag.runtime.native import Planner
+from edge_rag.runtime.native.layout import file_size, plan_layout
+from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+
+QWEN_LAYERS = 48
+
+DEEPSEEK_V3 = ModelConfig(
+    architecture="deepseek_v3",
+    vocabulary=129280,
+    width=7168,
+    layers=61,
+    heads=128,
+    kv_heads=1,
+    head_size=64,
+    feed_forward=18432,
+    max_context=163840,
+    norm_epsilon=1e-6,
+    rope_frequencies=(),
+    rope_magnitude=1,
+    rope_pairs_neighbours=True,
+    attention_bias=False,
+    qk_norm=False,
+    tied_head=False,
+    mixture=Mixture(tuple(range(3, 61)), experts=256, used=8, feed_forward=2048, shared_feed_forward=2048, biased=True),
+    latent=Latent(rank=512, query_rank=1536, key_size=128, value_size=128, score_scale=1),
+)
+
+
+def write_qwen3_30b_shape(path: Path, layers: int) -> None:
+    """In Q4_K, with a Q6_K head and F32 routers."""
+    width, inner, experts, queries, keys, vocabulary = 2048, 768, 128, 4096, 512, 151936
+    settings = {
+        "block_count": layers,
+        "context_length": 40960,
+        "embedding_length": width,
+        "feed_forward_length": 6144,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e6,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": inner,
+    }
+    layer: dict[str, tuple[int, ...]] = {
+        "attn_norm": (width,),
+        "attn_q": (queries, width),
+        "attn_k": (keys, width),
+        "attn_v": (keys, width),
+        "attn_q_norm": (128,),
+        "attn_k_norm": (128,),
+        "attn_output": (width, queries),
+        "ffn_norm": (width,),
+        "ffn_gate_inp": (experts, width),
+        "ffn_gate_exps": (experts, inner, width),
+        "ffn_up_exps": (experts, inner, width),
+        "ffn_down_exps": (experts, width, inner),
+    }
+    shapes = {f"blk.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    shapes |= {"token_embd": (vocabulary, width), "output_norm": (width,)}
+    tensors = {
+        f"{name}.weight": (shape, Type.F32 if len(shape) == 1 or name.endswith("gate_inp") else Type.Q4_K)
+        for name, shape in shapes.items()
+    }
+    tensors["output.weight"] = ((vocabulary, width), Type.Q6_K)
+    write_random_gguf(path, "qwen3moe", settings, tensors, "qwen2")
+
+
+def plan_deepseek_v3() -> None:
+    """What the planner makes of the published safetensors at `--quantize q4`, for `ask` with 8 threads."""
+    nowhere, config = Path(), DEEPSEEK_V3
+    tensors = {name: StoredTensor(nowhere, 0, TENSOR_TYPES["BF16"], shape) for name, shape in expected_shapes(config)}
+    checkpoint = Checkpoint("DeepSeek-V3", "safetensors", (), config, tensors, "", Settings(nowhere, {}))
+    planner = Planner(checkpoint, threads=8)
+    others = placement.INTERPRETER_BYTES + placement.TOKEN_BYTES * config.vocabulary + placement.LIBRARY_BYTES
+    print(f"Packed: {file_size(plan_layout(checkpoint, 'q4')) / 1e9:.1f} GB")
+    print(f"Least memory: {(others + planner.smallest().total_bytes) / 1e9:.2f} GB")
+    for budget in 12, 25:
+        plan = planner.within(budget * 10**9 - others, context=4096)
+        assert plan
+        sizes = {
+            "process and library": others,
+            "KV cache": plan.kv_bytes,
+            "scratch": plan.scratch_bytes,
+            "head": plan.head_bytes,
+            f"{plan.pinned_layers} pinned layers": plan.pinned_bytes,
+            "staging slots": plan.slot_bytes,
+            "expert cache": plan.expert_bytes,
+            "all experts": plan.expert_bytes + plan.absent_expert_bytes,
+            "layers read for a token": plan.streamed_bytes,
+            "experts read for a token, if routing is even": plan.routed_share * plan.absent_expert_bytes,
+        }
+        print(f"Within {budget} GB:", *(f"  {name}: {size / 1e9:.2f} GB" for name, size in sizes.items()), sep="\n")
