@@ -60,6 +60,7 @@ class CpuBackend:
         self.weights = weights
         self.embedding = embedding
         self.head = head
+        self.observer: Callable[[Rows], None] | None = None  # is shown the head's input for every token
         self.cache = cache
         self.machine = machine
         self.kernels = kernels
@@ -98,7 +99,10 @@ class CpuBackend:
         self.cache.reserve(position, len(tokens))
         self._layers = self._layers or self.record(Recorder(self.config, self.outputs, self.rotations))
         states = self.embed(tokens)
-        self.sweep(self._layers, states, position, len(logits), watch=watch)
+        self.sweep(self._layers, states, position, len(states if self.observer else logits), watch=watch)
+        for start in range(0, len(states), HEAD_BATCH):
+            if self.observer:
+                self.observer(self._normed(states[start : start + HEAD_BATCH]))
         self.read_out(states[len(states) - len(logits) :], logits)
 
     def embed(self, tokens: Sequence[int]) -> Rows:
@@ -151,10 +155,7 @@ class CpuBackend:
     def read_out(self, states: Rows, logits: Rows) -> None:
         """The logits of the last layer's results."""
         for start in range(0, len(states), HEAD_BATCH):
-            count = min(HEAD_BATCH, len(states) - start)
-            self.hidden[:count] = states[start : start + count]
-            self.machine.run(self._final_norm, count, np.empty(0, np.int32), count)
-            self.head.logits(self._final_states[:count], logits[start : start + count])
+            self.head.logits(self._normed(states[start : start + HEAD_BATCH]), logits[start : start + HEAD_BATCH])
 
     def close(self) -> None:
         self.cache.close()
@@ -163,6 +164,11 @@ class CpuBackend:
             self.experts.close()
         self.embedding.close()
         self.head.close()
+
+    def _normed(self, states: Rows) -> Rows:
+        self.hidden[: len(states)] = states
+        self.machine.run(self._final_norm, len(states), np.empty(0, np.int32), len(states))
+        return self._final_states[: len(states)]
 
     def _run(
         self, steps: tuple[_engine.Step, ...], states: Rows, rotations: Rows, lengths: NDArray[np.int32], wanted: int
