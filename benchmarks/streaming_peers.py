@@ -15,6 +15,7 @@ from benchmarks.random_gguf import Type, write_random_gguf
 from benchmarks.results_log import ResultsLog
 from benchmarks.streaming_budgets import CONTEXT, PROMPT, evict, generate
 from edge_rag.runtime.native import machine
+from edge_rag.runtime.native.estimate import disk_bytes_per_second
 
 HUGE_TOKENS = 4
 
@@ -49,7 +50,7 @@ def against_mmap(log: ResultsLog) -> None:
         if not path.exists():
             write_70b_shape(path)
         evict(path)
-        return run()
+        return {"disk_bytes_per_s": disk_bytes_per_second(path, 5)} | run()
 
     ours = partial(generate, path, "Hello", 1 + HUGE_TOKENS, "--no-pack", "--context", str(CONTEXT))
     runs = {"within 4 GB": partial(ours, "--memory", "4GB"), "all memory": ours, "llama.cpp": partial(_mapped, path)}
@@ -62,9 +63,11 @@ def against_mmap(log: ResultsLog) -> None:
 
 
 def _mapped(path: Path) -> dict[str, Any]:
-    """Without its repacking, which would copy the weights into more memory than there is."""
+    """Without its repacking, which would copy the weights into more memory than there is.
+
+    Its loading reads the whole file, which warms it as the prompt's pass warms ours.
+    """
     with peer_engines(path, CONTEXT, machine.default_threads(), ["llama.cpp"], repack=False) as peers:
-        peers["llama.cpp"].extend([1, 2])
         start = perf_counter()
         for token in range(HUGE_TOKENS):
             peers["llama.cpp"].extend([token])
