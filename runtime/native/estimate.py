@@ -1,11 +1,15 @@
 """The speed to expect of a plan, from short measurements of this machine."""
 
 import math
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.native import machine
@@ -55,7 +59,7 @@ def memory_bytes_per_second(threads: int) -> float:
 
 
 def disk_bytes_per_second(path: Path, seconds: float = 0.5, readers: int = READERS) -> float:
-    """Reads like the pager's, round and round the file, with nothing else to do."""
+    """Reads like the pager's, with nothing else to do. They fall anywhere in the file, as its start may be cached."""
     with closing(DiskFile(path)) as file, ThreadPoolExecutor(readers) as pool:
         file.bypass_cache()
         size = min(CHECKED_BYTES, file.size)
@@ -64,11 +68,11 @@ def disk_bytes_per_second(path: Path, seconds: float = 0.5, readers: int = READE
             buffer.fill(0)
         start = time.perf_counter()
 
-        def read_for_a_while(reader: int) -> int:
+        def read_for_a_while(buffer: NDArray[np.uint8]) -> int:
             count = 0
             while not count or time.perf_counter() < start + seconds:
-                file.read((reader + count * readers) % (file.size // size) * size, buffers[reader], size)
+                file.read(random.randrange(file.size // size) * size, buffer, size)
                 count += 1
             return count * size
 
-        return sum(pool.map(read_for_a_while, range(readers))) / (time.perf_counter() - start)
+        return sum(pool.map(read_for_a_while, buffers)) / (time.perf_counter() - start)
