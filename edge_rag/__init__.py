@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from edge_rag.library_results import LibraryBytes as LibraryBytes
     from edge_rag.library_results import LibraryStatus as LibraryStatus
     from edge_rag.model import Model as Model
+    from edge_rag.pinning import Pin as Pin
     from edge_rag.progress import Progress as Progress
     from edge_rag.streams import Generation as Generation
     from edge_rag.streams import Stats as Stats
@@ -42,6 +43,7 @@ _EXPORTS = {
     "library": "Library",
     "library_results": "Hit LibraryBytes LibraryStatus",
     "model": "Model",
+    "pinning": "Pin",
     "progress": "Progress",
     "streams": "Generation Stats Stream",
 }

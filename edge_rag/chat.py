@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 from threading import Event
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Literal, Unpack
 
 from edge_rag import prompt
 from edge_rag.answering.attribution import attribute
@@ -18,7 +18,9 @@ from edge_rag.answering.results import Plan
 from edge_rag.errors import translated
 from edge_rag.library_arguments import PathLike, several
 from edge_rag.model import GenerationOptions, Model, usable_text
+from edge_rag.pinning import Pin, Pinned
 from edge_rag.progress import ProgressCallback
+from edge_rag.recall import Basis
 from edge_rag.streams import in_thread
 
 if TYPE_CHECKING:
@@ -45,6 +47,9 @@ class Chat:
         self._finder = Finder(library, tuple(several(paths)))
         self._history: list[prompt.Turn] = [(question, answer) for question, answer in history]
         self._last_source: str | None = None
+        # Stored KV goes with the files that it was made from. Those of a resumed history may be any in the library.
+        self._basis = Basis((str(library.path),) if self._history else ())
+        self._pinned: Pinned | None = None
 
     @property
     def history(self) -> tuple[tuple[str, str], ...]:
@@ -63,7 +68,34 @@ class Chat:
     def clear(self) -> None:
         """Forget the conversation."""
         self._history.clear()
-        self._last_source = None
+        self._last_source, self._basis = None, Basis()
+
+    @property
+    def pinned(self) -> Pin | None:
+        """The document that questions are about, if there is one."""
+        return self._pinned.pin if self._pinned else None
+
+    def pin(
+        self,
+        path: PathLike,
+        *,
+        keep: float | None = None,
+        scorer: Literal["kvzip+", "kvzip", "keys", "recent"] | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> Pin:
+        """Have the model read a whole file, unless that is stored already, and answer from it alone from now on.
+
+        `keep` is the share of its KV cache to keep: by default, as it was stored, or else all that the memory allows.
+        """
+        with translated():
+            pinned = Pinned(self._library, self._model, path, keep, scorer)
+            pinned.refresh(progress or self._model._progress)
+        self._pinned = pinned
+        return pinned.pin
+
+    def unpin(self) -> None:
+        """Answer from the library again. What is stored stays."""
+        self._pinned = None
 
     def ask(self, question: str, *, cancel: Event | None = None, **options: Unpack[AskOptions]) -> Answer:
         """Find passages, and answer from them. The options are those of `stream`."""
@@ -87,7 +119,8 @@ class Chat:
         started, model = time.perf_counter(), self._model
         question = usable_text(question, "question").strip()
         progress = progress or model._progress
-        request = Request(question, self.history, deep, insist, *model._settle(options), progress, cancel or Event())
+        settled = model._settle(options)
+        request = Request(question, self.history, deep, insist, *settled, progress, cancel or Event(), self._basis)
         with translated():
             plan = self._plan(request)
         notices, search_s = (*self._finder.take_notices(), *plan.notices), time.perf_counter() - started
@@ -97,6 +130,7 @@ class Chat:
             cites = bool(plan.sources) and not plan.declined
             if reply.stop_reason != "cancelled" and not plan.declined:
                 self._history.append((question, reply.text))
+                self._basis = self._basis.citing(hit.path for hit in plan.sources)
                 self._last_source = plan.sources[0].path if cites else self._last_source
             stats = replace(reply.stats, first_token_s=search_s + reply.stats.first_token_s)
             return Answer(
@@ -125,12 +159,15 @@ class Chat:
         """
         cancel = cancel or Event()
         with translated():
+            if self._pinned and self._pinned.document:
+                return self._pinned.prefill(self.history, self._basis, progress, cancel)
             if not cancel.is_set() and self._library.status().chunks:
                 self._finder.reranker()
                 self._library.search("a", 1)
-            self._model._prefill(
-                prompt.known_start(self.history, self._model._encode, self._model.context), progress, cancel
-            )
+            tokens = prompt.known_start(self.history, self._model._encode, self._model.context)
+            return self._model._prefill(tokens, self._basis, progress, cancel)
 
     def _plan(self, request: Request) -> Plan:
+        if self._pinned:
+            return self._pinned.plan(request, self._finder)
         return plan_answer(request, self._finder, self._model, self._last_source)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self, get_args
 
 from edge_rag import index as indexes
 from edge_rag import paths as places
-from edge_rag import search_models, settings
+from edge_rag import search_models, settings, stored_kv
 from edge_rag.errors import InputError, LibraryError, translated
 from edge_rag.index.filters import matcher
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
@@ -111,7 +111,11 @@ class Library:
                     )
                 if index:
                     store.choose_index(index)
-                report = Run(store, plan_for(store), passwords, progress).perform()
+                run = Run(store, plan_for(store), passwords, progress)
+                try:
+                    report = run.perform()
+                finally:
+                    stored_kv.forget(self.path, run.outdated)
                 if report.embedded and (notice := store.language_notice()):
                     notify(progress, notice)
                 return report
@@ -197,6 +201,7 @@ class Library:
                         raise InputError(f"The library holds nothing at {absolute(path)}. Check the path.")
                     chosen |= within
                 count = store.remove(sorted(chosen))
+                stored_kv.forget(self.path, chosen)
                 store.tidy(counter(progress, "index", "Updating the index", "chunks"))
                 return count
 

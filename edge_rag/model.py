@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self, TypedDict, Unpack
 
-from edge_rag import paths, reasoning
+from edge_rag import paths, reasoning, stored_kv
 from edge_rag.errors import ContextError, EdgeRagError, InputError, ModelError, translated
 from edge_rag.memory import peak_bytes, release_freed
 from edge_rag.model_setup import DEFAULT_MAX_TOKENS, Setup, require, set_up
 from edge_rag.progress import ProgressCallback, counter, notify
+from edge_rag.recall import NO_BASIS, Basis, Recall
 from edge_rag.runtime import generation, native
 from edge_rag.runtime.drafting import DraftModel, same_vocabulary
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
 from edge_rag.settings import configured
-from edge_rag.sizes import format_size
+from edge_rag.sizes import format_size, parse_size
 from edge_rag.streams import Generation, Stats, Stream
 from edge_rag.turns import Run, Turns
 
 if TYPE_CHECKING:
     from edge_rag.runtime.checkpoint import Checkpoint
-    from edge_rag.runtime.engine import Engine
+    from edge_rag.runtime.native.engine import NativeEngine
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -62,11 +64,14 @@ class Model:
         draft: os.PathLike[str] | str | None = None,
         pack: bool = True,
         think: bool = False,
+        kv_store: bool = True,
+        kv_limit: int | str = stored_kv.DEFAULT_LIMIT,
         with_library: bool = True,
         progress: ProgressCallback | None = None,
         **options: Unpack[GenerationOptions],
     ) -> None:
         require(speculate or draft is None, "A draft model is for speculation. Drop --draft or --no-speculate.")
+        store_limit = parse_size(kv_limit) if kv_store else None
         self._options = options
         max_tokens, _ = self._settle({})
         self._speculate = speculate
@@ -98,7 +103,7 @@ class Model:
                 raise ModelError(f"{draft} has another vocabulary than {self._name}. Draft with a model of its family.")
             release_freed()
 
-            def load(name: object, checkpoint: Checkpoint, plan: native.Plan | None) -> Engine:
+            def load(name: object, checkpoint: Checkpoint, plan: native.Plan | None) -> NativeEngine:
                 engine = native.load_engine(
                     checkpoint,
                     paths.packed_folder(),
@@ -119,6 +124,7 @@ class Model:
             if not plan.resident:
                 notify(progress, _streaming_notice(setup))
             self._generator: generation.Generator | None = generation.Generator(engine, self._tokenizer, drafter)
+            self._recall = Recall(engine, setup, quantize, store_limit, may_widen=context is None)
             self._engines = loaded.pop_all()
 
     @property
@@ -220,11 +226,24 @@ class Model:
         stats = Stats(0, 0, 0, 0.0, 0.0, 0.0, peak_bytes(), self._name, engine.name, engine.kernels)
         return Generation("", stats, "cancelled", ())
 
-    def _prefill(self, tokens: Sequence[int], progress: ProgressCallback | None, cancelled: threading.Event) -> None:
+    def _take_cache(self) -> Recall:
+        """End the run that has the KV cache."""
+        self._open_generator().running = self._running = None
+        return self._recall
+
+    def _prefill(
+        self, tokens: Sequence[int], basis: Basis, progress: ProgressCallback | None, cancelled: threading.Event
+    ) -> None:
         with self._turns.spare() as is_wanted:
-            if is_wanted:
+            if not is_wanted:
+                return
+
+            def must_stop() -> bool:
+                return cancelled.is_set() or is_wanted()
+
+            if self._take_cache().restore(tokens, basis, progress, must_stop):
                 report = counter(progress, "prefill", "Reading the conversation", "tokens")
-                self._open_generator().prefill(tokens, report, lambda: cancelled.is_set() or is_wanted())
+                self._open_generator().prefill(tokens, report, must_stop)
 
     def _reply(
         self,
@@ -234,9 +253,11 @@ class Model:
         progress: ProgressCallback | None,
         cancelled: threading.Event,
         raw: bool = False,
+        basis: Basis = NO_BASIS,
     ) -> Run:
         """`_run`, in its turn, and unless it is `raw`, with any reasoning set apart."""
-        run = self._turns.take(self._run(tokens, max_tokens, sampling, progress, cancelled), cancelled, self._unstarted)
+        run = self._run(tokens, max_tokens, sampling, progress, cancelled, basis)
+        run = self._turns.take(run, cancelled, self._unstarted)
         if raw:
             return run
         return reasoning.set_apart(run, self._tokenizer.decode(tokens[-8:]).rstrip().endswith(reasoning.OPENING))
@@ -248,17 +269,24 @@ class Model:
         sampling: Sampling,
         progress: ProgressCallback | None,
         cancelled: threading.Event,
+        basis: Basis,
     ) -> Run:
         # The lock is never held across a yield: a stream that its reader abandons must not block the next one.
         with self._lock, translated():
             generator = self._open_generator()
             engine = generator.engine
             labels = {"model": self._name, "engine": engine.name, "kernels": engine.kernels}
+            started = time.perf_counter()
+            # The last token is always run, for its logits.
+            if not self._take_cache().restore(tokens[:-1], basis, progress or self._progress, cancelled.is_set):
+                return self._unstarted()
+            restoring_s = time.perf_counter() - started
             self._running = run = generator.generate(
                 tokens,
                 max_tokens=max_tokens,
                 sampling=sampling,
-                speculate=self._speculate,
+                # A draft model would have to read the pinned document for itself.
+                speculate=self._speculate and not (basis.document and self._setup.draft),
                 progress=counter(progress or self._progress, "prefill", "Reading the prompt", "tokens"),
                 cancelled=cancelled.is_set,
             )
@@ -267,6 +295,8 @@ class Model:
                 if self._running is not run:
                     raise EdgeRagError("The model was closed or used again before this stream ended. Start another.")
                 piece = next(run, None)
+                if piece is None and run.stop_reason != "cancelled":
+                    self._recall.session.save(basis.sources)
             if piece is None:
                 break
             yield piece
@@ -276,7 +306,7 @@ class Model:
             counts.prompt_tokens,
             counts.restored_tokens,
             counts.generated_tokens,
-            counts.first_token_s,
+            restoring_s + counts.first_token_s,
             counts.prefill_tokens_per_s,
             counts.decode_tokens_per_s,
             peak_bytes(),

@@ -30,7 +30,13 @@ def locate(model: str, *, offline: bool = False, progress: ProgressCallback | No
         raise ModelError(
             f"There is no model at {model}. Name a GGUF file, a Hugging Face folder or a repository (owner/name)."
         )
-    return on_disk(model) or _download(hub.list_files(repository, offline=offline), quantization, progress)
+    if found := on_disk(model):
+        return found
+    from edge_rag.restore_adapters import fetch_published
+
+    downloaded = _download(hub.list_files(repository, offline=offline), quantization, progress)
+    fetch_published(repository, progress)
+    return downloaded
 
 
 def on_disk(model: str) -> Path | None:

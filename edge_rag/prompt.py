@@ -50,6 +50,21 @@ def known_start(history: Sequence[Turn], encode: Encode, context: int) -> list[i
     return []
 
 
+def latest_turns(history: Sequence[Turn], fit: Callable[[Sequence[Turn]], bool]) -> list[Turn]:
+    """Leaving out a turn means reading all the later ones again, so up to half of those that would fit go with it.
+
+    The first turn kept then stays the same for several questions.
+    """
+    start = bisect_left(range(len(history)), True, key=lambda first: fit(history[first:]))
+    stride = 1 << max((len(history) - start).bit_length() - 2, 0)
+    return list(history[start + -start % stride :])
+
+
+def left_out(history: Sequence[Turn], turns: Sequence[Turn]) -> list[str]:
+    count = len(history) - len(turns)
+    return [f"{count} of {len(history)} earlier turns did not fit and were left out."] if count else []
+
+
 def fit(
     question: str,
     passages: Sequence[str],
@@ -61,16 +76,15 @@ def fit(
 
     `passages` are best first. The oldest turns give way first, then the weakest passages, then the end of the best.
     """
-    kept, turns, notices = list(passages), list(history), []
+    kept, turns = list(passages), list(history)
 
     def fits(texts: Sequence[str], earlier: Sequence[Turn] = ()) -> bool:
         return len(encode(messages(question, texts, earlier))) <= limit
 
     if len(tokens := encode(messages(question, kept, turns))) <= limit:
         return Prompt(tokens, len(kept), ())
-    if turns:
-        turns = turns[bisect_left(range(len(turns)), True, key=lambda start: fits(kept, history[start:])) :]
-        notices.append(f"{len(history) - len(turns)} of {len(history)} earlier turns did not fit and were left out.")
+    turns = latest_turns(history, lambda earlier: fits(kept, earlier))
+    notices = left_out(history, turns)
     while len(kept) > 1 and not fits(kept, turns):
         kept.pop()
     if len(kept) < len(passages):

@@ -1,6 +1,6 @@
 """Decides how a message is answered: from the conversation, by a summary, from passages, or not at all."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Event
@@ -12,6 +12,7 @@ from edge_rag.answering.results import Plan
 from edge_rag.errors import InputError
 from edge_rag.model import Model
 from edge_rag.progress import ProgressCallback, counter
+from edge_rag.recall import Basis
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.streams import Generation
 
@@ -29,11 +30,16 @@ class Request:
     sampling: Sampling
     progress: ProgressCallback | None
     cancelled: Event
+    basis: Basis  # the files that the history came from
+
+    def citing(self, sources: Iterable[str]) -> "Request":
+        return replace(self, basis=self.basis.citing(sources))
 
     def run(
         self, model: Model, tokens: Sequence[int], max_tokens: int | None = None
     ) -> Generator[str, None, Generation]:
-        return model._reply(tokens, max_tokens or self.max_tokens, self.sampling, self.progress, self.cancelled)
+        limit = max_tokens or self.max_tokens
+        return model._reply(tokens, limit, self.sampling, self.progress, self.cancelled, basis=self.basis)
 
 
 def plan_answer(request: Request, finder: Finder, model: Model, last_source: str | None) -> Plan:
@@ -48,12 +54,12 @@ def plan_answer(request: Request, finder: Finder, model: Model, last_source: str
         if len(fitted.tokens) >= model.context:
             raise model._too_long("question", len(fitted.tokens))
         sources = tuple(one.hit for one in chosen[: fitted.passages])
-        return Plan(request.run(model, fitted.tokens), sources, fitted.notices)
+        return Plan(request.citing(hit.path for hit in sources).run(model, fitted.tokens), sources, fitted.notices)
 
     if not request.insist and intent.needs_no_documents(question, bool(history)):
         return from_excerpts(())
     if paths := summary.named_files(question, finder.files, last_source):
-        return _summary(request, finder, model, paths)
+        return _summary(request.citing(paths), finder, model, paths)
     found = finder.find(question, history, deep.LEAST_RELEVANCE if request.deep else LEAST_RELEVANCE)
     trail = deep.search(finder, found, request.progress, request.cancelled) if request.deep else ()
     if not (request.insist or intent.is_about_everything(question) or found.answerable):

@@ -6,12 +6,30 @@ import edge_rag
 from edge_rag.cli.answer_commands import ask, chat, generate
 from edge_rag.cli.completion import complete_paths, completion
 from edge_rag.cli.doctor import doctor
+from edge_rag.cli.kv_commands import cache, pin
 from edge_rag.cli.library_commands import ingest, reindex, remove, search, show, status
 from edge_rag.cli.model_commands import models
+from edge_rag.cli.train_command import train_restore
 
 
 @click.group(
-    commands=[ask, chat, completion, doctor, generate, ingest, models, reindex, remove, search, show, status],
+    commands=[
+        ask,
+        cache,
+        chat,
+        completion,
+        doctor,
+        generate,
+        ingest,
+        models,
+        pin,
+        reindex,
+        remove,
+        search,
+        show,
+        status,
+        train_restore,
+    ],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

@@ -41,6 +41,8 @@ _OPTIONS = (
     click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable."),
     click.option("--speculate/--no-speculate", default=None, help="Whether to draft tokens ahead (default: yes)."),
     click.option("--pack/--no-pack", default=None, help="Whether to make a prepared copy of a GGUF (default: yes)."),
+    click.option("--kv-store/--no-kv-store", default=None, help="Whether to keep read prompts on disk (default: yes)."),
+    click.option("--kv-limit", type=parse_size, metavar="SIZE", help="The most that they may take (default 4GB)."),
     click.option("--think/--no-think", default=None, help="Whether a thinking model reasons first (default: no)."),
 )
 

@@ -34,6 +34,7 @@ class Run:
     def __init__(self, store: "Store", plan: Plan, passwords: Sequence[str], progress: ProgressCallback | None) -> None:
         self._store, self._plan, self._passwords, self._progress = store, plan, passwords, progress
         self._report = plan.report
+        self.outdated: list[str] = []  # the documents whose old text has gone
         self._touched: list[Stamp] = []
         # Handed to the store and not yet committed, each with what could not be read of it.
         self._in_flight: deque[tuple[File, str]] = deque()
@@ -50,6 +51,7 @@ class Run:
                     report.embedded += added.embedded
                     report.updated += added.stamp.path in plan.stamps
                     report.added += added.stamp.path not in plan.stamps
+                    self.outdated += plan.stamps.keys() & {added.stamp.path}
                     if unread:
                         plan.problems.pop(added.stamp.path, None)  # Adding it cleared the record.
                         plan.note(Problem(added.stamp.path, "incomplete", unread, plan.mark_of(file)))
@@ -57,6 +59,7 @@ class Run:
         # Last, so that a moved file finds the codes of its old self.
         if plan.to_remove:
             report.removed += self._store.remove(plan.to_remove)
+            self.outdated += plan.to_remove
         self._write_notes()
         self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"))
         return report
@@ -89,6 +92,7 @@ class Run:
             return
         if key in plan.stamps and reason == NO_TEXT:
             self._report.removed += self._store.remove([key])
+            self.outdated.append(key)
         elif key in plan.stamps:
             reason = f"is no longer text ({reason})" if kind == "skipped" else reason
             kind, reason = "failed", f"{reason}; the library keeps its last good text"

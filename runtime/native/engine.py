@@ -51,7 +51,7 @@ class NativeEngine:
 
     @property
     def context(self) -> int:
-        return self._cache.longest if self._cache and self._cache.base else self._context
+        return self._cache.longest if self._cache else self._context
 
     @property
     def tokens(self) -> Sequence[int]:

@@ -55,6 +55,8 @@ class CpuKvCache:
     @property
     def longest(self) -> int:
         """How many tokens there may be in all, with those of the base."""
+        if not self.base:
+            return self.budget
         return min(self.base + self.budget - mean_rows(self._base_rows), self._config.max_context - self.shift)
 
     @property

@@ -1,0 +1,120 @@
+"""The commands for stored KV: pinning a document, and listing or clearing the store."""
+
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import edge_rag
+from edge_rag.cli.model_options import model_arguments, model_options
+from edge_rag.cli.options import json_option, library_option
+from edge_rag.cli.output import say, say_json, warn
+from edge_rag.cli.progress_display import ProgressDisplay
+from edge_rag.errors import InputError
+from edge_rag.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    from edge_rag.runtime.kv.store import Entry
+
+Command = Callable[..., None]
+
+
+def _share(text: str) -> float | None:
+    if text == "auto":
+        return None
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = 0
+    if not 0 < share <= 1:
+        raise click.BadParameter("give a share above 0 and up to 1, such as 0.2 or 20%, or auto.")
+    return share
+
+
+def pin_options(command: Command) -> Command:
+    keep = click.option(
+        "--kv-keep", type=_share, metavar="SHARE", help="How much of a pinned file's KV to keep (default: what fits)."
+    )
+    scorer = click.option(
+        "--kv-scorer",
+        type=click.Choice(["kvzip+", "kvzip", "keys", "recent"]),
+        help="What chooses the rows to keep (default kvzip+). keys is rougher, and halves the wait.",
+    )
+    return keep(scorer(command))
+
+
+def check_file(file: Path) -> None:
+    """So that no model is fetched for nothing."""
+    if not file.expanduser().is_file():
+        problem = "is not a file" if file.expanduser().exists() else "does not exist"
+        raise InputError(f"{file} {problem}. Check the path.")
+
+
+@click.command(short_help="Read a whole document once, for `ask --pin`.")
+@click.argument("file", type=Path)
+@pin_options
+@library_option
+@json_option
+@model_options
+def pin(
+    file: Path, kv_keep: float | None, kv_scorer: Any, library_file: Path | None, as_json: bool, **options: Any
+) -> None:
+    """Have the model read the whole of FILE, and store the result. `ask --pin FILE` then starts at once."""
+    if options["kv_store"] is False:
+        raise click.UsageError("With --no-kv-store nothing would be kept. Drop it, or use `ask --pin`.")
+    check_file(file)
+    with (
+        ProgressDisplay() as progress,
+        edge_rag.Library(library_file, offline=options["offline"], progress=progress) as library,
+        edge_rag.Model(**model_arguments(**options), progress=progress) as model,
+    ):
+        result = edge_rag.Chat(library, model).pin(file, keep=kv_keep, scorer=kv_scorer)
+    if as_json:
+        say_json(result)
+    elif result.held:
+        how = f"{result.kept:.0%} kept{' with RestoreKV' if result.adapter else ''}"
+        state = "Already pinned" if result.restored else "Pinned"
+        say(f"{state}: {result.path} ({result.tokens:,} tokens, {how}, {format_size(result.bytes)}).")
+    for notice in result.notices:
+        warn(f"Note: {notice}")
+
+
+@click.command(short_help="List or clear the stored KV of prompts and pinned documents.")
+@click.argument("action", type=click.Choice(["list", "clear"]), default="list", metavar="[list|clear]")
+@json_option
+def cache(action: str, as_json: bool) -> None:
+    """List the stored KV entries, the most recently used first, or clear them all. They can always be made again."""
+    from edge_rag import settings, stored_kv
+    from edge_rag.runtime.kv.store import KvStore
+
+    store = KvStore(stored_kv.folder(), parse_size(settings.get("kv_limit") or stored_kv.DEFAULT_LIMIT))
+    removed = store.remove() if action == "clear" else []
+    entries = list(map(_described, store.entries()))
+    total, freed = sum(entry["bytes"] for entry in entries), sum(entry.bytes for entry in removed)
+    if action == "clear" and entries:
+        warn(f"{len(entries)} entries are in use or protected, and remain in {store.folder}.")
+    if as_json:
+        summary = {"folder": store.folder, "bytes": total, "limit": store.limit, "entries": entries}
+        return say_json(summary | ({"removed": len(removed), "freed": freed} if action == "clear" else {}))
+    if action == "clear":
+        return say(f"Removed {len(removed)} {'entry' if len(removed) == 1 else 'entries'}, {format_size(freed)}.")
+    for entry in entries:
+        what = f"{entry['tokens']:,} tokens, {entry['kept']:.0%} kept, {entry['model']}" if entry["model"] else ""
+        line = f"{entry['used'][:16].replace('T', ' ')}  {entry['kind']:7} {format_size(entry['bytes']):>9}  {what}"
+        say(f"{line}  {', '.join(entry['sources'][:3])}{', ...' * (len(entry['sources']) > 3)}".rstrip())
+    return say(f"{format_size(total)} of at most {format_size(store.limit)}, in {store.folder}.")
+
+
+def _described(entry: "Entry") -> dict[str, Any]:
+    header = entry.header
+    return {
+        "kind": ("pinned" if header.pinned else "prompt") if header else "newer" if entry.newer else "damaged",
+        "bytes": entry.bytes,
+        "used": datetime.fromtimestamp(entry.used).astimezone().isoformat(timespec="seconds"),
+        "model": header.model if header else None,
+        "tokens": header.tokens - header.start if header else None,
+        "kept": header.kept if header else None,
+        "sources": header.sources if header else [],
+    }

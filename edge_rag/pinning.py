@@ -1,0 +1,158 @@
+"""A document that a chat's model holds whole, in place of retrieved passages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from threading import Event
+from typing import TYPE_CHECKING
+
+from edge_rag import prompt
+from edge_rag.answering.finder import Finder
+from edge_rag.answering.planning import Request, plan_answer
+from edge_rag.answering.results import Plan
+from edge_rag.errors import ContextError, InputError
+from edge_rag.ingest.names import absolute, key_of, path_of
+from edge_rag.model_setup import require
+from edge_rag.progress import Progress, ProgressCallback
+from edge_rag.recall import Basis, Cancelled, Recall, reading
+from edge_rag.runtime.generation import common_prefix
+from edge_rag.runtime.kv.compression import SCORERS
+from edge_rag.runtime.kv.session import Document
+from edge_rag.runtime.kv.wording import Wording
+
+if TYPE_CHECKING:
+    from edge_rag import Generation, Library, Model
+
+
+@dataclass(frozen=True)
+class Pin:
+    """How a pinned document is held."""
+
+    path: str
+    held: bool  # False if it is too long, so that questions are answered from passages of it; the counts are then 0
+    tokens: int = 0
+    kept: float = 0.0  # the share of its KV cache
+    bytes: int = 0  # of memory
+    scorer: str | None = None  # None if nothing was evicted
+    adapter: str | None = None  # the folder of the RestoreKV adapter, if one was applied
+    restored: bool = False  # whether it was in memory or on disk already
+    notices: tuple[str, ...] = ()
+
+
+class Pinned:
+    def __init__(
+        self, library: Library, model: Model, path: os.PathLike[str] | str, keep: float | None, scorer: str | None
+    ) -> None:
+        require(keep is None or 0 < keep <= 1, f"keep must be a share above 0 and up to 1, not {keep}.")
+        require(scorer in (None, *SCORERS), f"scorer must be one of {', '.join(SCORERS)}, not {scorer!r}.")
+        self._library, self._model, self._keep, self._scorer = library, model, keep, scorer
+        self._wording = Wording(model._tokenizer, model._template)
+        self._text, self._stamp = "", (0, 0)
+        self.document: Document | None = None
+        self.pin = Pin(key_of(absolute(path)), held=False)
+
+    def refresh(self, progress: ProgressCallback | None) -> bool:
+        """Read the document, unless its text is as it was. Returns whether it did."""
+        path, stamp = self.pin.path, _stamp(self.pin.path)
+        if stamp and stamp != self._stamp and (failed := self._library.ingest(path_of(path), progress=progress).failed):
+            raise InputError(f"{failed[0].path} {failed[0].reason}.")
+        if path not in self._library.files():
+            problem = "has no text in the library" if stamp else "does not exist"
+            raise InputError(f"{path} {problem}. Pin another file.")
+        text = self._library.text(path).strip()
+        if changed := text != self._text:
+            with self._model._turns.alone():
+                recall = self._model._take_cache()
+                document = recall.plan(self._wording, text, path, self._keep, self._scorer)
+                self.pin = self._hold(recall, document, progress)
+            self.document, self._text = document, text
+        self._stamp = stamp or self._stamp
+        return changed
+
+    def plan(self, request: Request, finder: Finder) -> Plan:
+        path, notices = self.pin.path, []
+        try:
+            if self.refresh(partial(_watch, request)):
+                notices = [f"{path} has changed, and was read again.", *self.pin.notices]
+        except Cancelled:
+            return Plan(_nothing(self._model))
+        if not self.document:
+            plan = plan_answer(request, replace(finder, paths=(path,)), self._model, path)
+            return replace(plan, notices=(*notices, *plan.notices))
+
+        # Older turns give way, so that the document, the question and an answer always fit.
+        context = self.document.longest(self._model._longest_context)
+        if (bare := len(self._encode((), request.question))) >= context:
+            room = context - len(self.document.tokens)
+            raise ContextError(
+                f"The question is too long: the pinned document leaves {room:,} tokens for it and the answer. "
+                "Shorten it, or lower --kv-keep."
+            )
+        limit = context - max(min(request.max_tokens, (context - bare) // 2), 1)
+        turns = prompt.latest_turns(request.history, lambda some: len(self._encode(some, request.question)) <= limit)
+        request = replace(request, basis=self._basis(request.basis))
+        reply = request.run(self._model, self._encode(turns, request.question))
+        return Plan(reply, tuple(self._library._passages(path)), (*notices, *prompt.left_out(request.history, turns)))
+
+    def prefill(
+        self, history: Sequence[prompt.Turn], basis: Basis, progress: ProgressCallback | None, cancelled: Event
+    ) -> None:
+        assert self.document
+        one, other = (self._encode(history, question) for question in "A?")
+        fits = len(one) < self.document.longest(self._model._longest_context)
+        tokens = one[: common_prefix(one, other)] if fits else self.document.tokens
+        self._model._prefill(tokens, self._basis(basis), progress, cancelled)
+
+    def _encode(self, history: Sequence[prompt.Turn], question: str) -> list[int]:
+        return self._wording.prompt(self._text, history, question, self._model._think)
+
+    def _basis(self, earlier: Basis) -> Basis:
+        return replace(earlier.citing([self.pin.path]), document=self.document)
+
+    def _hold(self, recall: Recall, document: Document | None, progress: ProgressCallback | None) -> Pin:
+        path, name = self.pin.path, self._model.name
+        if document is None:
+            notice = f"{path} is too long for {name} to hold whole, so questions are answered from passages of it."
+            return Pin(path, held=False, notices=(notice,))
+        restored = recall.session.hold(document, reading(progress))
+        recipe, notices = document.recipe, []
+        if self._keep and recipe.rows < round(self._keep * len(document.tokens)):
+            notices.append(f"The memory holds only {recipe.kept:.0%} of it. Raise --context or --memory for more.")
+        if recipe.scorer and not recall.adapters:
+            notices.append(
+                f"{name} has no RestoreKV adapter, so eviction ran alone. `edge-rag train-restore` makes one."
+            )
+        elif recipe.scorer and not recipe.adapter:
+            notices.append("Eviction ran alone: the RestoreKV adapter is not meant for this share or scorer.")
+        if recall.session.unstored:
+            notices.append(f"It was not stored ({recall.session.unstored}), so the next process must read it again.")
+        adapter = str(recipe.adapter.folder) if recipe.adapter else None
+        size = recall.session.backend.cache.allocated_bytes
+        counts = len(document.tokens), recipe.kept, size
+        return Pin(path, True, *counts, recipe.scorer or None, adapter, restored, tuple(notices))
+
+
+def _nothing(model: Model) -> Generator[str, None, Generation]:
+    yield from ()
+    return model._unstarted()
+
+
+def _watch(request: Request, event: Progress) -> None:
+    if request.progress:
+        request.progress(event)
+    if request.cancelled.is_set():
+        raise Cancelled
+
+
+def _stamp(key: str) -> tuple[int, int] | None:
+    """None for a file that is gone, whose text the library may still hold."""
+    if os.path.isdir(path := path_of(key)):
+        raise InputError(f"{key} is a folder. Pin one file, or answer from a folder with --path.")
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -1,0 +1,25 @@
+"""The user's store of KV entries. Nothing here loads NumPy or a model."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from edge_rag import paths
+from edge_rag.runtime.kv.store import KvStore
+
+DEFAULT_LIMIT = "4GB"
+
+
+def folder() -> Path:
+    return paths.cache_folder() / "kv"
+
+
+def forget(library: Path, documents: Collection[str]) -> None:
+    """Delete the entries that were made from any of these documents, or from unknown ones of their library."""
+    if documents:
+        doomed = {str(library), *documents}
+        KvStore(folder()).remove(lambda header: not doomed.isdisjoint(header.sources))
+
+
+def forget_prompts() -> None:
+    """Delete every entry that may hold a question or an answer."""
+    KvStore(folder()).remove(lambda header: not header.pinned)

@@ -1,0 +1,145 @@
+"""How much each cached row is worth keeping, with no question in hand. A score is for one head and one token."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_rag.runtime.engine import Watch
+from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native.cpu_backend import CpuBackend
+from edge_rag.runtime.native.engine import part_of
+from edge_rag.runtime.native.recorder import Recorder
+
+Floats = NDArray[np.float32]
+Repetition = Callable[[Sequence[int], range], list[int]]  # see Wording.repetition
+
+SINKS = 4  # the first rows, which every head keeps
+_WEIGHT_ROWS = 128  # read at once
+
+
+class _Exposing(Recorder):
+    """Keeps hold of the buffers in which a layer leaves its attention's input and its queries."""
+
+    def norm(self, x: Floats, weight: str) -> Floats:
+        normed = super().norm(x, weight)
+        if weight == "attn_norm.weight":
+            self.attention_input = normed
+        return normed
+
+    def attend(self, queries: Floats, keys: Floats, values: Floats) -> Floats:
+        self.queries = queries
+        return super().attend(queries, keys, values)
+
+
+def recency_scores(backend: CpuBackend, first: int, end: int) -> Floats:
+    return np.tile(np.arange(first, end, dtype=np.float32), (backend.cache.count, 1))
+
+
+def key_scores(backend: CpuBackend, first: int, end: int) -> Floats:
+    """A key that points away from its head's others is hard to do without (KeyDiff). No token is run again."""
+    scores = np.empty((backend.cache.count, end - first), np.float32)
+    for index, row in enumerate(backend.cache.lengths(first).ravel().tolist()):
+        keys = backend.cache.floats(backend.machine, index, row, end - first)[0]
+        keys /= np.linalg.norm(keys, axis=1, keepdims=True) + 1e-20
+        centre = keys.mean(axis=0)
+        scores[index] = -(keys @ centre) / (np.linalg.norm(centre) + 1e-20)
+    return scores
+
+
+def kvzip_scores(
+    backend: CpuBackend,
+    tokens: Sequence[int],
+    first: int,
+    repetition: Repetition,
+    chunk_tokens: int,
+    kinds: Sequence[str],
+    watch: Watch | None = None,
+) -> list[Floats]:
+    """For each of `kinds` ("kvzip" or "kvzip+"), the scores of the cached `tokens` from `first` on, in one pass.
+
+    The model repeats each chunk, and a row scores the most attention that any query gives it meanwhile. KVzip+
+    divides by the norm of the query's hidden state, and multiplies by that of the row's value once projected.
+    """
+    count = len(tokens) - first
+    # Chunks are equal, since the softmax over a short one would give each of its rows more.
+    edges = np.linspace(first, len(tokens), -(-count // chunk_tokens) + 1).astype(int).tolist()
+    scores = [np.empty((backend.cache.count, count), np.float32) for _ in kinds]
+    for start, stop in pairwise(edges):
+        outputs = {kind: each[:, start - first : stop - first] for kind, each in zip(kinds, scores, strict=True)}
+        repeated, part = repetition(tokens, range(start, stop)), part_of(watch, start - first, stop - start, count)
+        _score_chunk(backend, len(tokens), range(start, stop), repeated, outputs, part)
+    return scores
+
+
+def _score_chunk(
+    backend: CpuBackend,
+    position: int,
+    chunk: range,
+    repeated: list[int],
+    outputs: dict[str, Floats],
+    watch: Watch | None,
+) -> None:
+    config, cache = backend.config, backend.cache
+    cache.reserve(position, len(repeated))
+    backend.drop_steps()  # their buffers make way for ours
+    recorder = _Exposing(config, backend.outputs, backend.rotations)
+    largest = {kind: np.zeros((config.heads, len(chunk)), np.float32) for kind in outputs}
+
+    def after_layer(layer: int, batch: range) -> None:
+        lengths, window_back = cache.lengths(position + batch.start)[layer], position + batch.start - chunk.start
+        for kind, scores in largest.items():
+            weights = np.ones(len(batch), np.float32)
+            if kind == "kvzip+":
+                weights /= np.linalg.norm(recorder.attention_input[: len(batch)], axis=1) + 1e-20
+            backend.machine.score(
+                cache.layers[layer], lengths, recorder.queries, weights, SINKS, window_back, batch.start, scores
+            )
+            if batch.stop == len(repeated):
+                if kind == "kvzip+":
+                    scores *= _projected_norms(backend, layer, chunk)
+                heads = slice(layer * config.kv_heads, (layer + 1) * config.kv_heads)
+                outputs[kind][heads] = scores.reshape(config.kv_heads, -1, len(chunk)).max(axis=1)
+                scores.fill(0)
+
+    backend.sweep(backend.record(recorder), backend.embed(repeated), position, 0, watch=watch, after_layer=after_layer)
+
+
+def _projected_norms(backend: CpuBackend, layer: int, chunk: range) -> Floats:
+    """|W v| for each query head's part W of the output projection, as the root of v (W'W) v."""
+    config = backend.config
+    projection = backend.weights[architecture.layer_prefix(layer) + "attn_output.weight"]
+    products = np.zeros((config.heads, config.head_size, config.head_size), np.float32)
+    rows = np.empty((_WEIGHT_ROWS, config.heads * config.head_size), np.float32)
+    for start in range(0, config.width, _WEIGHT_ROWS):
+        some = range(start, min(start + _WEIGHT_ROWS, config.width))
+        backend.machine.read_rows(projection, some, rows)
+        parts = rows[: len(some)].reshape(len(some), config.heads, -1).transpose(1, 0, 2)
+        products += parts.transpose(0, 2, 1) @ parts
+
+    norms = np.empty((config.kv_heads, config.heads // config.kv_heads, len(chunk)), np.float32)
+    for head, row in enumerate(backend.cache.lengths(chunk.start)[layer].tolist()):
+        values = backend.cache.floats(backend.machine, layer * config.kv_heads + head, row, len(chunk))[1]
+        squares = (values @ products.reshape(*norms.shape[:2], -1, config.head_size)[head] * values).sum(axis=-1)
+        norms[head] = np.sqrt(np.maximum(squares, 0))
+    return norms.reshape(config.heads, -1)
+
+
+def best_rows(scores: Sequence[Floats], total: int) -> list[NDArray[np.int32]]:
+    """Of each head's rows, those among the best `total` of all. The sinks always are."""
+    ranked = np.concatenate([each[SINKS:] for each in scores])
+    wanted = min(total - (sum(map(len, scores)) - len(ranked)), len(ranked))
+    threshold, ties = np.float32(np.inf), 0
+    if wanted > 0:
+        ranked.partition(len(ranked) - wanted)
+        threshold = ranked[-wanted]
+        ties = wanted - int(np.count_nonzero(ranked > threshold))
+    chosen = []
+    for each in scores:
+        kept = each > threshold
+        kept[:SINKS] = True
+        tied = SINKS + np.flatnonzero(each[SINKS:] == threshold)[:ties]
+        kept[tied], ties = True, ties - len(tied)
+        chosen.append(np.flatnonzero(kept).astype(np.int32))
+    return chosen

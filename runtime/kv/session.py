@@ -1,0 +1,221 @@
+"""Moves one engine's KV cache to and from the store.
+
+A pinned document is one entry, which becomes the cache's base. A prompt's entry holds only the rows that no other
+had when it was written, so a conversation writes each token once, and a prompt is restored from a chain of them.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.generation import common_prefix
+from edge_rag.runtime.kv.compression import Recipe, read_document
+from edge_rag.runtime.kv.scoring import Repetition
+from edge_rag.runtime.kv.store import VERSION, Damaged, Header, KvStore, Reader
+from edge_rag.runtime.native.cpu_backend import CpuBackend
+from edge_rag.runtime.native.engine import NativeEngine
+from edge_rag.runtime.native.kv_cache import span
+
+Progress = Callable[[int, int], None]
+
+_FEWEST_TOKENS = 8  # that are worth a file
+_READ_FOR_ONE = 50  # tokens' rows that take no longer to read than one token takes to compute
+
+
+@dataclass(frozen=True)
+class Document:
+    """All that is needed to make a base again, should its entry be gone."""
+
+    tokens: list[int]
+    recipe: Recipe
+    budget: int  # of rows in a head, while it is held
+    repetition: Repetition
+    sources: tuple[str, ...]
+
+    def longest(self, positions: int) -> int:
+        """How many tokens a prompt that opens with it may have, with its answer."""
+        return min(len(self.tokens) + self.budget - self.recipe.rows, positions - self.recipe.shift)
+
+
+@dataclass(frozen=True)
+class _Link:
+    path: Path
+    first: int  # the tokens after the base that it is wanted for
+    end: int
+
+
+class KvSession:
+    """`identity` is whatever else changes the values: the weights, their quantization and the program's version."""
+
+    def __init__(self, engine: NativeEngine, store: KvStore | None, model: str, identity: object) -> None:
+        self.engine = engine
+        self.store = store
+        self._model = model
+        self._cache = self.backend.cache
+        self._identity = _digest(VERSION, identity, self.backend.config, self._cache.kv_type, "cpu", engine.kernels)
+        self._context = engine.context
+        self._base_name = ""
+        self.unstored = ""  # why the last document that was read could not be stored
+
+    @property
+    def backend(self) -> CpuBackend:
+        return cpu_backend(self.engine)
+
+    def stored(self, tokens: Sequence[int]) -> list[tuple[str, Header]]:
+        """The name and header of each entry for a document, the most recently used first."""
+        entries = self.store.entries(self._family(tokens)) if self.store else []
+        return [(entry.path.stem, entry.header) for entry in entries if entry.header]
+
+    def name(self, tokens: Sequence[int], recipe: Recipe) -> str:
+        return self._family(tokens) + _digest(recipe.key)
+
+    def hold(self, document: Document | None, progress: Progress | None = None) -> bool:
+        """Make `document` the cache's base, or with None, have no base. False if it had to be read by the model."""
+        self._cache.budget = document.budget if document else self._context
+        if document is None:
+            if self._cache.base:
+                self.engine.truncate(0)
+            return True
+        name = self.name(document.tokens, document.recipe)
+        path = self.store.folder / f"{name}.kv" if self.store else None
+        found = (bool(self._cache.base) and name == self._base_name) or self._load_base(path, document)
+        if not found:
+            read_document(self.engine, self.backend, document.tokens, document.recipe, document.repetition, progress)
+        self._base_name, self.unstored = name, ""
+        if self.store and path:
+            self.store.touch(path)
+            if not path.exists():
+                self._save_base(name, document)
+        return found
+
+    def restore(self, tokens: Sequence[int]) -> None:
+        """Keep as much of `tokens` as the cache holds, and add as much more as the store does."""
+        self.engine.truncate(common_prefix(self.engine.tokens, tokens))
+        base = self._cache.base
+        for link in self._chain(tokens[base:], len(self.engine.tokens) - base):
+            try:
+                self._load_link(link)
+            except Damaged:
+                return
+            self.engine.assume(tokens[: base + link.end])
+
+    def save(self, sources: Sequence[str]) -> None:
+        """Store the tokens after the base. It never fails: at worst they are computed again."""
+        tokens = self.engine.tokens[self._cache.base :]
+        chain = self._chain(tokens, 0)
+        start = chain[-1].end if chain else 0
+        if self.store and len(tokens) - start >= _FEWEST_TOKENS:
+            header = Header(self._model, len(tokens), self._cache.count, start, sorted(set(sources)))
+            firsts = self._cache.lengths(self._cache.base + start).ravel().tolist()
+            with contextlib.suppress(OSError):
+                name = self._prompt_family + _digest(tokens, start)
+                self._write(self.store, name, header, tokens, firsts, [len(tokens) - start] * len(firsts))
+        for link in reversed(chain):  # an entry is of no use without those before it, so they must outlast it
+            assert self.store
+            self.store.touch(link.path)
+
+    @property
+    def _prompt_family(self) -> str:
+        return _digest("prompt", self._identity, self._base_name if self._cache.base else "") + "-"
+
+    def _family(self, tokens: Sequence[int]) -> str:
+        return _digest("document", self._identity, list(tokens)) + "-"
+
+    def _chain(self, tokens: Sequence[int], have: int) -> list[_Link]:
+        """The entries that continue the first `have` of `tokens` furthest."""
+        if not self.store or len(tokens) - have < _FEWEST_TOKENS:
+            return []
+        matches = []
+        for entry in self.store.entries(self._prompt_family):
+            if entry.header:
+                with contextlib.suppress(Damaged), self.store.read(entry.path) as reader:
+                    matches.append((common_prefix(reader.tokens, tokens), entry.header, entry.path))
+        chain: list[_Link] = []
+        while useful := [
+            (end, header.start - header.tokens, path)
+            for end, header, path in matches
+            if header.start <= have and (end - have) * _READ_FOR_ONE >= header.tokens - header.start
+        ]:
+            end, _, path = max(useful)
+            chain.append(_Link(path, have, end))
+            have = end
+        return chain
+
+    def _load_link(self, link: _Link) -> None:
+        assert self.store
+        cache = self._cache
+        cache.reserve(cache.base + link.first, link.end - link.first)
+        with self.store.read(link.path) as reader:
+            start = len(reader.tokens) - reader.rows[0]
+            if len(reader.rows) != cache.count or set(reader.rows) != {reader.rows[0]} or not 0 <= start <= link.first:
+                raise Damaged
+            rows = span(link.first - start, link.end - start)
+            firsts = cache.lengths(cache.base + link.first).ravel().tolist()
+            for source, head, first in zip(self._heads(reader), cache.heads, firsts, strict=True):
+                _engine.copy_kv(source, rows, head, first)
+
+    def _load_base(self, path: Path | None, document: Document) -> bool:
+        if not (self.store and path and path.exists()):
+            return False
+        tokens, recipe = document.tokens, document.recipe
+        self.engine.truncate(0)
+        self._cache.clear()
+        try:
+            with self.store.read(path) as reader:
+                sound = len(reader.rows) == self._cache.count and min(reader.rows) > 0
+                if not sound or reader.tokens != tokens or sum(reader.rows) > recipe.rows * self._cache.count:
+                    raise Damaged
+                parts = zip(self._heads(reader), (span(0, rows) for rows in reader.rows), strict=True)
+                self._cache.rebase(parts, reader.rows, len(tokens), recipe.shift)
+        except Damaged:
+            return False
+        self.engine.assume(tokens)
+        return True
+
+    def _save_base(self, name: str, document: Document) -> None:
+        assert self.store
+        tokens, recipe = document.tokens, document.recipe
+        header = Header(self._model, len(tokens), self._cache.count, 0, list(document.sources), True)
+        header = replace(header, kept=recipe.kept, scorer=recipe.scorer, restore_tokens=recipe.shift)
+        rows = self._cache.lengths(len(tokens)).ravel().tolist()
+        try:
+            if not self._write(self.store, name, header, tokens, [0] * len(rows), rows):
+                self.unstored = "it is larger than the store's limit"
+        except OSError as error:
+            self.unstored = f"{self.store.folder}: {error.strerror}"
+
+    def _heads(self, reader: Reader) -> Iterator[_engine.KvCache]:
+        """Each head of an entry, in one buffer that the next overwrites. The checksum is checked after the last."""
+        buffer = np.empty(max(map(self._cache.head_bytes, set(reader.rows))), np.uint8)
+        for rows in reader.rows:
+            memory = buffer[: self._cache.head_bytes(rows)]
+            reader.read_into(memory.data)
+            yield self._cache.head_in(memory, rows)
+        reader.finish()
+
+    def _write(
+        self, store: KvStore, name: str, header: Header, tokens: Sequence[int], firsts: list[int], rows: list[int]
+    ) -> Path | None:
+        def heads() -> Iterator[memoryview]:
+            for head, first, count in zip(self._cache.heads, firsts, rows, strict=True):
+                memory = np.zeros(self._cache.head_bytes(count), np.uint8)
+                _engine.copy_kv(head, span(first, first + count), self._cache.head_in(memory, count), 0)
+                yield memory.data
+
+        return store.write(name, header, tokens, rows, heads(), sum(map(self._cache.head_bytes, rows)))
+
+
+def cpu_backend(engine: NativeEngine) -> CpuBackend:
+    if not isinstance(engine.backend, CpuBackend):
+        raise ModelFault("This back end cannot store or compress its KV cache. Use the CPU.")
+    return engine.backend
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

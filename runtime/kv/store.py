@@ -1,0 +1,199 @@
+"""KV entries on disk: one file each, in a folder that only its owner can read.
+
+A file is MAGIC, a 32-bit version, the header's 32-bit length and its checksum; the header, in JSON; the tokens and
+the rows of each head, 32 bits each; each head's bytes in turn; and a checksum of everything after the header.
+Numbers are little-endian, and checksums are XXH3's 64 bits.
+
+No lock is needed. A file is renamed into place once it is whole and never changes, and one that vanishes is a miss.
+"""
+
+import contextlib
+import json
+import os
+import struct
+import sys
+import tempfile
+import time
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+MAGIC = b"edge-rag kv\0"
+VERSION = 1
+MOST_ENTRIES = 1000  # a look-up reads the header of each one of its model
+_LEAD = struct.Struct("<12sII8s")
+_LARGEST_HEADER = 1 << 24
+_ABANDONED_S = 3600  # the age at which a partial file can only be a dead process's
+
+
+class Damaged(Exception):
+    """An entry that cannot be read, or is not what was written."""
+
+
+@dataclass(frozen=True)
+class Header:
+    model: str
+    tokens: int
+    heads: int
+    start: int  # the first token that has rows here; those before it are in other entries
+    sources: list[str]  # the files whose text went into it
+    pinned: bool = False
+    kept: float = 1.0  # the share of the rows
+    scorer: str = ""  # that chose them
+    restore_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    bytes: int
+    used: float  # seconds since the epoch
+    header: Header | None  # None if it is damaged, or a newer edge-rag wrote it
+    newer: bool = False
+
+
+class Reader:
+    """An entry's contents, in order. They can be trusted only once `finish` has returned."""
+
+    def __init__(self, file: BinaryIO, header: Header) -> None:
+        self._file = file
+        self._checksum = xxhash.xxh3_64()
+        if 4 * (header.tokens + header.heads) > os.fstat(file.fileno()).st_size:
+            raise Damaged
+        self.tokens, self.rows = self._numbers(header.tokens), self._numbers(header.heads)
+
+    def read_into(self, memory: memoryview) -> None:
+        if self._file.readinto(memory) != memory.nbytes:  # type: ignore[attr-defined]
+            raise Damaged
+        self._checksum.update(memory)
+
+    def finish(self) -> None:
+        if self._file.read(9) != self._checksum.digest():
+            raise Damaged
+
+    def _numbers(self, count: int) -> list[int]:
+        numbers = array("i", bytes(4 * count))
+        self.read_into(memoryview(numbers))
+        return numbers.tolist()
+
+
+class KvStore:
+    """Beyond `limit` bytes the least recently used entries go, those of prompts before any pinned document's."""
+
+    def __init__(self, folder: Path, limit: int = sys.maxsize) -> None:
+        self.folder = folder
+        self.limit = limit
+
+    def entries(self, family: str = "") -> list[Entry]:
+        """Those whose names start with `family`, the most recently used first."""
+        found = []
+        for path in self._files(family, ".kv"):
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                found.append(Entry(path, status.st_size, status.st_mtime, *_read_header(file)))
+        return sorted(found, key=lambda entry: -entry.used)
+
+    @contextlib.contextmanager
+    def read(self, path: Path) -> Iterator[Reader]:
+        """Raises Damaged, and then deletes the entry, so that it is made again."""
+        try:
+            with path.open("rb") as file:
+                header, _ = _read_header(file)
+                if header is None:
+                    raise Damaged
+                yield Reader(file, header)
+        except (Damaged, OSError) as error:
+            _delete(path)
+            raise Damaged from error
+
+    def touch(self, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            now = time.time_ns()  # finer than the clock that the system stamps files with
+            os.utime(path, ns=(now, now))
+
+    def write(
+        self,
+        name: str,
+        header: Header,
+        tokens: Sequence[int],
+        rows: Sequence[int],
+        heads: Iterable[memoryview],
+        size: int,
+    ) -> Path | None:
+        """`size` is that of `heads`. None if the entry does not fit the limit; OSError if it cannot be written."""
+        text = json.dumps(asdict(header)).encode()
+        size += _LEAD.size + len(text) + 4 * (len(tokens) + len(rows)) + 8
+        if not self._make_room(size, header.pinned):
+            return None
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(".partial", dir=self.folder)  # readable by its owner alone
+        path, checksum = self.folder / f"{name}.kv", xxhash.xxh3_64()
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_LEAD.pack(MAGIC, VERSION, len(text), xxhash.xxh3_64_digest(text)) + text)
+                for pieces in ([memoryview(array("i", [*tokens, *rows]))], heads):
+                    for piece in pieces:
+                        file.write(piece)
+                        checksum.update(piece)
+                file.write(checksum.digest())
+            os.replace(partial, path)
+        finally:
+            _delete(Path(partial))
+        self.touch(path)
+        self._make_room(0, True)  # other processes may have written meanwhile
+        return path
+
+    def remove(self, doomed: Callable[[Header], bool] = lambda _: True) -> list[Entry]:
+        """Whatever cannot be read goes too, since nothing says what it was made from."""
+        for path in self._files("", ".partial"):
+            _delete(path)
+        return [entry for entry in self.entries() if (not entry.header or doomed(entry.header)) and _delete(entry.path)]
+
+    def _make_room(self, size: int, pinned: bool) -> bool:
+        for path in self._files("", ".partial"):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_S:
+                    path.unlink()
+        entries = sorted(self.entries(), key=lambda entry: (_is_pinned(entry), entry.used))
+        if size + (0 if pinned else sum(entry.bytes for entry in entries if _is_pinned(entry))) > self.limit:
+            return False
+        total, count = size + sum(entry.bytes for entry in entries), bool(size) + len(entries)
+        for entry in entries:
+            if total <= self.limit and count <= MOST_ENTRIES:
+                break
+            _delete(entry.path)
+            total, count = total - entry.bytes, count - 1
+        return True
+
+    def _files(self, prefix: str, suffix: str) -> list[Path]:
+        try:
+            names = os.listdir(self.folder)
+        except OSError:
+            return []
+        return [self.folder / name for name in names if name.startswith(prefix) and name.endswith(suffix)]
+
+
+def _is_pinned(entry: Entry) -> bool:
+    return bool(entry.header and entry.header.pinned)
+
+
+def _read_header(file: BinaryIO) -> tuple[Header | None, bool]:
+    """And whether a newer edge-rag wrote the file."""
+    magic, version, length, checksum = _LEAD.unpack(file.read(_LEAD.size).ljust(_LEAD.size))
+    if magic != MAGIC or version != VERSION or length > _LARGEST_HEADER:
+        return None, magic == MAGIC and version > VERSION
+    text = file.read(length)
+    return (Header(**json.loads(text)) if xxhash.xxh3_64_digest(text) == checksum else None), False
+
+
+def _delete(path: Path) -> bool:
+    """Windows refuses while another process reads the file."""
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    return True

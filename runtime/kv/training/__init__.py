@@ -1,0 +1,1 @@
+"""Trains RestoreKV adapters. Only `student` and `trainer` need torch."""

@@ -1,0 +1,52 @@
+"""The prompts about a whole document. All of them open with the same tokens, which are read once.
+
+Adapters are trained on these words, so a change here calls for training them again.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from edge_rag.runtime.generation import common_prefix
+from edge_rag.runtime.text import ChatTemplate, Message, Tokenizer
+
+_SYSTEM = "You answer questions about the user's document, briefly and accurately."
+_CUE_TOKENS = 8
+
+
+class Wording:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self.tokenizer = tokenizer
+        self._template = template
+
+    def opening(self, document: str) -> list[int]:
+        """The tokens up to the document's end, less any that a question after it would change."""
+        alone = self._turn(document)
+        return alone[: common_prefix(alone, self.prompt(document, (), "?"))]
+
+    def prompt(
+        self, document: str, history: Sequence[tuple[str, str]], question: str, think: bool = False
+    ) -> list[int]:
+        messages, lead = [Message("system", _SYSTEM)], f"{document}\n\n"
+        for asked, answered in history:
+            messages += [Message("user", f"{lead}Question: {asked}"), Message("assistant", answered)]
+            lead = ""
+        return self._template.encode([*messages, Message("user", f"{lead}Question: {question}")], think)
+
+    def repetition(self, tokens: Sequence[int], chunk: range) -> list[int]:
+        """KVzip's request to repeat a chunk of the opening, and the answer to it."""
+        head, tail = self._around_a_turn
+        if chunk.start <= head:
+            request = self.tokenizer.encode("\n\nRepeat the previous context exactly.")
+        else:
+            request = self.tokenizer.encode("\n\nRepeat the part of the previous context exactly, starting with")
+            request += tokens[max(chunk.start - _CUE_TOKENS, head) : chunk.start]
+        return [*request, *tail, *tokens[max(chunk.start, head) : chunk.stop]]
+
+    @cached_property
+    def _around_a_turn(self) -> tuple[int, list[int]]:
+        """How many tokens come before the user's text, and the tokens after it."""
+        one, other = self._turn("a"), self._turn("7")
+        return common_prefix(one, other), one[len(one) - common_prefix(one[::-1], other[::-1]) :]
+
+    def _turn(self, text: str) -> list[int]:
+        return self._template.encode([Message("system", _SYSTEM), Message("user", text)])
