@@ -17,7 +17,7 @@ from dataclasses import asdict
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, perf_counter_ns
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ def budget(log: ResultsLog, quick: bool) -> None:
     for name, run in result["runs"].items():
         read, missed, disk = (run[key] / run["tokens"] / 1e6 for key in ("read", "missed_bytes", "disk"))
         print(
-            f"{name}: {run['tokens'] / run['seconds']:.2f} tokens/s; {run['missed'] / run['routed']:.1%} missed, "
+            f"{name}: {run['tokens'] / run['ns'] * 1e9:.2f} tokens/s; {run['missed'] / run['routed']:.1%} missed, "
             f"{missed:.1f} MB a token; read {read:.1f} MB, {read / missed:.4f}x; the system counts {disk:.1f} MB, "
             f"{disk / missed:.4f}x; {run['guessed']} read early, {run['guessed_wrongly']} of them wrongly"
         )
@@ -91,7 +91,7 @@ def _within_budget(path: Path, size: str) -> dict[str, Any]:
 
         def totals() -> Counter[str]:
             disk = int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"])
-            return Counter(asdict(experts.counts), read=source.bytes_read, disk=disk, seconds=perf_counter())
+            return Counter(dict(asdict(experts.counts), read=source.bytes_read, disk=disk, ns=perf_counter_ns()))
 
         def run(passes: int, tokens: int) -> Counter[str]:
             before = totals()
@@ -100,7 +100,7 @@ def _within_budget(path: Path, size: str) -> dict[str, Any]:
             return totals() - before + Counter(tokens=passes * tokens)
 
         run(1, 1)  # the layers are read during the first pass
-        runs = {"prompt": run(1, PROMPT_TOKENS)} | {f"guessing {name}": Counter() for name in GUESSING}
+        runs = {"prompt": run(1, PROMPT_TOKENS)} | {f"guessing {name}": Counter[str]() for name in GUESSING}
         run(8, 1)
         for _ in range(4):
             for name, experts.guesses.certainty in GUESSING.items():

@@ -133,7 +133,7 @@ class ExpertCache(Experts):
 
     def _worth(self, wanted: list[int]) -> NDArray[np.float64]:
         """Of each slot's contents."""
-        worth = self._popularity[self._keys]
+        worth = self._popularity.take(self._keys)
         worth[[self._slot_of[key] for key in wanted if key in self._slot_of]] = _SPOKEN_FOR
         return worth
 
