@@ -14,8 +14,14 @@ LINE = 64
 ROW_MULTIPLE = 64  # the kernels pad a matrix to this, so only a tensor's last piece may have fewer
 
 # These lose the most to rounding, so `q4` gives them five bits.
-SENSITIVE = ("attn_v.weight", "attn_kv_a.weight", "attn_k_rope.weight", "attn_v_b.weight")
-SENSITIVE += ("ffn_down.weight", "ffn_down_shexp.weight")
+SENSITIVE = (
+    "attn_v.weight",
+    "attn_kv_a.weight",
+    "attn_k_rope.weight",
+    "attn_v_b.weight",
+    "ffn_down.weight",
+    "ffn_down_shexp.weight",
+)
 
 
 @dataclass(frozen=True)
