@@ -7,6 +7,7 @@ from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted, unsu
 from edge_rag.runtime.tensors import StoredTensor, TensorType
 
 FP8 = TensorType("F8_E4M3", -1, 1, 1)  # GGUF has no such type, and neither have the kernels
+_REMEDY = "Use the unquantized model, or a GGUF file."
 
 
 def block_shape(settings: Settings) -> tuple[int, int] | None:
@@ -18,7 +19,7 @@ def block_shape(settings: Settings) -> tuple[int, int] | None:
     section.expect("fmt", "e4m3")
     section.expect("activation_scheme", "dynamic")
     if "weight_block_size" not in section:
-        raise unsupported(settings.path, "FP8 without block scales", "Use the unquantized model, or a GGUF file.")
+        raise unsupported(settings.path, "FP8 without block scales", _REMEDY)
     sizes = section.get("weight_block_size", list)
     if len(sizes) != 2 or not all(type(size) is int and 0 < size < 2**31 for size in sizes):
         raise section.invalid("weight_block_size")
@@ -28,10 +29,12 @@ def block_shape(settings: Settings) -> tuple[int, int] | None:
 def apply_scales(tensors: dict[str, StoredTensor], block: tuple[int, int] | None) -> None:
     """Replace each FP8 matrix and its scales by one tensor of floats."""
     for name, codes in [(name, tensor) for name, tensor in tensors.items() if tensor.type is FP8]:
+        if not name.startswith("blk."):  # the embedding's and the head's rows are read singly, as they lie
+            raise unsupported(codes.path, f"the tensor type {FP8.name} outside its layers", _REMEDY)
         scales = tensors.pop(f"{name}_scale_inv", None)
         if block is None or scales is None or scales.type is FP8 or len(codes.shape) != 2:
             feature = f"the tensor type {FP8.name} without block scales, in {quoted(name)}"
-            raise unsupported(codes.path, feature, "Use the unquantized model, or a GGUF file.")
+            raise unsupported(codes.path, feature, _REMEDY)
         if scales.shape != tuple(math.ceil(size / step) for size, step in zip(codes.shape, block, strict=True)):
             raise damaged(scales.path, f"the scales of {quoted(name)} do not fit its blocks")
         tensors[name] = views.block_scaled(codes, scales, block)

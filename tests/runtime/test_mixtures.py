@@ -42,3 +42,12 @@ def test_both_formats_give_the_same_text(name):
             texts.add(model.generate("the notice period, the notice", raw=True, max_tokens=12).text)
     assert len(texts) == 1
     assert texts != {""}
+
+
+def test_a_stored_latent_cache_is_restored():
+    results = []
+    for _ in range(2):
+        with Model(mixture_model("deepseek-v3", "gguf").path) as model:
+            results.append(model.generate("the notice period, " * 40, raw=True, max_tokens=8))
+    assert results[1].stats.restored_tokens == results[0].stats.prompt_tokens - 1
+    assert results[1].text == results[0].text

@@ -71,6 +71,16 @@ def test_fp8_is_refused_without_scales_that_fit(scheme, named, tmp_path):
         open_checkpoint(folder)
 
 
+def test_fp8_is_refused_in_the_head(tmp_path):
+    path = copy_of("qwen3-moe", "fp8", tmp_path) / "model.safetensors"
+    name = b"model.layers.0.self_attn.o_proj.weight"
+    # The head takes that matrix's place in the header, and gives its own to a tensor of no use.
+    changed = path.read_bytes().replace(b"lm_head.weight", b"lm_head.unused")
+    path.write_bytes(changed.replace(b'"%s"' % name, b'"lm_head.weight"'.ljust(len(name) + 2)))
+    with pytest.raises(ModelFault, match="outside its layers"):
+        open_checkpoint(path.parent)
+
+
 def test_a_missing_expert_is_named(tmp_path):
     folder = copy_of("deepseek-v2", "safetensors", tmp_path)
     change_tensors(folder, {"model.layers.2.mlp.experts.7.up_proj.weight": None})

@@ -162,3 +162,18 @@ def test_a_failed_read_is_reported_and_leaves_nothing_wrong_behind(subject, monk
             with pytest.raises(ModelFault, match="Cannot read"):
                 engine.extend(TOKENS[3:30])
         assert np.array_equal(step_through(engine, TOKENS[3:30]), subject.logits[3:30])
+
+
+def test_a_plan_gives_up_experts_before_layers(tmp_path):
+    checkpoint = open_checkpoint(mixture_model("qwen3-moe", "gguf").path)
+    planner = Planner(checkpoint)
+    whole = planner.resident(CONTEXT)
+    shortage = whole.expert_bytes // 9  # four experts
+    plan = planner.within(whole.total_bytes - shortage, CONTEXT)
+    assert (plan.slots, plan.absent_expert_bytes, plan.routed_share) == ((), shortage, 3 / 12)
+    with closing(load_engine(checkpoint, tmp_path, context=CONTEXT, plan=plan)) as engine:
+        for _ in range(2):
+            engine.truncate(0)
+            engine.extend(TOKENS, len(TOKENS))
+        counts = engine.backend.experts.counts
+        assert counts.routed / 2 < counts.missed < counts.routed
