@@ -19,8 +19,12 @@ def _user_folder(kind: str) -> Path:
 
 
 def data_folder() -> Path:
-    """What cannot be made again: the default library and the choice of model."""
+    """What cannot be made again: the default library, conversations and the choice of model."""
     return _user_folder("data")
+
+
+def conversations_file() -> Path:
+    return data_folder() / "conversations.db"
 
 
 def cache_folder() -> Path:

@@ -1,132 +1,280 @@
-"""Ask, watch the answer stream, see its sources."""
+"""The app: its layout and keys, and the way from a typed question to a drawn answer."""
 
-import re
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from textual.app import App, ComposeResult
+from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalGroup, VerticalScroll
-from textual.content import Content
-from textual.widgets import Collapsible, Footer, Input, Static
+from textual.containers import Container
+from textual.screen import Screen
+from textual.widgets import OptionList
 
-from edge_rag.tui.session import Answered, Failed, Piece, Session, SourcesFound, Started, Working
+from edge_rag import EdgeRagError, StorageError
+from edge_rag.tui import commands, desktop, themes
+from edge_rag.tui.conversation import Conversation, Turn
+from edge_rag.tui.jobs import Job, Stopped
+from edge_rag.tui.session import Session
+from edge_rag.tui.widgets.bars import Bar, activity_lines, status_line, title_line
+from edge_rag.tui.widgets.blocks import Remark, TurnBlock, Welcome
+from edge_rag.tui.widgets.prompt import Prompt
+from edge_rag.tui.widgets.sources import SourcePane
+from edge_rag.tui.widgets.transcript import Transcript
 
-
-def as_text(text: str) -> Content:
-    """Textual reads a string as markup and lets escape sequences through. Documents and answers must do neither."""
-    return Content(re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "\ufffd", text.replace("\r", "")))
-
-
-class Turn(VerticalGroup):
-    """A question, its answer so far, and then its sources."""
-
-    def __init__(self, question: str) -> None:
-        self._text = ""
-        self._answer = Static(classes="answer")
-        super().__init__(Static(as_text(question), classes="question"), self._answer)
-
-    def extend(self, piece: str) -> None:
-        self._text += piece
-        self._answer.update(as_text(self._text))
+_FRAMES_PER_S = 20
+_REMEMBERED_QUESTIONS = 200
+_RECENT_CONVERSATIONS = 4
 
 
 class ChatApp(App[None]):
+    """`store` is the file of saved conversations, and `models` lists the language models that /model offers."""
+
     TITLE = "edge-rag"
-    AUTO_FOCUS = "Input"
-    ENABLE_COMMAND_PALETTE = False
+    CSS_PATH = "app.tcss"
+    AUTO_FOCUS = "Prompt"
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-wide")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "stop", "Stop"),
-        Binding("pageup", "scroll(-1)", "Earlier", priority=True),
-        Binding("pagedown", "scroll(1)", "Later", priority=True),
-        Binding("ctrl+q", "quit", "Quit", priority=True),
-        Binding("ctrl+c", "quit", show=False),
+        Binding("escape", "escape"),
+        Binding("pageup", "page(-1)", priority=True),
+        Binding("pagedown", "page(1)", priority=True),
+        Binding("ctrl+home", "page(-1e9)"),
+        Binding("ctrl+end", "page(1e9)"),
+        Binding("ctrl+c", "interrupt"),  # the prompt and the screen take it first if there is a selection to copy
+        *(Binding(each.key, f"command('/{each.name}')", priority=True) for each in commands.ALL.values() if each.key),
     ]
-    CSS = """
-    #conversation { padding: 0 1; }
-    #status { height: 1; padding: 0 1; color: $text-muted; text-wrap: nowrap; text-overflow: ellipsis; }
-    Turn { margin-top: 1; }
-    .question { text-style: bold; color: $text-accent; }
-    .answer { margin-bottom: 1; }
-    .notice { color: $text-warning; }
-    .error { color: $text-error; }
-    Turn Collapsible { border: none; padding: 0; background: transparent; }
-    Turn CollapsibleTitle { padding: 0; color: $text-muted; }
-    """
 
     def __init__(
-        self, library: Path | None = None, paths: Sequence[Path] = (), model_options: Mapping[str, Any] | None = None
+        self,
+        library: Path,
+        store: Path,
+        paths: Sequence[Path] = (),
+        model_options: Mapping[str, Any] | None = None,
+        models: Callable[[], Sequence[str]] = list,
     ) -> None:
         super().__init__()
-        self._session = Session(library, paths, model_options or {})
-        self._turn: Turn | None = None  # the one being answered
-        self._summary = ""
-        self._conversation = VerticalScroll(id="conversation", can_focus=False)
-        self._status = Static("Starting…", id="status")
-        self._input = Input(placeholder="Ask a question of your documents", select_on_focus=False)
+        self.session = Session(library, store, model_options or {}, lambda text: self.call_later(self.remark, text))
+        self.models = models
+        self.conversation = Conversation()
+        self.turns: list[TurnBlock] = []
+        self.stoppable: list[Job] = []  # what Esc ends
+        self._paths = paths
+        self._growing: dict[TurnBlock, Turn] = {}  # written by the model's thread, and drawn at the next frame
+        self._tasks_under_way = 0
+        self._has_started = False
+
+        self.transcript = Transcript()
+        self.sources = SourcePane(self.transcript, self.turns, self.session.passage)
+        self.prompt = Prompt(lambda text: commands.completions(text, self.session.files or ()))
+        self._welcome = Welcome()
+        self._bars = (
+            Bar(lambda width: title_line(self.conversation, self.session.files, width), "title"),
+            Bar(lambda width: activity_lines(self.session.jobs, self.stoppable, width), "activity"),
+            Bar(partial(status_line, self.session), "status"),
+        )
+        for theme in (themes.DARK, themes.LIGHT):
+            self.register_theme(theme)
+        self.theme = themes.terminal_theme()
+        with suppress(StorageError):  # it is reported once there is a screen
+            if (preferred := self.session.store.preference("theme")) in (themes.DARK.name, themes.LIGHT.name):
+                self.theme = preferred
+
+    @property
+    def is_idle(self) -> bool:
+        return self._has_started and not self._tasks_under_way
 
     def compose(self) -> ComposeResult:
-        yield from (self._conversation, self._status, self._input, Footer())
+        title, activity, status = self._bars
+        self.prompt.border_subtitle = "^s sources · ^o chats · ^n new · ^p commands · f1 help"
+        yield from (title, Container(self.transcript, self.sources, id="body"), activity)
+        yield from (self.prompt.menu, self.prompt, status)
 
     def on_mount(self) -> None:
-        self.run_worker(lambda: self._session.serve(self.post_message), thread=True)
+        self._frames = self.set_interval(1 / _FRAMES_PER_S, self._draw)
+        self.transcript.show([self._welcome])
+        self.call_after_refresh(self._start)  # slow imports would compete with the first frame
 
     def on_unmount(self) -> None:
-        self._session.close()
+        self.session.stop()
 
-    def action_stop(self) -> None:
-        self._session.stop_answer()
+    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
+        for each in commands.ALL.values():
+            start = partial(self.action_command, f"/{each.name}")
+            yield SystemCommand(each.purpose, each.usage, start)
 
-    def action_scroll(self, pages: int) -> None:
-        self._conversation.scroll_relative(y=pages * self._conversation.size.height, animate=False)
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """While a dialog is open, its keys are its own."""
+        is_covered = len(self.screen_stack) > 1
+        return not (is_covered and action in ("page", "command", "command_palette") and parameters != ("/quit",))
 
-    async def on_input_submitted(self, event: Input.Submitted) -> None:
-        if self._turn is not None:
-            self.notify("Wait for this answer, or press Esc to stop it.")
-        elif event.value.strip():
-            self._turn = Turn(event.value)
-            self._input.clear()
-            await self._conversation.mount(self._turn)
-            self._conversation.anchor()
-            self._session.ask(event.value)
-
-    def on_working(self, event: Working) -> None:
-        progress = event.progress
-        if progress.stage == "notice":
-            self._remark(progress.message, "notice")
+    def on_prompt_submitted(self, event: Prompt.Submitted) -> None:
+        self._start()  # a question may have been typed ahead of the first frame
+        self.transcript.follow()
+        if commands.is_command(event.text):
+            self.attempt(commands.run(self, event.text), event.text)
         else:
-            share = f"{progress.done / progress.total:4.0%} " if progress.total else ""
-            self._status.update(as_text(share + progress.message))
+            self.attempt(self.ask(event.text.strip()), event.text)
 
-    def on_started(self, event: Started) -> None:
-        self._summary = event.summary
-        self._status.update(as_text(self._summary))
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.prompt.accept(event.option_index)
 
-    async def on_sources_found(self, event: SourcesFound) -> None:
-        assert self._turn is not None
-        for number, source in enumerate(event.sources, 1):
-            title = " · ".join(filter(None, (f"[{number}] {Path(source.path).name}", source.location)))
-            passage = Static(as_text(f"{source.path}\n\n{source.text}"))
-            await self._turn.mount(Collapsible(passage, title=as_text(title)))  # type: ignore[arg-type]
+    def action_command(self, text: str) -> None:
+        """From a key, a click or the palette. One that needs an argument is begun in the prompt."""
+        if commands.ALL[text[1:]].needs_argument:
+            self.prompt.begin(f"{text} ")
+        else:
+            self.attempt(commands.run(self, text))
 
-    def on_piece(self, event: Piece) -> None:
-        assert self._turn is not None
-        self._turn.extend(event.text)
-        self._status.update("Answering…")
+    def action_escape(self) -> None:
+        if self.prompt.menu.display:
+            self.prompt.close_menu()
+        elif self.stoppable:
+            self.stop_answers()
+        else:
+            self.sources.close()
 
-    def on_answered(self, event: Answered) -> None:
-        answer, self._turn = event.answer, None
-        for notice in answer.notices + ("Stopped.",) * (answer.stop_reason == "cancelled"):
-            self._remark(notice, "notice")
-        self._status.update(as_text(f"{answer.stats.decode_tokens_per_s:.0f} tokens/s · {self._summary}"))
+    def action_interrupt(self) -> None:
+        if self.stoppable:
+            self.stop_answers()
+        elif self.prompt.text:
+            self.prompt.clear()
+        else:
+            self.exit()
 
-    def on_failed(self, event: Failed) -> None:
-        self._remark(event.reason, "error")
-        self._status.update(as_text(self._summary))
-        if event.question is not None:
-            self._turn = None
-            self._input.value = self._input.value or event.question
+    def action_page(self, pages: float) -> None:
+        view = self.sources.body if self.sources.has_focus else self.transcript
+        view.scroll_relative(y=pages * max(view.size.height - 2, 1), animate=False)
 
-    def _remark(self, text: str, kind: str) -> None:
-        self._conversation.mount(Static(as_text(text), classes=kind))
+    def action_show_evidence(self, turn: int, evidence: int) -> None:
+        self.sources.show(self.turns[turn], evidence)
+
+    def action_resume_recent(self, number: int) -> None:
+        self.attempt(self.resume(self._welcome.recent[number].id))
+
+    def copy_to_clipboard(self, text: str) -> None:
+        super().copy_to_clipboard(text)
+        self.run_worker(partial(desktop.copy_to_system_clipboard, text), thread=True)
+        self.notify("Copied.", timeout=2)
+
+    def attempt(self, task: Coroutine[Any, Any, object], typed: str = "") -> None:
+        """Run a task beside the interface. If it fails, say why, and give back what was typed."""
+
+        async def guarded() -> None:
+            try:
+                await task
+            except Stopped:
+                pass
+            except Exception as error:
+                cause = str(error) if isinstance(error, EdgeRagError) else f"Unexpected fault: {error!r}"
+                self.remark(cause, is_error=True)
+                self.prompt.give_back(typed)
+            finally:
+                self._tasks_under_way -= 1
+
+        self._tasks_under_way += 1
+        self._frames.resume()
+        self.run_worker(guarded())
+
+    def remark(self, text: str, is_error: bool = False) -> None:
+        self.transcript.add(Remark(text, is_error))
+
+    async def ask(self, question: str, **options: bool) -> None:
+        """A question that is asked during an answer waits its turn."""
+        block = TurnBlock(len(self.turns), Turn(question, outcome="pending"))
+        self.sources.close()
+        self.turns.append(block)
+        self.transcript.discard(self._welcome)
+        self.transcript.add(block)
+        show = partial(self._growing.__setitem__, block)
+        try:
+            with self.stoppable_job("Searching") as job:
+                block.turn = await self.session.answer(job, self.conversation, question, show, **options)
+        except Stopped:
+            block.turn = replace(block.turn, outcome="stopped")
+        except Exception:
+            block.turn = replace(block.turn, outcome="failed")
+            raise
+        finally:
+            self._growing.pop(block, None)
+            self.transcript.redraw(block)
+        await self.read_ahead()
+
+    @contextmanager
+    def stoppable_job(self, label: str) -> Iterator[Job]:
+        self.stoppable.append(job := Job(label))
+        try:
+            yield job
+        finally:
+            if job in self.stoppable:
+                self.stoppable.remove(job)
+
+    def stop_answers(self) -> None:
+        """They are shown as stopped now. The model's thread notices within a layer's work."""
+        while self.stoppable:
+            self.stoppable.pop().cancel.set()
+        for block in self.turns:
+            if block.turn.outcome == "pending":
+                block.turn = replace(block.turn, outcome="stopped")
+                self.transcript.redraw(block)
+
+    async def read_ahead(self) -> None:
+        await self.session.read_ahead(self.conversation)
+
+    async def prepare_model(self) -> None:
+        """Not for an empty library: a first run downloads nothing until there is something to ask about."""
+        if self.session.files:
+            await self.session.load_model()
+            await self.read_ahead()
+
+    async def save(self) -> None:
+        await asyncio.to_thread(self.session.store.save, self.conversation)
+
+    async def resume(self, id: str) -> None:
+        await self.open(await asyncio.to_thread(self.session.store.load, id))
+
+    async def open(self, conversation: Conversation) -> None:
+        self.stop_answers()
+        self.sources.close()
+        self.conversation, self.session.stats = conversation, None
+        self.turns[:] = [TurnBlock(number, turn) for number, turn in enumerate(conversation.turns)]
+        self.transcript.show(self.turns or [self._welcome])
+        self.attempt(self.read_ahead())
+        await self.list_recent()
+
+    async def list_recent(self) -> None:
+        self._welcome.recent = (await asyncio.to_thread(self.session.store.summaries))[:_RECENT_CONVERSATIONS]
+        self.transcript.redraw(self._welcome)
+
+    def _start(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self.attempt(self._recall())
+            self.attempt(self._open_library())
+
+    async def _open_library(self) -> None:
+        if self._paths:
+            await commands.add_documents(self, self._paths)
+        else:
+            await self.session.open_library()
+            await self.prepare_model()
+
+    async def _recall(self) -> None:
+        self.prompt.earlier[:0] = await asyncio.to_thread(self.session.store.questions, _REMEMBERED_QUESTIONS)
+        await self.list_recent()
+
+    def _draw(self) -> None:
+        """Show what the threads have done since the last frame. The frames stop while nothing is under way."""
+        for block, turn in list(self._growing.items()):
+            if block.turn.outcome == "pending" and block.turn is not turn:
+                block.turn = turn
+                self.transcript.redraw(block)
+        if (is_empty := self.session.files == frozenset()) != self._welcome.is_library_empty:
+            self._welcome.is_library_empty = is_empty
+            self.transcript.redraw(self._welcome)
+        for bar in self._bars:
+            bar.update()
+        if self.is_idle:
+            self._frames.pause()

@@ -1,120 +1,229 @@
-"""The app's slow work. One thread owns the library and the model, and tells the app what happens by messages."""
+"""The library, the model and the saved conversations, behind calls that the app can await.
 
+There are two lanes, so that questions are answered while a folder is ingested. Only the model's lane touches the
+model and the `Chat`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Event
 from typing import Any
 
-from textual.message import Message
-
 import edge_rag
-from edge_rag import EdgeRagError, LibraryError, Progress
+from edge_rag import EdgeRagError, InputError, LibraryError, Progress, StorageError
+from edge_rag.tui.conversation import Conversation, Source, Step, Turn, digest_of, finished_turn
+from edge_rag.tui.jobs import Job, Lane, Result, Stopped
+from edge_rag.tui.store import Store
+
+INGEST_PATIENCE_S = 5.0  # how long a question waits for an ingest to end, if there is something to answer from
+_SURROUNDING_CHARACTERS = 1200
 
 
-@dataclass
-class Working(Message):
-    progress: Progress
-
-
-@dataclass
-class Started(Message):
-    summary: str
-
-
-@dataclass
-class SourcesFound(Message):
-    sources: "Sequence[edge_rag.Hit]"
-
-
-@dataclass
-class Piece(Message):
+@dataclass(frozen=True)
+class Passage:
+    before: str
     text: str
-
-
-@dataclass
-class Answered(Message):
-    answer: "edge_rag.Answer"
-
-
-@dataclass
-class Failed(Message):
-    reason: str
-    question: str | None  # None where starting up failed
-
-
-class _Closing(BaseException):
-    """Unwinds a download or an ingest from inside its progress callback, as Ctrl-C would."""
+    after: str
 
 
 class Session:
-    def __init__(self, library: Path | None, paths: Sequence[Path], model_options: Mapping[str, Any]) -> None:
-        self._library_file = library
-        self._paths = paths
-        self._model_options = model_options
-        self._questions: SimpleQueue[str | None] = SimpleQueue()
-        self._stopping = Event()
-        self._closing = Event()
-        self._stream: edge_rag.AnswerStream | None = None
+    def __init__(
+        self, library: Path, store: Path, model_options: Mapping[str, Any], on_notice: Callable[[str], object]
+    ) -> None:
+        self.store = Store(store, library)
+        self.model_lane, self.library_lane = Lane("model", on_notice), Lane("library", on_notice)
+        self.model: edge_rag.Model | None = None
+        self.files: frozenset[str] | None = None  # what the library holds, once that has been read
+        self.stats: edge_rag.Stats | None = None  # of the model's last answer
+        self._library_file, self._model_options = library, dict(model_options)
+        self._chat: edge_rag.Chat | None = None
+        self._loading: list[Job] = []
+        self._reading_ahead: Job | None = None
 
-    def ask(self, question: str) -> None:
-        self._stopping.clear()
-        self._questions.put(question)
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for lane in (self.library_lane, self.model_lane) if (job := lane.running)]
 
-    def stop_answer(self) -> None:
-        self._stopping.set()
-        if stream := self._stream:
-            stream.cancel()
+    def stop(self) -> None:
+        self.model_lane.stop()
+        self.library_lane.stop()
 
     def close(self) -> None:
-        self._closing.set()
-        self.stop_answer()
-        self._questions.put(None)
+        """Blocks until the lanes have stopped."""
+        self.stop()
+        self.model_lane.join()
+        self.library_lane.join()
+        self._unload()
+        if "_library" in vars(self):
+            self._library.close()
 
-    def serve(self, post: Callable[[Message], object]) -> None:
-        """Start up, then answer questions until `close`. A start that fails is tried again at the next question."""
+    async def open_library(self) -> None:
+        await self.library_lane.run(Job("Opening the library"), self._list_files)
+
+    async def ingest(self, paths: Sequence[str | Path]) -> edge_rag.IngestReport:
+        lane = self.library_lane
+        return await self._change_library(
+            "Looking for files", lambda: self._library.ingest(*paths, progress=lane.report)
+        )
+
+    async def remove(self, paths: Sequence[str]) -> int:
+        lane = self.library_lane
+        return await self._change_library("Removing", lambda: self._library.remove(*paths, progress=lane.report))
+
+    async def erase_answers(self, conversation: Conversation, is_from: Callable[[Turn], bool]) -> None:
+        """In all that is saved, and in the open conversation. It waits for any answer that is still to be saved."""
+
+        def erase() -> None:
+            self.store.erase_answers(is_from)
+            conversation.turns[:] = [turn.erased() if is_from(turn) else turn for turn in conversation.turns]
+
+        await self._run_with_model(Job("Erasing answers"), erase)
+
+    async def finds_anything(self, filters: Sequence[str]) -> bool:
+        return bool(await asyncio.to_thread(lambda: self._library.search("text", 1, mode="vector", paths=filters)))
+
+    async def passage(self, source: Source) -> Passage:
+        def read() -> Passage:
+            if source.path not in self._list_files():
+                raise InputError("This document is no longer in the library.")
+            text = self._library.text(source.path)
+            if digest_of(text[source.start : source.end]) != source.digest:
+                raise InputError("This document has changed since the answer. Ask again to cite it as it is now.")
+            before = text[max(source.start - _SURROUNDING_CHARACTERS, 0) : source.start]
+            return Passage(
+                before, text[source.start : source.end], text[source.end : source.end + _SURROUNDING_CHARACTERS]
+            )
+
+        return await asyncio.to_thread(read)
+
+    async def load_model(self, name: str | None = None) -> None:
+        """Load the model, or change to the one called `name`. If that fails, the earlier choice stands."""
+
+        def load() -> None:
+            if name is None:
+                self._loaded_model()
+            else:
+                self._unload()  # first, because two models may not fit in memory
+                self._loaded_model(model=name)
+
+        while name is not None and self._loading:  # so that the user need not sit through an unwanted download
+            self._loading.pop().cancel.set()
+        self._loading.append(job := Job("Loading the model"))
+        await self._run_with_model(job, load)
+
+    async def read_ahead(self, conversation: Conversation) -> None:
+        """Have the model read what is known of the next prompt. Any other use of the model interrupts this."""
+        job = Job("Reading the conversation")
+
+        def read() -> None:
+            if self.model:
+                self._chat_for(conversation).prefill(cancel=job.cancel, progress=self.model_lane.report)
+
+        result = self._run_with_model(job, read)
+        self._reading_ahead = job
+        with suppress(Stopped, EdgeRagError):  # the next question will meet the same error, and show it
+            await result
+
+    async def answer(
+        self, job: Job, conversation: Conversation, question: str, show: Callable[[Turn], None], **options: bool
+    ) -> Turn:
+        """`show` is given the turn as it grows. The one returned has been saved, or has a notice of why not."""
+        turn = Turn(question, outcome="pending")
 
         def report(progress: Progress) -> None:
-            if self._closing.is_set():
-                raise _Closing
-            post(Working(progress))
+            nonlocal turn
+            if progress.stage == "search" and options.get("deep"):
+                show(turn := replace(turn, trail=[*turn.trail, Step(progress.message.split(": ", 1)[-1], ())]))
+            self.model_lane.report(progress)
 
-        chat, question = None, None
-        with ExitStack() as opened:
-            while not self._closing.is_set():
-                try:
-                    chat = chat or self._start(opened, report, post)
-                    if question:
-                        self._answer(chat, question, post)
-                except EdgeRagError as error:
-                    post(Failed(str(error), question))
-                    if chat is None:
-                        opened.close()
-                except _Closing:
-                    return
-                question = self._questions.get()
+        def answer() -> Turn:
+            nonlocal turn
+            caveats = self._await_documents(job)
+            chat = self._chat_for(conversation)
+            job.advance(Progress("start", "Searching"))
+            stream = chat.stream(question, cancel=job.cancel, progress=report, **options)
+            for piece in stream:
+                job.advance(Progress("write", "Writing"))
+                show(turn := replace(turn, answer=turn.answer + piece))
+            result = stream.result()
+            if result.stats.generated_tokens:
+                self.stats = result.stats
+            finished = finished_turn(question, result)
+            return self._keep(conversation, replace(finished, notices=[*caveats, *finished.notices]))
 
-    def _start(
-        self, opened: ExitStack, report: Callable[[Progress], None], post: Callable[[Message], object]
-    ) -> "edge_rag.Chat":
+        return await self._run_with_model(job, answer)
+
+    @cached_property
+    def _library(self) -> edge_rag.Library:
+        # Changes are given their own callback. This one hears of the models that a search downloads.
         offline = self._model_options.get("offline", False)
-        library = opened.enter_context(edge_rag.Library(self._library_file, offline=offline, progress=report))
-        paths, self._paths = self._paths, ()
-        for failure in library.ingest(*paths, progress=report).failed if paths else ():
-            report(Progress("notice", f"Skipped {failure.path}: {failure.reason}"))
-        if not (documents := library.status().documents):
-            raise LibraryError("The library is empty. Add documents with `edge-rag chat FOLDER` or `edge-rag ingest`.")
-        model = opened.enter_context(edge_rag.Model(**self._model_options, progress=report))
-        post(Started(f"{documents:,} document{'s' * (documents != 1)} · {model.name}"))
-        return edge_rag.Chat(library, model)
+        return edge_rag.Library(self._library_file, offline=offline, progress=self.model_lane.report)
 
-    def _answer(self, chat: "edge_rag.Chat", question: str, post: Callable[[Message], object]) -> None:
-        self._stream = stream = chat.stream(question)
-        if self._stopping.is_set():  # during the search
-            stream.cancel()
-        post(SourcesFound(stream.sources))
-        for piece in stream:
-            post(Piece(piece))
-        post(Answered(stream.result()))
+    def _list_files(self) -> frozenset[str]:
+        self.files = files = frozenset(self._library.files())
+        return files
+
+    def _change_library(self, label: str, change: Callable[[], Result]) -> asyncio.Future[Result]:
+        def perform() -> Result:
+            try:
+                return change()
+            finally:
+                self._list_files()
+
+        return self.library_lane.run(Job(label), perform)
+
+    def _run_with_model(self, job: Job, work: Callable[[], Result]) -> asyncio.Future[Result]:
+        if self._reading_ahead:
+            self._reading_ahead.cancel.set()
+        return self.model_lane.run(job, work)
+
+    def _await_documents(self, job: Job) -> list[str]:
+        """Give an ingest time to end. Returns a notice for the answer if it has not."""
+        deadline = time.monotonic() + INGEST_PATIENCE_S
+        while self.library_lane.jobs:
+            if time.monotonic() > deadline and self._list_files():
+                return ["Documents were still being added, so this answer may have missed some."]
+            self.model_lane.report(Progress("wait", "Waiting for the documents"))
+            job.cancel.wait(0.1)
+        if not self._list_files():
+            raise LibraryError("The library is empty. Add a folder first, with /add FOLDER.")
+        return []
+
+    def _loaded_model(self, **choice: Any) -> edge_rag.Model:
+        if self.model is None:
+            self.model_lane.report(Progress("start", "Loading the model"))
+            self.model = edge_rag.Model(**(self._model_options | choice), progress=self.model_lane.report)
+            self._model_options |= choice
+        return self.model
+
+    def _unload(self) -> None:
+        model, self.model, self._chat, self.stats = self.model, None, None, None
+        if model:
+            model.close()
+
+    def _chat_for(self, conversation: Conversation) -> edge_rag.Chat:
+        """A chat that agrees with the conversation. A new one costs little: the model's KV cache outlives it."""
+        model, held = self._loaded_model(), self.files or frozenset()
+        history = conversation.history(held)
+        if self._chat is None or list(self._chat.history) != history:
+            self._chat = edge_rag.Chat(self._library, model, history=history)
+        chat = self._chat
+        chat.paths = tuple(conversation.filters)
+        return chat
+
+    def _keep(self, conversation: Conversation, turn: Turn) -> Turn:
+        if turn.outcome == "stopped" and not turn.answer:
+            raise Stopped
+        conversation.name_after(turn.question)
+        try:
+            self.store.save(conversation, turn)
+        except StorageError as error:
+            turn = replace(turn, notices=[*turn.notices, f"This answer was not saved. {error}"])
+        conversation.turns.append(turn)
+        return turn

@@ -15,6 +15,7 @@ from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report
 from edge_rag.errors import InputError, LibraryError
+from edge_rag.paths import conversations_file, library_path
 
 if TYPE_CHECKING:
     from edge_rag import Generation, Stream
@@ -108,9 +109,18 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
         raise InputError("Chat needs a terminal. In a script, use `edge-rag ask QUESTION`; see `edge-rag --help`.")
     from edge_rag.tui.app import ChatApp
 
-    app = ChatApp(library_file, paths, model_arguments(**options))
-    app.run()
+    app = ChatApp(library_path(library_file), conversations_file(), paths, model_arguments(**options), _models_on_disk)
+    try:
+        app.run()
+    finally:
+        app.session.close()
     sys.exit(app.return_code or 0)
+
+
+def _models_on_disk() -> list[str]:
+    from edge_rag import stored_models
+
+    return [stored.model for stored in stored_models.downloaded()]
 
 
 def _print_pieces(stream: "Stream[Generation]") -> None:

@@ -15,6 +15,7 @@ from edge_rag.cli.options import json_option, library_option, offline_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import count, print_report, short
+from edge_rag.paths import conversations_file
 from edge_rag.sizes import format_size
 
 _DATES = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m", "%Y"]
@@ -194,6 +195,8 @@ def remove(paths: Several, library_file: Path | None, offline: bool, as_json: bo
         say_json({"removed": removed})
     else:
         say(f"Removed {count(removed, 'document')}.")
+    if conversations_file().exists():
+        warn("Note: saved answers may quote what was removed. `/remove PATH` in the chat erases them.")
 
 
 @click.command()

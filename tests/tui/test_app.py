@@ -1,94 +1,190 @@
-import asyncio
+"""Asking, with real models."""
+
 import os
+import sqlite3
 import sys
+import threading
 import time
+from contextlib import closing
 
 import pytest
-from textual.widgets import Collapsible, Input, Static
 
-from edge_rag import Stream
-from edge_rag.tui.app import ChatApp
-
-
-def shown(app, selector):
-    return [str(widget.content) for widget in app.query(selector).results(Static)]
-
-
-async def until(pilot, condition):
-    async with asyncio.timeout(120):
-        while not condition():
-            assert pilot.app.return_code is None, "the app has ended"
-            await pilot.pause(0.02)
+import edge_rag
+from edge_rag import Stream, paths
+from edge_rag.tui import session
+from edge_rag.tui.conversation import Turn
+from edge_rag.tui.jobs import Lane
+from tests.support.chat_app import chat_app, default_store, save_conversation
 
 
-async def ask(pilot, question):
-    pilot.app.query_one(Input).value = question
-    await pilot.press("enter")
+@pytest.fixture
+def hold_at(monkeypatch):
+    """`hold_at(stage)` makes the work wait at its reports of that stage, until the event that it returns is set."""
+    gates, report = {}, Lane.report
+
+    def held(lane, progress):
+        report(lane, progress)
+        if progress.stage in gates:
+            gates[progress.stage].wait(60)
+
+    monkeypatch.setattr(Lane, "report", held)
+    return lambda stage: gates.setdefault(stage, threading.Event())
 
 
-def finished(app):
-    return "tokens/s" in shown(app, "#status")[0]
+async def test_a_question_gets_a_cited_answer_and_an_unanswerable_one_is_declined(notes, real_model_folder):
+    async with chat_app(real_model_folder, notes, max_tokens=40) as user:
+        await user.do("Who serviced the boiler?")  # while the app is still starting
+        assert all(map(user.sees, ("Northgate", "[1] boiler.txt", "3 documents", "· cpu", "tokens/s")))
+        await user.click("[1]")
+        await user.settle()
+        assert "October 2021" in user.highlighted()
+        await user.press("escape")
+
+        await user.do("Who won the 1998 football World Cup?")
+        assert user.sees("Nearest passages")
+        await user.click("/insist")
+        await user.settle()
+    [saved] = default_store().summaries()
+    assert saved.title == "Who serviced the boiler?"
+    assert [turn.outcome for turn in default_store().load(saved.id).turns] == ["answered", "declined", "answered"]
 
 
-async def test_a_question_gets_an_answer_and_its_source_opens(notes, real_model_folder):
-    app = ChatApp(paths=[notes], model_options={"model": real_model_folder, "max_tokens": 40})
-    async with app.run_test(size=(80, 24)) as pilot:
-        await ask(pilot, "Who serviced the boiler?")  # while the app is still starting
-        await until(pilot, lambda: finished(app))
-        assert "Northgate" in shown(app, ".answer")[0]
-        assert "3 documents" in shown(app, "#status")[0]
-
-        source = app.query(Collapsible).first()
-        assert "boiler.txt" in str(source.title)
-        await pilot.pause()
-        await pilot.click(source.query_one("CollapsibleTitle"))
-        assert "October" in app.export_screenshot() and not source.collapsed
-
-
-async def test_an_answer_streams_and_escape_stops_it(notes_library, random_model, monkeypatch):
+async def test_escape_stops_an_answer_as_it_streams(notes_library, random_model, monkeypatch):
     next_piece = Stream.__next__
     monkeypatch.setattr(Stream, "__next__", lambda stream: time.sleep(0.05) or next_piece(stream))  # a real pace
-    app = ChatApp(model_options={"model": random_model})
-    async with app.run_test() as pilot:
-        await ask(pilot, "When are the tomatoes watered?")
-        await until(pilot, lambda: any(shown(app, ".answer")))
-        await pilot.press("escape")
-        await until(pilot, lambda: "Stopped." in shown(app, ".notice"))
-        await ask(pilot, "And the boiler?")
-        await until(pilot, lambda: len(shown(app, ".answer")) == 2 and shown(app, ".answer")[1])
+    async with chat_app(random_model) as user:
+        await user.submit("When are the tomatoes watered?")
+        await user.until(lambda: user.app.turns[0].turn.answer and user.sees("Writing"))
+        await user.submit("And the boiler?")  # waits its turn, and is stopped too
+        await user.press("escape")
+        await user.settle()
+        assert user.screen().count("Stopped.") == 2
+        [turn] = default_store().load(user.app.conversation.id).turns
+        assert turn.outcome == "stopped" and turn.answer
+
+
+async def test_escape_acts_while_the_prompt_is_still_being_read(notes_library, random_model, hold_at):
+    async with chat_app(random_model, max_tokens=2) as user:
+        await user.settle()
+        prefill = hold_at("prefill")
+        await user.submit("Who serviced the boiler?")
+        await user.until("Reading the prompt")
+        await user.press("escape", "h", "i")
+        assert user.sees("Stopped.") and user.sees("│hi")
+        prefill.set()
+        await user.do("When are the tomatoes watered?")
+        assert [turn.question for turn in user.app.conversation.turns] == ["When are the tomatoes watered?"]
+
+
+async def test_a_question_is_answered_during_an_ingest(notes_library, random_model, tmp_path, hold_at, monkeypatch):
+    monkeypatch.setattr(session, "INGEST_PATIENCE_S", 0)
+    (tmp_path / "new.txt").write_text("The spare key is under the mat.")
+    ingest = hold_at("ingest")
+    async with chat_app(random_model, tmp_path, max_tokens=2) as user:
+        await user.submit("Who serviced the boiler?")
+        await user.until("Documents were still being added")
+        assert user.sees("Ingesting file 1 of 1")
+        await user.submit("/stop")
+        ingest.set()
+        await user.settle()
+        assert user.sees("3 documents")
+
+
+async def test_a_resumed_conversation_is_read_ahead_without_what_came_from_removed_files(
+    notes_library, notes, random_model, cited_turn
+):
+    kept = cited_turn("When?", ("On Tuesdays.", notes / "garden.txt", "Tuesday"))
+    gone = cited_turn("Who?", ("Northgate did.", notes / "boiler.txt", "Northgate"))
+    save_conversation("House", kept, gone, Turn("Why?", "No idea.", "declined"))
+    with edge_rag.Library() as library:
+        library.remove(notes / "boiler.txt")
+    async with chat_app(random_model, max_tokens=1) as user:
+        await user.settle()
+        await user.do("When are the tomatoes watered?")
+        without_history = user.app.session.stats.restored_tokens
+        await user.press("ctrl+o")
+        await user.until("enter resume")
+        await user.press("h", "o", "enter")
+        await user.settle()
+        assert user.app.session._chat.history == (("When?", kept.answer),)
+        await user.do("/sources")
+        assert user.sees("no longer in the library") and not user.sees("October")
+        await user.do("When are the tomatoes watered?")
+        assert user.app.session.stats.restored_tokens > without_history
+
+
+async def test_filter_pin_and_deep_reach_the_model(notes_library, notes, random_model):
+    async with chat_app(random_model, max_tokens=2) as user:
+        await user.settle()
+        await user.do("/filter *.pdf")
+        assert user.sees("No document matches") and user.app.prompt.text == "/filter *.pdf"
+        await user.do("/filter *.md")
+        await user.do("/insist Who serviced the boiler?")
+        assert user.sees("only *.md") and user.app.turns[-1].turn.paths == {str(notes / "contract.md")}
+        await user.do("/unfilter")
+        await user.do("/deep")
+        assert user.sees("Deep search") and user.sees("→ boiler.txt")
+
+
+async def test_errors_are_shown_and_keep_what_was_typed(notes_library, random_model, tmp_path):
+    other = tmp_path / "other.gguf"
+    other.write_bytes(random_model.read_bytes())
+    async with chat_app(random_model, context=256, models=lambda: [str(other)]) as user:
+        for typed, complaint in (
+            ("why " * 200, "too long"),
+            ("/modle", "Did you mean /model?"),
+            ("/add /no/such/folder", "/no/such/folder"),
+            ("/model missing.gguf", "missing.gguf"),
+        ):
+            await user.do(typed)
+            assert user.app.prompt.text == typed
+            assert complaint in user.app.transcript.blocks[-1].text and user.app.transcript.blocks[-1].is_error
+        assert user.sees("small-Q4_K_M · cpu")  # the model from before is back
+        await user.submit("/model")
+        await user.until("in use")
+        await user.press("down", "enter")
+        await user.settle()
+        assert user.sees("other · cpu")
+
+
+async def test_conversations_from_a_newer_version_are_left_alone(notes_library, random_model):
+    save_conversation("Old", Turn("Why?"))
+    with closing(sqlite3.connect(paths.conversations_file())) as db:
+        db.execute("PRAGMA user_version = 99")
+    async with chat_app(random_model, max_tokens=2) as user:
+        await user.settle()
+        assert user.sees("is from a newer edge-rag")
+        await user.do("Who serviced the boiler?")
+        assert user.sees("[1] boiler.txt") and user.sees("This answer was not saved.")
+
+
+async def test_a_first_run_guides_and_downloads_nothing(mock_hub):
+    async with chat_app(None) as user:
+        await user.settle()
+        await user.click("/add")
+        assert user.app.prompt.text == "/add "
+        await user.do("Hello?")
+        assert user.sees("The library is empty. Add a folder first") and user.app.prompt.text == "Hello?"
+    assert mock_hub.requests == []
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a file name that Windows forbids")
 async def test_markup_and_escapes_are_shown_as_text(tmp_path, random_model):
-    (tmp_path / "[bold]\x1b[2J.txt").write_text("The key [/b] is [@click=app.quit]under the mat.")
-    app = ChatApp(paths=[tmp_path], model_options={"model": random_model, "max_tokens": 2})
-    async with app.run_test() as pilot:
-        await ask(pilot, "Where is [/the] key?")
-        await until(pilot, lambda: finished(app))
-        everything = "\n".join(shown(app, "Static"))
-    assert "\x1b" not in everything
-    assert all(text in everything for text in ("[/the]", "[1] [bold]\ufffd[2J.txt", "[/b] is [@click=app.quit]"))
-
-
-async def test_an_error_is_shown_and_keeps_the_question(notes_library, random_model):
-    app = ChatApp(model_options={"model": random_model, "context": 128})
-    async with app.run_test() as pilot:
-        await ask(pilot, "why " * 200)
-        await until(pilot, lambda: shown(app, ".error"))
-        assert "too long" in shown(app, ".error")[0]
-        assert app.query_one(Input).value == "why " * 200
-
-
-async def test_an_empty_library_gets_advice_and_no_download(mock_hub):
-    app = ChatApp()
-    async with app.run_test() as pilot:
-        await until(pilot, lambda: shown(app, ".error"))
-        assert "edge-rag chat FOLDER" in shown(app, ".error")[0]
-    assert mock_hub.requests == []
+    file = tmp_path / "[bold]\x1b[2J.txt"
+    file.write_text("The key [/b] is [@click=app.quit]under the mat.")
+    async with chat_app(random_model, tmp_path, max_tokens=2, size=(120, 30)) as user:
+        await user.do("/insist Where is [/the] key?")
+        await user.do(f"/filter {tmp_path}/*.txt")
+        await user.do("/sources")
+        assert all(map(user.sees, ("❯ Where is [/the] key?", "─ [1] [bold]␛[2J.txt", "[/b] is [@click=app.quit]")))
+        user.app.prompt.put("/remove bold")
+        await user.until(lambda: user.app.prompt.menu.display)
+        assert "\x1b[2J" not in user.ansi()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
-def test_the_command_runs_in_a_real_terminal(notes_library, random_model):
+@pytest.mark.parametrize("ending", ["quit", "kill"])
+def test_the_command_runs_in_a_real_terminal_and_keeps_its_turn(notes_library, random_model, ending):
     import pexpect
 
     arguments = ["-m", "edge_rag", "chat", "--model", str(random_model), "--max-tokens", "3"]
@@ -96,6 +192,7 @@ def test_the_command_runs_in_a_real_terminal(notes_library, random_model):
         terminal.expect("3 documents")
         terminal.send("Who serviced the boiler?\r")
         terminal.expect("boiler.txt")
-        terminal.sendcontrol("q")
+        terminal.sendcontrol("q") if ending == "quit" else terminal.kill(9)
         terminal.expect(pexpect.EOF)
-    assert terminal.exitstatus == 0
+    assert terminal.exitstatus == (0 if ending == "quit" else None)
+    assert default_store().questions(5) == ["Who serviced the boiler?"]

@@ -1,0 +1,98 @@
+"""Driving the chat app with Textual's pilot, and reading what it has drawn."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+from edge_rag import paths
+from edge_rag.tui.app import ChatApp
+from edge_rag.tui.conversation import Conversation
+from edge_rag.tui.store import Store
+
+
+def default_store():
+    return Store(paths.conversations_file(), paths.library_path())
+
+
+def save_conversation(title, *turns):
+    conversation = Conversation(title=title)
+    default_store().save(conversation, *turns)
+    return conversation
+
+
+class User:
+    """Someone at the app, who has only the keys, the mouse and the screen."""
+
+    def __init__(self, pilot):
+        self.pilot, self.app = pilot, pilot.app
+
+    def ansi(self):
+        """The screen as a terminal would be sent it."""
+        console = Console(
+            force_terminal=True, color_system="truecolor", width=self.app.size.width, legacy_windows=False
+        )
+        with self.app._context():
+            update = self.app.screen._compositor.render_update(full=True, screen_stack=self.app._background_screens)
+        return "\n".join("".join(strip.render(console) for strip in line) for line in update.strips)
+
+    def styled_lines(self):
+        return list(Text.from_ansi(self.ansi()).split("\n"))
+
+    def screen(self):
+        return "\n".join(line.plain.rstrip() for line in self.styled_lines())
+
+    def sees(self, words):
+        """Whether the words are on the screen, however they are wrapped."""
+        return "".join(words.split()) in "".join(self.screen().split())
+
+    def highlighted(self):
+        """The text on the marker's colour."""
+        marker, console = self.app.current_theme.variables["marker"], Console()
+        segments = (segment for line in self.styled_lines() for segment in line.render(console))
+        return " ".join(each.text for each in segments if each.style and each.style.bgcolor.triplet.hex == marker)
+
+    async def until(self, condition):
+        try:
+            async with asyncio.timeout(120):
+                while not (self.sees(condition) if isinstance(condition, str) else condition()):
+                    assert self.app.return_code is None, "the app has ended"
+                    await asyncio.sleep(0.03)
+        except TimeoutError:
+            raise AssertionError(f"Waited in vain for {condition} at:\n{self.screen()}") from None
+
+    async def settle(self):
+        """Wait for all work to end and be drawn."""
+        await self.pilot.pause(0)
+        await self.until(lambda: self.app.is_idle and not self.app.workers)
+        await self.pilot.pause(0.08)
+
+    async def press(self, *keys):
+        await self.pilot.press(*keys)
+
+    async def submit(self, text):
+        self.app.prompt.focus()
+        await self.pilot.pause(0)
+        self.app.prompt.put(text)
+        self.app.prompt.close_menu()
+        await self.press("enter")
+
+    async def do(self, text):
+        await self.submit(text)
+        await self.settle()
+
+    async def click(self, words):
+        y, line = next((y, line) for y, line in enumerate(self.screen().split("\n")) if words in line)
+        await self.pilot.click(offset=(Text(line[: line.index(words)]).cell_len, y))
+
+
+@asynccontextmanager
+async def chat_app(model, *documents, size=(80, 24), models=list, **options):
+    app = ChatApp(paths.library_path(), paths.conversations_file(), documents, {"model": model, **options}, models)
+    try:
+        async with app.run_test(size=size, notifications=True) as pilot:
+            yield User(pilot)
+            assert [each.text for each in app.transcript.blocks if "Unexpected" in getattr(each, "text", "")] == []
+    finally:
+        app.session.close()

@@ -1,0 +1,87 @@
+"""Commands for saved conversations."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from edge_rag import InputError, StorageError
+from edge_rag.tui.conversation import Conversation
+from edge_rag.tui.text import inert, one_line, short_path
+from edge_rag.tui.widgets.blocks import summary_line
+from edge_rag.tui.widgets.dialogs import Confirm, Picker
+
+if TYPE_CHECKING:
+    from edge_rag.tui.app import ChatApp
+
+
+async def new(app: ChatApp, _: str) -> None:
+    await app.open(Conversation())
+
+
+async def choose(app: ChatApp, _: str) -> None:
+    if not (saved := await asyncio.to_thread(app.session.store.summaries)):
+        app.notify("No conversations are saved yet.")
+        return
+    keys, titles = "enter resume · ^d delete · esc close", [summary.title for summary in saved]
+    picker = Picker("Conversations", "Type to search", keys, titles, lambda i, width: summary_line(saved[i], width))
+    picked = await app.push_screen_wait(picker)
+    if not picked or picked.index is None:
+        return
+    summary = saved[picked.index]
+    if picked.key == "delete":
+        await _delete(app, summary.id, summary.title)
+        await choose(app, "")
+    elif summary.id != app.conversation.id:
+        await app.resume(summary.id)
+
+
+async def rename(app: ChatApp, title: str) -> None:
+    app.conversation.title = ""
+    app.conversation.name_after(title)
+    await app.save()
+
+
+async def delete(app: ChatApp, _: str) -> None:
+    _require_turns(app.conversation)
+    await _delete(app, app.conversation.id, app.conversation.title)
+
+
+async def export(app: ChatApp, argument: str) -> None:
+    _require_turns(app.conversation)
+    file = await asyncio.to_thread(_write_markdown, app.conversation, argument.strip("'\""))
+    app.remark(f"Exported to {short_path(file)}")
+
+
+def _require_turns(conversation: Conversation) -> None:
+    if not conversation.turns:
+        raise InputError("This conversation has no answers yet. /chats lists the saved ones.")
+
+
+async def _delete(app: ChatApp, id: str, title: str) -> None:
+    if await app.push_screen_wait(Confirm("Delete this conversation?", one_line(title), {"y": "Delete it for good"})):
+        if is_open := id == app.conversation.id:
+            app.conversation.is_deleted = True
+        await asyncio.to_thread(app.session.store.delete, id)
+        await (app.open(Conversation()) if is_open else app.list_recent())
+
+
+def _write_markdown(conversation: Conversation, place: str) -> Path:
+    """`place` is a new file, or a folder in which one is named after the title. Nothing is overwritten."""
+    file = Path(os.path.abspath(os.path.expanduser(place)))
+    try:
+        if file.is_dir():
+            stem = "-".join(re.findall(r"\w+", conversation.title.lower()))[:50] or "conversation"
+            names = (f"{stem}-{number}.md" if number > 1 else f"{stem}.md" for number in count(1))
+            file = next(file / name for name in names if not os.path.lexists(file / name))
+        with file.open("x", encoding="utf-8") as output:
+            output.write(inert(conversation.markdown()))
+    except FileExistsError:
+        raise InputError(f"{file} exists already. Name another file.") from None
+    except OSError as error:
+        raise StorageError(f"Cannot write {file}: {error.strerror}. Name another place.") from error
+    return file

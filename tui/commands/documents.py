@@ -1,0 +1,83 @@
+"""Commands that change the library, or which of it answers."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from edge_rag import InputError
+from edge_rag.tui.commands.arguments import held_under, paths_in
+from edge_rag.tui.conversation import Turn
+from edge_rag.tui.text import count, plain, short_path
+from edge_rag.tui.widgets.dialogs import Confirm
+
+if TYPE_CHECKING:
+    from edge_rag.tui.app import ChatApp
+
+_MOST_FAILURES_SHOWN = 5
+
+
+async def add(app: ChatApp, argument: str) -> None:
+    await add_documents(app, paths_in(argument))
+
+
+async def add_documents(app: ChatApp, paths: Sequence[str | Path]) -> None:
+    report = await app.session.ingest(paths)
+    counts = {name: getattr(report, name) for name in ("added", "updated", "unchanged", "removed")}
+    summary = ", ".join(f"{count(number, 'document')} {name}" for name, number in counts.items() if number)
+    app.remark(f"{', '.join(map(short_path, paths))}: {summary or 'no documents found'}.")
+    faults = [f"{short_path(note.path)}: {note.reason}" for note in (*report.failed, *report.incomplete)]
+    if len(faults) > _MOST_FAILURES_SHOWN:
+        faults[_MOST_FAILURES_SHOWN:] = [f"And {len(faults) - _MOST_FAILURES_SHOWN:,} more: see `edge-rag status`."]
+    if faults:
+        app.remark("\n".join(faults), is_error=True)
+    app.attempt(app.prepare_model())
+
+
+async def remove(app: ChatApp, argument: str) -> None:
+    """Also for a document that has already left the library, to erase the answers that came from it."""
+    session, path = app.session, argument.strip("'\"")
+
+    def is_from(turn: Turn) -> bool:
+        return bool(held_under(path, turn.paths))
+
+    documents = held_under(path, session.files or ())
+    answers = await asyncio.to_thread(session.store.count_answers, is_from)
+    if not (documents or answers):
+        raise InputError(f"Neither the library nor a saved answer holds anything from {path}. Check the path.")
+    text = f"The library holds {count(len(documents), 'document')} from {short_path(path)}. No file will be deleted."
+    choices = {"y": "Forget them" if len(documents) > 1 else "Forget it"} if documents else {}
+    if answers:
+        text += f"\n{count(answers, 'saved answer')} may quote from there."
+        choices = {key: f"{meaning}, and keep the answers" for key, meaning in choices.items()}
+        choices["e"] = "Erase the answers too" if documents else "Erase the answers"
+    if not (choice := await app.push_screen_wait(Confirm("Remove", plain(text), choices))):
+        return
+    app.stop_answers()
+    done = [f"Removed {count(await session.remove([path]), 'document')}."] if documents else []
+    if choice == "e":
+        await session.erase_answers(app.conversation, is_from)
+        await app.open(app.conversation)
+        done.append(f"Erased {count(answers, 'answer')}.")
+    app.remark(" ".join(done))
+
+
+async def narrow(app: ChatApp, argument: str) -> None:
+    held = app.session.files or ()
+    # What is named from the present folder must mean the same when the conversation is resumed from another.
+    filters = [
+        os.path.abspath(os.path.expanduser(path)) if held_under(path, held) else path
+        for path in paths_in(argument, held)
+    ]
+    if not await app.session.finds_anything(filters):
+        raise InputError(f"No document matches {argument}. Name a file, a folder, or a pattern such as *.pdf.")
+    app.conversation.filters = filters
+    await app.save()
+
+
+async def widen(app: ChatApp, _: str) -> None:
+    app.conversation.filters = ()
+    await app.save()

@@ -1,0 +1,55 @@
+"""Commands for the model and the app itself."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from textual.content import Content
+
+from edge_rag import EdgeRagError
+from edge_rag.tui import themes
+from edge_rag.tui.text import one_line
+from edge_rag.tui.widgets.dialogs import Picker
+
+if TYPE_CHECKING:
+    from edge_rag.tui.app import ChatApp
+
+
+async def model(app: ChatApp, name: str) -> None:
+    if name := name.strip("'\"") or await _pick_model(app):
+        had_one = app.session.model is not None
+        try:
+            await app.session.load_model(name)
+        except EdgeRagError:
+            if had_one:
+                app.attempt(app.prepare_model())
+            raise
+        app.remark(f"Answers now come from {name}.")
+        await app.read_ahead()
+
+
+async def _pick_model(app: ChatApp) -> str:
+    in_use = [loaded.name] if (loaded := app.session.model) else []
+    names = list(dict.fromkeys([*in_use, *await asyncio.to_thread(app.models)]))
+
+    def label(index: int, _width: int) -> Content:
+        return one_line(names[index]) + Content.styled("  in use" * (names[index] in in_use), "$accent")
+
+    hint = "Search, or write a GGUF file, a folder or a repository"
+    picked = await app.push_screen_wait(Picker("Models on this machine", hint, "enter load · esc close", names, label))
+    if not picked or picked.key != "enter":
+        return ""
+    return picked.typed if picked.index is None else names[picked.index]
+
+
+async def theme(app: ChatApp, _: str) -> None:
+    app.theme = (themes.LIGHT if app.current_theme.dark else themes.DARK).name
+    await asyncio.to_thread(app.session.store.prefer, "theme", app.theme)
+
+
+async def stop(app: ChatApp, _: str) -> None:
+    was_busy = bool(app.session.jobs)
+    app.stop_answers()
+    app.session.stop()
+    app.remark("Stopped. What was finished is kept." if was_busy else "Nothing is under way.")
