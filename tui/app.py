@@ -1,11 +1,10 @@
 """The app: its layout and keys, and the way from a typed question to a drawn answer."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 from textual.app import App, ComposeResult, SystemCommand
@@ -18,7 +17,7 @@ from edge_rag import EdgeRagError, StorageError
 from edge_rag.tui import commands, desktop, themes
 from edge_rag.tui.conversation import Conversation, Turn
 from edge_rag.tui.jobs import Job, Stopped
-from edge_rag.tui.session import Session
+from edge_rag.tui.session import Launch, Session
 from edge_rag.tui.widgets.bars import Bar, activity_lines, status_line, title_line
 from edge_rag.tui.widgets.blocks import Remark, TurnBlock, Welcome
 from edge_rag.tui.widgets.prompt import Prompt
@@ -31,8 +30,6 @@ _RECENT_CONVERSATIONS = 4
 
 
 class ChatApp(App[None]):
-    """`store` is the file of saved conversations, and `models` lists the language models that /model offers."""
-
     TITLE = "edge-rag"
     CSS_PATH = "app.tcss"
     AUTO_FOCUS = "Prompt"
@@ -47,21 +44,12 @@ class ChatApp(App[None]):
         *(Binding(each.key, f"command('/{each.name}')", priority=True) for each in commands.ALL.values() if each.key),
     ]
 
-    def __init__(
-        self,
-        library: Path,
-        store: Path,
-        paths: Sequence[Path] = (),
-        model_options: Mapping[str, Any] | None = None,
-        models: Callable[[], Sequence[str]] = list,
-    ) -> None:
+    def __init__(self, launch: Launch) -> None:
         super().__init__()
-        self.session = Session(library, store, model_options or {}, lambda text: self.call_later(self.remark, text))
-        self.models = models
+        self.session = Session(launch, lambda text: self.call_later(self.remark, text))
         self.conversation = Conversation()
         self.turns: list[TurnBlock] = []
         self.stoppable: list[Job] = []  # what Esc ends
-        self._paths = paths
         self._growing: dict[TurnBlock, Turn] = {}  # written by the model's thread, and drawn at the next frame
         self._tasks_under_way = 0
         self._has_started = False
@@ -255,8 +243,8 @@ class ChatApp(App[None]):
             self.attempt(self._open_library())
 
     async def _open_library(self) -> None:
-        if self._paths:
-            await commands.add_documents(self, self._paths)
+        if paths := self.session.launch.paths:
+            await commands.add_documents(self, paths)
         else:
             await self.session.open_library()
             await self.prepare_model()

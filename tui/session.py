@@ -26,6 +26,18 @@ _SURROUNDING_CHARACTERS = 1200
 
 
 @dataclass(frozen=True)
+class Launch:
+    """What the `chat` command hands over: the user's choices, and what the app needs that is no part of the API."""
+
+    library: Path
+    paths: Sequence[Path]  # to ingest
+    model_options: Mapping[str, Any]
+    conversations: Path
+    models_on_disk: Callable[[], Sequence[str]]
+    forget_stored_prompts: Callable[[], None]  # stored KV holds the tokens of questions and answers
+
+
+@dataclass(frozen=True)
 class Passage:
     before: str
     text: str
@@ -33,15 +45,14 @@ class Passage:
 
 
 class Session:
-    def __init__(
-        self, library: Path, store: Path, model_options: Mapping[str, Any], on_notice: Callable[[str], object]
-    ) -> None:
-        self.store = Store(store, library)
+    def __init__(self, launch: Launch, on_notice: Callable[[str], object]) -> None:
+        self.launch = launch
+        self.store = Store(launch.conversations, launch.library)
         self.model_lane, self.library_lane = Lane("model", on_notice), Lane("library", on_notice)
         self.model: edge_rag.Model | None = None
         self.files: frozenset[str] | None = None  # what the library holds, once that has been read
         self.stats: edge_rag.Stats | None = None  # of the model's last answer
-        self._library_file, self._model_options = library, dict(model_options)
+        self._model_options = dict(launch.model_options)
         self._chat: edge_rag.Chat | None = None
         self._loading: list[Job] = []
         self._reading_ahead: Job | None = None
@@ -81,9 +92,14 @@ class Session:
 
         def erase() -> None:
             self.store.erase_answers(is_from)
+            self.launch.forget_stored_prompts()
             conversation.turns[:] = [turn.erased() if is_from(turn) else turn for turn in conversation.turns]
 
         await self._run_with_model(Job("Erasing answers"), erase)
+
+    async def forget_stored_prompts(self) -> None:
+        """On the model's lane, so that it follows any job that is still to store one."""
+        await self._run_with_model(Job("Deleting"), self.launch.forget_stored_prompts)
 
     async def finds_anything(self, filters: Sequence[str]) -> bool:
         return bool(await asyncio.to_thread(lambda: self._library.search("text", 1, mode="vector", paths=filters)))
@@ -130,6 +146,15 @@ class Session:
         with suppress(Stopped, EdgeRagError):  # the next question will meet the same error, and show it
             await result
 
+    async def pin(self, job: Job, conversation: Conversation, path: str) -> edge_rag.Pin:
+        def pin() -> edge_rag.Pin:
+            pinned = self._chat_for(conversation).pin(path, progress=self.model_lane.report)
+            conversation.pin = pinned.path
+            self._list_files()
+            return pinned
+
+        return await self._run_with_model(job, pin)
+
     async def answer(
         self, job: Job, conversation: Conversation, question: str, show: Callable[[Turn], None], **options: bool
     ) -> Turn:
@@ -163,7 +188,7 @@ class Session:
     def _library(self) -> edge_rag.Library:
         # Changes are given their own callback. This one hears of the models that a search downloads.
         offline = self._model_options.get("offline", False)
-        return edge_rag.Library(self._library_file, offline=offline, progress=self.model_lane.report)
+        return edge_rag.Library(self.launch.library, offline=offline, progress=self.model_lane.report)
 
     def _list_files(self) -> frozenset[str]:
         self.files = files = frozenset(self._library.files())
@@ -215,6 +240,11 @@ class Session:
             self._chat = edge_rag.Chat(self._library, model, history=history)
         chat = self._chat
         chat.paths = tuple(conversation.filters)
+        if conversation.pin not in held:  # or pinning would put a removed document back into the library
+            conversation.pin = None
+            chat.unpin()
+        elif conversation.pin and not (chat.pinned and chat.pinned.path == conversation.pin):
+            chat.pin(conversation.pin, progress=self.model_lane.report)
         return chat
 
     def _keep(self, conversation: Conversation, turn: Turn) -> Turn:

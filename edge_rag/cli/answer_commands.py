@@ -14,7 +14,7 @@ from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report
-from edge_rag.errors import InputError, LibraryError
+from edge_rag.errors import InputError, LibraryError, translated
 from edge_rag.paths import conversations_file, library_path
 
 if TYPE_CHECKING:
@@ -108,8 +108,10 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("Chat needs a terminal. In a script, use `edge-rag ask QUESTION`; see `edge-rag --help`.")
     from edge_rag.tui.app import ChatApp
+    from edge_rag.tui.session import Launch
 
-    app = ChatApp(library_path(library_file), conversations_file(), paths, model_arguments(**options), _models_on_disk)
+    library, arguments = library_path(library_file), model_arguments(**options)
+    app = ChatApp(Launch(library, paths, arguments, conversations_file(), _models_on_disk, _forget_stored_prompts))
     try:
         app.run()
     finally:
@@ -121,6 +123,13 @@ def _models_on_disk() -> list[str]:
     from edge_rag import stored_models
 
     return [stored.model for stored in stored_models.downloaded()]
+
+
+def _forget_stored_prompts() -> None:
+    from edge_rag import stored_kv
+
+    with translated():
+        stored_kv.forget_prompts()
 
 
 def _print_pieces(stream: "Stream[Generation]") -> None:

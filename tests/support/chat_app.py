@@ -3,12 +3,13 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from rich.console import Console
-from rich.text import Text
+from rich.cells import cell_len
+from textual.strip import Strip
 
-from edge_rag import paths
+from edge_rag import paths, stored_kv
 from edge_rag.tui.app import ChatApp
 from edge_rag.tui.conversation import Conversation
+from edge_rag.tui.session import Launch
 from edge_rag.tui.store import Store
 
 
@@ -28,20 +29,13 @@ class User:
     def __init__(self, pilot):
         self.pilot, self.app = pilot, pilot.app
 
-    def ansi(self):
-        """The screen as a terminal would be sent it."""
-        console = Console(
-            force_terminal=True, color_system="truecolor", width=self.app.size.width, legacy_windows=False
-        )
+    def strips(self):
         with self.app._context():
             update = self.app.screen._compositor.render_update(full=True, screen_stack=self.app._background_screens)
-        return "\n".join("".join(strip.render(console) for strip in line) for line in update.strips)
-
-    def styled_lines(self):
-        return list(Text.from_ansi(self.ansi()).split("\n"))
+        return [Strip.join(line) for line in update.strips]
 
     def screen(self):
-        return "\n".join(line.plain.rstrip() for line in self.styled_lines())
+        return "\n".join(strip.text.rstrip() for strip in self.strips())
 
     def sees(self, words):
         """Whether the words are on the screen, however they are wrapped."""
@@ -49,9 +43,11 @@ class User:
 
     def highlighted(self):
         """The text on the marker's colour."""
-        marker, console = self.app.current_theme.variables["marker"], Console()
-        segments = (segment for line in self.styled_lines() for segment in line.render(console))
-        return " ".join(each.text for each in segments if each.style and each.style.bgcolor.triplet.hex == marker)
+        marker = self.app.current_theme.variables["marker"]
+        lines = (
+            "".join(each.text for each in strip if each.style.bgcolor.triplet.hex == marker) for strip in self.strips()
+        )
+        return " ".join(filter(None, lines))
 
     async def until(self, condition):
         try:
@@ -84,12 +80,13 @@ class User:
 
     async def click(self, words):
         y, line = next((y, line) for y, line in enumerate(self.screen().split("\n")) if words in line)
-        await self.pilot.click(offset=(Text(line[: line.index(words)]).cell_len, y))
+        await self.pilot.click(offset=(cell_len(line[: line.index(words)]), y))
 
 
 @asynccontextmanager
 async def chat_app(model, *documents, size=(80, 24), models=list, **options):
-    app = ChatApp(paths.library_path(), paths.conversations_file(), documents, {"model": model, **options}, models)
+    library, saved, options = paths.library_path(), paths.conversations_file(), {"model": model, **options}
+    app = ChatApp(Launch(library, documents, options, saved, models, stored_kv.forget_prompts))
     try:
         async with app.run_test(size=size, notifications=True) as pilot:
             yield User(pilot)

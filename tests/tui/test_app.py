@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 import edge_rag
-from edge_rag import Stream, paths
+from edge_rag import Stream, paths, stored_kv
 from edge_rag.tui import session
 from edge_rag.tui.conversation import Turn
-from edge_rag.tui.jobs import Lane
+from edge_rag.tui.jobs import Job, Lane
 from tests.support.chat_app import chat_app, default_store, save_conversation
 
 
@@ -113,6 +113,34 @@ async def test_a_resumed_conversation_is_read_ahead_without_what_came_from_remov
         assert user.app.session.stats.restored_tokens > without_history
 
 
+async def test_a_conversation_resumes_from_stored_kv_which_goes_when_it_is_deleted(
+    notes_library, random_model, monkeypatch
+):
+    save_conversation("Long", Turn("What was said? " * 10, "Nothing much. " * 10))
+    reports, advance = [], Job.advance
+    monkeypatch.setattr(Job, "advance", lambda job, progress: reports.append(progress) or advance(job, progress))
+
+    async def tokens_read_on_resuming(user):
+        await user.settle()
+        reports.clear()
+        await user.click("Long")
+        await user.settle()
+        counts = [each for each in reports if each.stage == "prefill"]
+        return counts[-1].total - counts[0].done if counts else 0
+
+    async with chat_app(random_model, max_tokens=1) as user:
+        at_first = await tokens_read_on_resuming(user)
+        await user.do("/insist Boiler?")  # an answer stores its prompt
+    async with chat_app(random_model) as user:
+        assert await tokens_read_on_resuming(user) < at_first / 4
+        largest = max(stored_kv.folder().iterdir(), key=lambda file: file.stat().st_size)
+        await user.submit("/delete")
+        await user.until("for good")
+        await user.press("y")
+        await user.settle()
+    assert not largest.exists()
+
+
 async def test_filter_pin_and_deep_reach_the_model(notes_library, notes, random_model):
     async with chat_app(random_model, max_tokens=2) as user:
         await user.settle()
@@ -124,6 +152,12 @@ async def test_filter_pin_and_deep_reach_the_model(notes_library, notes, random_
         await user.do("/unfilter")
         await user.do("/deep")
         assert user.sees("Deep search") and user.sees("→ boiler.txt")
+        await user.do(f"/pin {notes / 'garden.txt'}")
+        await user.do("What does it say?")
+        assert user.sees("pinned garden.txt") and user.app.turns[-1].turn.paths == {str(notes / "garden.txt")}
+        assert default_store().load(user.app.conversation.id).pin == str(notes / "garden.txt")
+        await user.do("/unpin")
+        assert not user.sees("pinned garden.txt") and user.app.session._chat.pinned is None
 
 
 async def test_errors_are_shown_and_keep_what_was_typed(notes_library, random_model, tmp_path):
@@ -179,11 +213,11 @@ async def test_markup_and_escapes_are_shown_as_text(tmp_path, random_model):
         assert all(map(user.sees, ("❯ Where is [/the] key?", "─ [1] [bold]␛[2J.txt", "[/b] is [@click=app.quit]")))
         user.app.prompt.put("/remove bold")
         await user.until(lambda: user.app.prompt.menu.display)
-        assert "\x1b[2J" not in user.ansi()
+        assert "\x1b" not in user.screen() and user.sees("/[bold]␛[2J.txt")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
-@pytest.mark.parametrize("ending", ["quit", "kill"])
+@pytest.mark.parametrize("ending", ["kill", pytest.param("quit", marks=pytest.mark.slow)])
 def test_the_command_runs_in_a_real_terminal_and_keeps_its_turn(notes_library, random_model, ending):
     import pexpect
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
-from rich.console import Console
 
 import edge_rag
 from edge_rag import Progress
@@ -28,13 +27,16 @@ DOCUMENTS = {
 
 def check(user, name):
     """The screen's text, then a letter for the style of each cell, then what the letters stand for."""
-    letters, rows, console = {}, [], Console()
-    for line in user.styled_lines():
+    letters, rows = {}, []
+    for strip in user.strips():
         rows.append("")
-        for segment in line.render(console):
+        for segment in strip:
             for character in segment.text:
-                style = segment.style.background_style if character == " " else segment.style
-                letter = letters.setdefault(str(style), ("." + string.ascii_letters)[len(letters)])
+                style = segment.style
+                look = [f"on {style.bgcolor.triplet.hex}"]
+                if character != " ":
+                    look[:0] = [*(name for name in ("bold", "italic") if getattr(style, name)), style.color.triplet.hex]
+                letter = letters.setdefault(" ".join(look), ("." + string.ascii_letters)[len(letters)])
                 rows[-1] += letter * cell_len(character)
     legend = [f"{letter} {style}" for style, letter in letters.items()]
     snapshot = "\n".join([user.screen().replace("\\", "/"), "", *rows, "", *legend, ""])

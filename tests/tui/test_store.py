@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edge_rag import StorageError
+from edge_rag.cli import main
 from edge_rag.tui.conversation import Conversation, Sentence, Source, Step, Turn
 from edge_rag.tui.store import FORMAT_VERSION, Store
+from tests.support.chat_app import save_conversation
 
 TURN = Turn(
     "Where is the key?",
@@ -125,3 +127,9 @@ def test_a_kill_in_the_middle_of_saving_loses_no_saved_turn(store, tmp_path):
         acknowledged += writer.stdout.readlines()
     questions = [turn.question for turn in store.load("id").turns]
     assert questions[: len(acknowledged)] == [line.decode().strip() for line in acknowledged]
+
+
+def test_the_remove_command_says_that_saved_answers_stay(notes_library, notes, capsys):
+    assert main(["remove", str(notes / "garden.txt")]) == 0 and "/remove" not in capsys.readouterr().err
+    save_conversation("Key", TURN)
+    assert main(["remove", str(notes / "boiler.txt")]) == 0 and "/remove" in capsys.readouterr().err

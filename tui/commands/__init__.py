@@ -70,6 +70,8 @@ ALL = {
         Command("sources", "[NUMBER]", "Show or hide the sources", answers.sources, "ctrl+s"),
         Command("deep", "[QUESTION]", "Search in several steps", answers.deep),
         Command("insist", "[QUESTION]", "Answer even if no passage fits", answers.insist),
+        Command("pin", "FILE", "Answer from one whole document", documents.pin, complete=documents.pinnable),
+        Command("unpin", "", "Let go of the pinned document", documents.unpin),
         Command("filter", "PATH", "Answer only from these files", documents.narrow, complete=held_paths),
         Command("unfilter", "", "Answer from the whole library again", documents.widen),
         Command("open", "[NUMBER]", "Open a source in the system's viewer", answers.open_source),

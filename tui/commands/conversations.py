@@ -66,7 +66,9 @@ async def _delete(app: ChatApp, id: str, title: str) -> None:
     if await app.push_screen_wait(Confirm("Delete this conversation?", one_line(title), {"y": "Delete it for good"})):
         if is_open := id == app.conversation.id:
             app.conversation.is_deleted = True
+            app.stop_answers()
         await asyncio.to_thread(app.session.store.delete, id)
+        app.attempt(app.session.forget_stored_prompts())
         await (app.open(Conversation()) if is_open else app.list_recent())
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edge_rag import InputError
-from edge_rag.tui.commands.arguments import held_under, paths_in
+from edge_rag.tui.commands.arguments import held_paths, held_under, paths_in, paths_on_disk
 from edge_rag.tui.conversation import Turn
 from edge_rag.tui.text import count, plain, short_path
 from edge_rag.tui.widgets.dialogs import Confirm
@@ -63,6 +63,29 @@ async def remove(app: ChatApp, argument: str) -> None:
         await app.open(app.conversation)
         done.append(f"Erased {count(answers, 'answer')}.")
     app.remark(" ".join(done))
+    await app.read_ahead()
+
+
+async def pin(app: ChatApp, argument: str) -> None:
+    path, *others = paths_in(argument, app.session.files or ())
+    if others:
+        raise InputError(f"There is no file {argument}. Name one file; Tab completes its path.")
+    with app.stoppable_job("Reading the document") as job:
+        pinned = await app.session.pin(job, app.conversation, path)
+    held = f": {count(pinned.tokens, 'token')}, {pinned.kept:.0%} kept" if pinned.held else ""
+    said = f"Pinned {short_path(pinned.path)}{held}. /unpin returns to the whole library."
+    app.remark("\n".join((said, *pinned.notices)))
+    await app.save()
+
+
+async def unpin(app: ChatApp, _: str) -> None:
+    app.conversation.pin = None
+    await app.save()
+    await app.read_ahead()
+
+
+def pinnable(typed: str, held: Collection[str]) -> list[str]:
+    return [path for path in held_paths(typed, held) if not path.endswith(os.sep)] or paths_on_disk(typed, held)
 
 
 async def narrow(app: ChatApp, argument: str) -> None:

@@ -31,7 +31,7 @@ async def model(app: ChatApp, name: str) -> None:
 
 async def _pick_model(app: ChatApp) -> str:
     in_use = [loaded.name] if (loaded := app.session.model) else []
-    names = list(dict.fromkeys([*in_use, *await asyncio.to_thread(app.models)]))
+    names = list(dict.fromkeys([*in_use, *await asyncio.to_thread(app.session.launch.models_on_disk)]))
 
     def label(index: int, _width: int) -> Content:
         return one_line(names[index]) + Content.styled("  in use" * (names[index] in in_use), "$accent")

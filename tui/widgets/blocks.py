@@ -180,6 +180,7 @@ class Welcome(Block):
         lines = [_BLANK]
         for name, purpose in (
             ("add", "Add a file or folder"),
+            ("pin", "Answer from one whole document"),
             ("deep", "Search in several steps"),
             ("help", "Every command and key"),
         ):

@@ -46,6 +46,7 @@ class Picker(ModalScreen[Picked | None]):
         self._names, self._label = names, label
         self._matches: list[int] = []
         self._input, self._menu = Input(placeholder=placeholder, compact=True), Menu()
+        self._input.cursor_blink = False
         self._menu.styles.height = max(len(names), 3)  # it stays as it is while the list narrows
         self._frame = _framed(Vertical(self._input, self._menu), title, keys)
 
