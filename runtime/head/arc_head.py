@@ -4,7 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.head.factors import RANK, Factors, padded_width
+from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.head import HEAD_BATCH, Product
 from edge_rag.runtime.native.rows import TensorRows
 
@@ -38,6 +40,10 @@ class ArcHead:
     def close(self) -> None:
         if self._rows:
             self._rows.close()
+
+
+def exact_rows(checkpoint: Checkpoint, machine: _engine.Machine) -> TensorRows:
+    return TensorRows(checkpoint.tensors[architecture.head_weight(checkpoint.config)], machine)
 
 
 def best_tokens(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:

@@ -51,9 +51,9 @@ def first_tokens(passages: Iterable[Passage], count: int) -> Iterator[Passage]:
 
 
 def final_states(
-    engine: NativeEngine, passages: Iterable[Passage], advance: Callable[[int], None] = lambda tokens: None
+    engine: NativeEngine, passages: Iterable[Passage], progress: Callable[[int, int], None] = lambda done, total: None
 ) -> NDArray[np.float32]:
-    """A row for each token. `advance` is told how many more have been read. No logits are computed."""
+    """A row for each token. `progress` counts them. No logits are computed."""
     backend, passages = engine.backend, list(passages)
     assert isinstance(backend, CpuBackend)
     states, done = np.empty((sum(map(len, passages)), backend.config.width), np.float32), 0
@@ -62,7 +62,7 @@ def final_states(
         nonlocal done
         states[done : done + len(some)] = some
         done += len(some)
-        advance(len(some))
+        progress(done, len(states))
 
     backend.observer = keep
     try:

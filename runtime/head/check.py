@@ -25,8 +25,9 @@ class Check:
         return self.divergence <= MOST_DIVERGENCE and self.agreement >= LEAST_AGREEMENT
 
 
-def working_bytes(vocabulary: int, width: int) -> int:
-    return 4 * (vocabulary * (STATES + 6 * _STATES_AT_ONCE) + 3 * _ROWS_AT_ONCE * width)
+def working_bytes(vocabulary: int, width: int, states: int) -> int:
+    """An upper bound, with room for the states that the caller holds."""
+    return 4 * (vocabulary * (STATES + 8 * _STATES_AT_ONCE) + (3 * _ROWS_AT_ONCE + states) * width) + (16 << 20)
 
 
 def check(head: Head, rows: TensorRows, states: NDArray[np.float32]) -> Check:

@@ -78,9 +78,9 @@ class HeadFile:
 
         facts = {"fingerprint": self._fingerprint, "checksum": xxh3_64_intdigest(factors.memory.data), **asdict(record)}
         text = json.dumps(facts).encode().ljust(PAGE - _START.size)
-        partial = self.path.with_name(self.path.name + "-partial")
+        partial = self.path.with_name(self.path.name + ".partial")
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path.with_name(self.path.name + "-lock")):
+        with FileLock(self.path.with_name(self.path.name + ".lock")):
             try:
                 with partial.open("wb") as file:
                     file.write(_START.pack(MAGIC, VERSION, xxh3_64_intdigest(text)) + text)

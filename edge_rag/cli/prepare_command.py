@@ -1,0 +1,58 @@
+"""`edge-rag models prepare`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edge_rag.cli.model_options import model_arguments, placement_options
+from edge_rag.cli.options import json_option, library_option
+from edge_rag.cli.output import say, say_json
+from edge_rag.cli.progress_display import ProgressDisplay
+from edge_rag.errors import InputError, translated
+from edge_rag.sizes import format_size
+
+
+@click.command(short_help="Pack a model, and fit its compressed output head thoroughly.")
+@click.argument("model", required=False)
+@click.option(
+    "--calibrate",
+    "sources",
+    multiple=True,
+    metavar="PATH",
+    help="Fit to your own text too: a file, a folder, a library's file, or the word `library`. May be repeated.",
+)
+@library_option
+@json_option
+@placement_options
+def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, **options: Any) -> None:
+    """Do now what loading MODEL (or the default) would otherwise do later, and fit its output head thoroughly."""
+    from edge_rag import Model, calibration_text, paths
+    from edge_rag.model_setup import set_up
+
+    arguments = model_arguments(**options)
+    if sources and arguments.get("head") == "dense":
+        raise InputError("--calibrate is for the compressed head. Drop it, or --head dense.")
+    with ProgressDisplay() as progress:
+        with translated():
+            texts = calibration_text.excerpts(sources, library_file, progress) if sources else None
+        with translated(paths.packed_folder()):
+            # Planned as if the head were there already: the dense one might not fit.
+            planned = arguments if arguments.get("head") == "dense" else arguments | {"head": "arc"}
+            room = (setup := set_up(**planned, with_library=False, progress=progress)).placement.model_room
+            heads, record = setup.heads.wanting(arguments.get("head", "auto")), None
+            if not heads.ruled_out():
+                record = heads.fitter(room, progress=progress).thorough(texts)
+                heads.forget_gathered()
+        with Model(**arguments | {"model": setup.name}, with_library=False, progress=progress) as model:
+            kind, reason = model.head, model.head_reason
+
+    if as_json:
+        check = {"tokens": record.tokens, **vars(record.check), "passed": record.check.passed} if record else None
+        sizes = {"arc": heads.arc_bytes, "dense": heads.dense_bytes}
+        say_json({"model": setup.name, "head": kind, "reason": reason, "bytes": sizes, "fit": check})
+    elif kind == "dense":
+        say(f"{setup.name} is prepared, with its dense output head. {reason}")
+    else:
+        sizes_text = f"{format_size(heads.arc_bytes)} in place of {format_size(heads.dense_bytes)}"
+        say(f"{setup.name} is prepared, with a compressed output head of {sizes_text}. {reason}")

@@ -1,0 +1,193 @@
+"""Which output head a model runs with, and why. The choice is made as it loads, and holds for its life."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from edge_rag import paths
+from edge_rag.errors import storage_error
+from edge_rag.memory import release_freed
+from edge_rag.progress import ProgressCallback, notify
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.head import gathering
+from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
+from edge_rag.runtime.head.check import LEAST_AGREEMENT, MOST_DIVERGENCE
+from edge_rag.runtime.head.factors import Factors, resident_bytes
+from edge_rag.runtime.head.store import DamagedHead, HeadFile, NewerHead, Record
+from edge_rag.runtime.native import architecture, packed_path
+from edge_rag.runtime.native.layout import plan_layout
+from edge_rag.sizes import format_size
+
+if TYPE_CHECKING:
+    from edge_rag.head_fitting import Fitter
+    from edge_rag.kernels_cpu import _engine
+    from edge_rag.runtime.native.head import Head
+
+HEADS = ("auto", "arc", "arc-pure", "dense")
+
+
+@dataclass(frozen=True)
+class Choice:
+    kind: str  # one of HEADS, but never "auto"
+    reason: str
+    head: Callable[[_engine.Machine], Head] | None = None  # for `load_engine`
+    gathered: gathering.Gathered | None = None  # to be shown the states that the model computes
+
+
+class Heads:
+    """The heads that one checkpoint has, or could have. Without `gather`, nothing is kept of the user's prompts."""
+
+    def __init__(
+        self, name: str, checkpoint: Checkpoint, wanted: str, *, quantize: str, threads: int, gather: bool = True
+    ) -> None:
+        self._name, self._checkpoint, self._wanted = name, checkpoint, wanted
+        self._quantize, self._threads, self._gather = quantize, threads, gather
+        config = checkpoint.config
+        self.arc_bytes = resident_bytes(config.vocabulary, config.width)
+        self.dense_bytes = plan_layout(checkpoint, quantize)[architecture.head_weight(config)].size
+        pack = packed_path(checkpoint, paths.packed_folder(), "none")
+        stem = pack.name.removesuffix("-none.pack")  # every quantization of the layers shares them
+        self.file = HeadFile(pack.with_name(f"{stem}.head"), checkpoint)
+        self._states_path = pack.with_name(f"{stem}.states")
+
+    def wanting(self, wanted: str) -> Heads:
+        other = copy.copy(self)
+        other._wanted = wanted
+        return other
+
+    def expected_bytes(self) -> int | None:
+        """For the planner, which takes None for the dense head. Only the stored head's header is read."""
+        choice = self.ruled_out() or self._stored()
+        return self.bytes_of(choice) if choice else None if self._wanted == "auto" else self.arc_bytes
+
+    def bytes_of(self, choice: Choice) -> int | None:
+        return None if choice.kind == "dense" else self.arc_bytes
+
+    def foreseen(self, room: int) -> Choice:
+        """How things stand, with nothing fitted or loaded."""
+        if choice := self.ruled_out() or self._stored():
+            return choice
+        if self._wanted != "auto":
+            return Choice(self._wanted, "It will be fitted when the model is loaded.")
+        waiting = self._waiting(self.fitter(room))
+        return waiting or Choice("dense", "A compressed head will be fitted when the model is next loaded.")
+
+    def settle(self, room: int, pack: bool, progress: ProgressCallback | None) -> Choice:
+        """Load the compressed head if it is to be used, fitting it first if that is due."""
+        if choice := self.ruled_out():
+            return choice
+        try:
+            if choice := self._loaded():
+                return choice
+            fitter = self.fitter(room, pack, progress)
+            if self._wanted == "auto" and (waiting := self._waiting(fitter)):
+                return waiting
+        except DamagedHead as damage:
+            fitter = self.fitter(room, pack, progress)
+            if self._wanted == "auto" and (obstacle := fitter.obstacle()):
+                notify(progress, f"{damage} The dense head is used. {obstacle}")
+                return Choice("dense", f"{damage} {obstacle}")
+            notify(progress, f"{damage} It is being made again.")
+        choice = self._fitted(fitter)
+        if choice.kind == "dense":
+            notify(progress, f"{self._name} keeps its dense output head. {choice.reason}")
+        return choice
+
+    def ruled_out(self) -> Choice | None:
+        if self._wanted == "dense":
+            return Choice("dense", "It was asked for.")
+        if self._wanted == "auto" and self.arc_bytes >= self.dense_bytes:
+            sizes = f"{format_size(self.arc_bytes)} against {format_size(self.dense_bytes)}"
+            return Choice("dense", f"A compressed head would be no smaller: {sizes}.")
+        try:
+            with contextlib.suppress(DamagedHead):
+                self.file.record()
+        except NewerHead as newer:
+            if self._wanted != "auto":
+                raise
+            return Choice("dense", str(newer))
+        return None
+
+    def judged(self, record: Record) -> Choice:
+        fitted = f"fitted to {record.tokens:,} tokens of {record.text}"
+        found = f"a KL of {record.check.divergence:.4f} and the same best token {record.check.agreement:.1%} of the time"
+        if self._wanted != "auto" or record.check.passed:
+            kind = "arc" if self._wanted == "auto" else self._wanted
+            return Choice(kind, f"It was {fitted}. With rescoring, held-out text gave {found}.")
+        return Choice(
+            "dense",
+            f"The compressed head, {fitted}, failed its check: held-out text gave {found}, where at most "
+            f"{MOST_DIVERGENCE} and at least {LEAST_AGREEMENT:.0%} are needed.",
+        )
+
+    def fitter(self, room: int, pack: bool = True, progress: ProgressCallback | None = None) -> Fitter:
+        from edge_rag.head_fitting import Fitter
+
+        return Fitter(self._name, self._checkpoint, self.file, self._quantize, self._threads, room, pack, progress)
+
+    def forget_gathered(self) -> None:
+        _delete(self._states_path)
+
+    def _stored(self) -> Choice | None:
+        with contextlib.suppress(DamagedHead):
+            if record := self.file.record():
+                return self.judged(record)
+        return None
+
+    def _loaded(self) -> Choice | None:
+        if (choice := self._stored()) and choice.kind == "dense":
+            return choice
+        if not (stored := self.file.load()):
+            return None
+        choice = self.judged(stored[0])
+        return Choice(choice.kind, choice.reason, self._head(stored[1], rescoring=choice.kind == "arc"))
+
+    def _head(self, factors: Factors, rescoring: bool) -> Callable[[_engine.Machine], Head]:
+        return lambda machine: ArcHead(factors, machine, exact_rows(self._checkpoint, machine) if rescoring else None)
+
+    def _waiting(self, fitter: Fitter) -> Choice | None:
+        """None if an unasked fit is due now."""
+        if obstacle := fitter.obstacle():
+            return Choice("dense", obstacle)
+        gathered = gathering.Gathered(self._states_path, self._checkpoint)
+        if not gathered.wants_more:
+            return None
+        if not self._gather:
+            return Choice("dense", "Nothing is kept of prompts to fit a compressed head to. Use `edge-rag models prepare`.")
+        reason = (
+            f"A compressed head is fitted once the model has read {gathering.ENOUGH:,} tokens, and it has read "
+            f"{gathered.count:,}. `edge-rag models prepare` fits one now."
+        )
+        return Choice("dense", reason, gathered=gathered)
+
+    def _fitted(self, fitter: Fitter) -> Choice:
+        states = gathering.Gathered(self._states_path, self._checkpoint).states()
+        try:
+            if len(states) == gathering.ENOUGH and fitter.has_room(len(states)):
+                fitter.from_gathered(states)
+            else:
+                del states
+                fitter.short()
+        except OSError as error:
+            if self._wanted != "auto" or isinstance(error, BrokenPipeError):
+                raise
+            return Choice("dense", str(storage_error(error, self.file.path)))
+        self.forget_gathered()
+        release_freed()
+        return self._loaded() or Choice("dense", f"{self.file.path} was deleted as soon as it was made.")
+
+
+def forget_gathered() -> None:
+    """Delete what is kept of prompts, for every model."""
+    for path in paths.packed_folder().glob("*.states"):
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
