@@ -114,7 +114,9 @@ class Fitter:
         threads = self._threads_for(len(states) + len(held_out))
         machine = start_machine(self.threads)
         with closing(exact_rows(self.checkpoint, machine)) as rows:
-            factors = fit.fit(rows, states, machine, threads, self._counter("Compressing the output head (once)", "rows"))
+            factors = fit.fit(
+                rows, states, machine, threads, self._counter("Compressing the output head (once)", "rows")
+            )
             release_freed()
             record = Record(len(states), text, check.check(ArcHead(factors, machine, rows), rows, held_out))
         self.file.save(record, factors)

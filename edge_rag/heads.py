@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,11 +53,6 @@ class Heads:
         stem = pack.name.removesuffix("-none.pack")  # every quantization of the layers shares them
         self.file = HeadFile(pack.with_name(f"{stem}.head"), checkpoint)
         self._states_path = pack.with_name(f"{stem}.states")
-
-    def wanting(self, wanted: str) -> Heads:
-        other = copy.copy(self)
-        other._wanted = wanted
-        return other
 
     def expected_bytes(self) -> int | None:
         """For the planner, which takes None for the dense head. Only the stored head's header is read."""
@@ -115,7 +109,9 @@ class Heads:
 
     def judged(self, record: Record) -> Choice:
         fitted = f"fitted to {record.tokens:,} tokens of {record.text}"
-        found = f"a KL of {record.check.divergence:.4f} and the same best token {record.check.agreement:.1%} of the time"
+        found = (
+            f"a KL of {record.check.divergence:.4f} and the same best token {record.check.agreement:.1%} of the time"
+        )
         if self._wanted != "auto" or record.check.passed:
             kind = "arc" if self._wanted == "auto" else self._wanted
             return Choice(kind, f"It was {fitted}. With rescoring, held-out text gave {found}.")
@@ -158,7 +154,9 @@ class Heads:
         if not gathered.wants_more:
             return None
         if not self._gather:
-            return Choice("dense", "Nothing is kept of prompts to fit a compressed head to. Use `edge-rag models prepare`.")
+            return Choice(
+                "dense", "Nothing is kept of prompts to fit a compressed head to. Use `edge-rag models prepare`."
+            )
         reason = (
             f"A compressed head is fitted once the model has read {gathering.ENOUGH:,} tokens, and it has read "
             f"{gathered.count:,}. `edge-rag models prepare` fits one now."

@@ -28,21 +28,23 @@ from edge_rag.sizes import format_size
 def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, **options: Any) -> None:
     """Do now what loading MODEL (or the default) would otherwise do later, and fit its output head thoroughly."""
     from edge_rag import Model, calibration_text, paths
+    from edge_rag.heads import Heads
     from edge_rag.model_setup import set_up
 
     arguments = model_arguments(**options)
-    if sources and arguments.get("head") == "dense":
+    wanted, quantize = arguments.get("head", "auto"), arguments.get("quantize", "q4")
+    if sources and wanted == "dense":
         raise InputError("--calibrate is for the compressed head. Drop it, or --head dense.")
     with ProgressDisplay() as progress:
         with translated():
             texts = calibration_text.excerpts(sources, library_file, progress) if sources else None
         with translated(paths.packed_folder()):
-            # Planned as if the head were there already: the dense one might not fit.
-            planned = arguments if arguments.get("head") == "dense" else arguments | {"head": "arc"}
-            room = (setup := set_up(**planned, with_library=False, progress=progress)).placement.model_room
-            heads, record = setup.heads.wanting(arguments.get("head", "auto")), None
+            # Planned as if the compressed head were there already, since the dense one might not fit.
+            planned = arguments | {"head": "dense" if wanted == "dense" else "arc"}
+            setup, record = set_up(**planned, with_library=False, progress=progress), None
+            heads = Heads(setup.name, setup.checkpoint, wanted, quantize=quantize, threads=setup.threads)
             if not heads.ruled_out():
-                record = heads.fitter(room, progress=progress).thorough(texts)
+                record = heads.fitter(setup.placement.model_room, progress=progress).thorough(texts)
                 heads.forget_gathered()
         with Model(**arguments | {"model": setup.name}, with_library=False, progress=progress) as model:
             kind, reason = model.head, model.head_reason
