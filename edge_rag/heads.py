@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edge_rag import paths
 from edge_rag.errors import storage_error
+from edge_rag.kernels_cpu import _engine
 from edge_rag.memory import release_freed
 from edge_rag.progress import ProgressCallback, notify
 from edge_rag.runtime.checkpoint import Checkpoint
@@ -19,22 +19,22 @@ from edge_rag.runtime.head.check import LEAST_AGREEMENT, MOST_DIVERGENCE
 from edge_rag.runtime.head.factors import Factors, resident_bytes
 from edge_rag.runtime.head.store import DamagedHead, HeadFile, NewerHead, Record
 from edge_rag.runtime.native import architecture, packed_path
+from edge_rag.runtime.native.head import Head
 from edge_rag.runtime.native.layout import plan_layout
 from edge_rag.sizes import format_size
 
 if TYPE_CHECKING:
     from edge_rag.head_fitting import Fitter
-    from edge_rag.kernels_cpu import _engine
-    from edge_rag.runtime.native.head import Head
 
 HEADS = ("auto", "arc", "arc-pure", "dense")
+HeadMaker = Callable[[_engine.Machine], Head]
 
 
 @dataclass(frozen=True)
 class Choice:
     kind: str  # one of HEADS, but never "auto"
     reason: str
-    head: Callable[[_engine.Machine], Head] | None = None  # for `load_engine`
+    head: HeadMaker | None = None
     gathered: gathering.Gathered | None = None  # to be shown the states that the model computes
 
 
@@ -127,7 +127,8 @@ class Heads:
         return Fitter(self._name, self._checkpoint, self.file, self._quantize, self._threads, room, pack, progress)
 
     def forget_gathered(self) -> None:
-        _delete(self._states_path)
+        with contextlib.suppress(OSError):
+            self._states_path.unlink()
 
     def _stored(self) -> Choice | None:
         with contextlib.suppress(DamagedHead):
@@ -143,7 +144,7 @@ class Heads:
         choice = self.judged(stored[0])
         return Choice(choice.kind, choice.reason, self._head(stored[1], rescoring=choice.kind == "arc"))
 
-    def _head(self, factors: Factors, rescoring: bool) -> Callable[[_engine.Machine], Head]:
+    def _head(self, factors: Factors, rescoring: bool) -> HeadMaker:
         return lambda machine: ArcHead(factors, machine, exact_rows(self._checkpoint, machine) if rescoring else None)
 
     def _waiting(self, fitter: Fitter) -> Choice | None:
@@ -178,14 +179,3 @@ class Heads:
         self.forget_gathered()
         release_freed()
         return self._loaded() or Choice("dense", f"{self.file.path} was deleted as soon as it was made.")
-
-
-def forget_gathered() -> None:
-    """Delete what is kept of prompts, for every model."""
-    for path in paths.packed_folder().glob("*.states"):
-        _delete(path)
-
-
-def _delete(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()

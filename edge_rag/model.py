@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self, TypedDict, Unpack
 from edge_rag import paths, reasoning, stored_kv
 from edge_rag.errors import ContextError, EdgeRagError, InputError, ModelError, translated
 from edge_rag.memory import peak_bytes, release_freed
-from edge_rag.model_setup import DEFAULT_MAX_TOKENS, Setup, require, set_up
+from edge_rag.model_setup import DEFAULT_MAX_TOKENS, Setup, require, set_up, settle_head
 from edge_rag.progress import ProgressCallback, counter, notify
 from edge_rag.recall import NO_BASIS, Basis, Recall
 from edge_rag.runtime import generation, native
@@ -26,6 +26,7 @@ from edge_rag.streams import Generation, Stats, Stream
 from edge_rag.turns import Run, Turns
 
 if TYPE_CHECKING:
+    from edge_rag.heads import HeadMaker
     from edge_rag.runtime.checkpoint import Checkpoint
     from edge_rag.runtime.native.engine import NativeEngine
 
@@ -56,6 +57,7 @@ class Model:
         *,
         quantize: Literal["q4", "q8", "none"] = "q4",
         kv_type: Literal["f16", "q8"] = "f16",
+        head: Literal["auto", "arc", "arc-pure", "dense"] = "auto",
         memory: int | str | None = None,
         threads: int | None = None,
         context: int | None = None,
@@ -82,19 +84,23 @@ class Model:
         self._running: object = None  # the run whose tokens are in the KV cache
 
         with translated(paths.packed_folder()), ExitStack() as loaded:
-            self._setup = setup = set_up(
+            setup = set_up(
                 model,
                 quantize=quantize,
                 kv_type=kv_type,
+                head=head,
                 memory=memory,
                 threads=threads,
                 context=context,
                 max_tokens=max_tokens,
                 draft=draft,
+                kv_store=kv_store,
                 with_library=with_library,
                 offline=offline,
                 progress=progress,
             )
+            setup, output = settle_head(setup, pack, progress)
+            self._setup, self._head, self._head_reason = setup, output.kind, output.reason
             checkpoint, plan = setup.checkpoint, setup.placement.plan
             self._name, self._context = setup.name, plan.context
             self._longest_context = checkpoint.config.max_context
@@ -103,7 +109,9 @@ class Model:
                 raise ModelError(f"{draft} has another vocabulary than {self._name}. Draft with a model of its family.")
             release_freed()
 
-            def load(name: object, checkpoint: Checkpoint, plan: native.Plan | None) -> NativeEngine:
+            def load(
+                name: object, checkpoint: Checkpoint, plan: native.Plan | None, head: HeadMaker | None
+            ) -> NativeEngine:
                 engine = native.load_engine(
                     checkpoint,
                     paths.packed_folder(),
@@ -113,14 +121,17 @@ class Model:
                     quantize=quantize,
                     kv_type=kv_type,
                     pack=pack,
+                    head=head,
                     progress=counter(progress, "prepare", f"Preparing {name} (once)", "bytes"),
                 )
                 return loaded.enter_context(closing(engine))
 
-            engine, drafter = load(self._name, checkpoint, plan), None
+            engine, drafter = load(self._name, checkpoint, plan, output.head), None
+            if output.gathered:
+                output.gathered.watch(engine)
             if setup.draft:
                 shared_tokens = min(checkpoint.config.vocabulary, setup.draft.config.vocabulary)
-                drafter = DraftModel(load(draft, setup.draft, None), shared_tokens)
+                drafter = DraftModel(load(draft, setup.draft, None, None), shared_tokens)
             if not plan.resident:
                 notify(progress, _streaming_notice(setup))
             self._generator: generation.Generator | None = generation.Generator(engine, self._tokenizer, drafter)
@@ -145,6 +156,15 @@ class Model:
     @property
     def device(self) -> str:
         return "cpu"
+
+    @property
+    def head(self) -> str:
+        """The output head in use: "arc", "arc-pure" or "dense"."""
+        return self._head
+
+    @property
+    def head_reason(self) -> str:
+        return self._head_reason
 
     def generate(
         self,

@@ -26,6 +26,11 @@ class Placement:
         return self.process_bytes + self.library_bytes + self.plan.total_bytes
 
     @property
+    def model_room(self) -> int:
+        """What the language model may have, whatever its plan."""
+        return self.budget - self.process_bytes - self.library_bytes
+
+    @property
     def spare_bytes(self) -> int:
         return self.budget - self.total_bytes
 

@@ -23,6 +23,11 @@ def _number(flag: str, text: str, most: float | None = None, least: float = 0) -
 _PLACEMENT = (
     click.option("--quantize", type=click.Choice(["q4", "q8", "none"]), help="For safetensors weights (default q4)."),
     click.option("--kv-type", type=click.Choice(["f16", "q8"]), help="The KV cache's precision (default f16)."),
+    click.option(
+        "--head",
+        type=click.Choice(["auto", "arc", "arc-pure", "dense"]),
+        help="The output head: compressed (arc; arc-pure never reads the disk) or not. Default: arc once it is ready.",
+    ),
     click.option("--memory", type=parse_size, metavar="SIZE", help="The most that the process may use, such as 2GB."),
     _count("--threads", 1, "Default: the cores that this process may use."),
     _count("--context", 2, "Tokens of prompt and answer together (default 4096, or less to suit the memory)."),

@@ -26,10 +26,13 @@ def plan(no_library: bool, as_json: bool, **options: Any) -> None:
         setup = set_up(**model_arguments(**options), with_library=not no_library, progress=progress)
         placement, chosen = setup.placement, setup.placement.plan
         speed = estimate(setup.checkpoint, chosen, setup.threads)
+        head = setup.heads.foreseen(placement.model_room)
         findings: dict[str, Any] = {
             "model": setup.name,
             "budget_bytes": placement.budget,
             "context": chosen.context,
+            "head": head.kind,
+            "head_reason": head.reason,
             "layers": setup.checkpoint.config.layers,
             "pinned_layers": chosen.pinned_layers,
             "slots": len(chosen.slots),
@@ -61,7 +64,7 @@ def _print(findings: dict[str, Any]) -> None:
         "library": "Embedder, reranker and library",
         "kv": f"KV cache, {findings['context']:,} tokens",
         "scratch": "Scratch",
-        "head": "Output head",
+        "head": f"Output head, {findings['head']}",
         "layers": f"Pinned layers, {findings['pinned_layers']} of {findings['layers']}",
         "slots": f"Staging slots, {findings['slots']}",
         "experts": "Experts",
@@ -73,6 +76,7 @@ def _print(findings: dict[str, Any]) -> None:
         if size:
             say(f"  {labels[part]:<34}{format_size(size):>8}")
     say()
+    say(f"The output head is {findings['head']}. {findings['head_reason']}")
     expected = findings["expected"]
     if streamed := findings["streamed_bytes_per_pass"]:
         say(f"Each pass reads {format_size(streamed)} of layers from the disk.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.head.fit import SLACK_BYTES
 from edge_rag.runtime.native.head import Head
 from edge_rag.runtime.native.rows import TensorRows
 
@@ -27,7 +28,7 @@ class Check:
 
 def working_bytes(vocabulary: int, width: int, states: int) -> int:
     """An upper bound, with room for the states that the caller holds."""
-    return 4 * (vocabulary * (STATES + 8 * _STATES_AT_ONCE) + (3 * _ROWS_AT_ONCE + states) * width) + (16 << 20)
+    return 4 * (vocabulary * (STATES + 8 * _STATES_AT_ONCE) + (3 * _ROWS_AT_ONCE + states) * width) + SLACK_BYTES
 
 
 def check(head: Head, rows: TensorRows, states: NDArray[np.float32]) -> Check:

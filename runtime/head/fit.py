@@ -22,6 +22,7 @@ from edge_rag.runtime.native.rows import TensorRows
 
 CORE_RANK = 10
 PIECE_ROWS = 1024
+SLACK_BYTES = 16 << 20  # for BLAS's buffers and the allocator's gaps, in each thread
 _SAMPLE_ROWS = 2048
 _SEED = 0
 
@@ -30,7 +31,7 @@ def working_bytes(vocabulary: int, width: int, states: int, threads: int) -> int
     """An upper bound on what `fit` holds beside its result, the given states included."""
     width = layout.padded_width(width)
     pieces = max(3 * _SAMPLE_ROWS, 4 * threads * PIECE_ROWS)
-    return 4 * (width * (width + 2 * states + pieces) + 2 * RANK * vocabulary) + (8 << 20) * (1 + threads)
+    return 4 * (width * (width + 2 * states + pieces) + 2 * RANK * vocabulary) + threads * SLACK_BYTES
 
 
 def fit(

@@ -5,6 +5,7 @@ checkpoint's fingerprint, so a record of another version or checkpoint is droppe
 """
 
 import os
+import weakref
 import zlib
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.native.cpu_backend import CpuBackend
+from edge_rag.runtime.native.engine import NativeEngine
 
 VERSION = 1
 HELD_OUT = 256  # the last to arrive
@@ -35,6 +38,19 @@ class Gathered:
     @property
     def wants_more(self) -> bool:
         return self._writable and self.count < ENOUGH
+
+    def watch(self, engine: NativeEngine) -> None:
+        """Add the state of every token that the engine runs, until there are enough."""
+        backend = engine.backend
+        assert isinstance(backend, CpuBackend)
+        watched = weakref.proxy(backend)  # no cycle, so that a closed model's memory goes at once
+
+        def add(states: NDArray[np.float32]) -> None:
+            self.add(states)
+            if not self.wants_more:
+                watched.observer = None
+
+        backend.observer = add
 
     def add(self, states: NDArray[np.float32]) -> None:
         """Never fails: an answer matters more."""
