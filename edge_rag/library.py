@@ -202,6 +202,7 @@ class Library:
                     chosen |= within
                 count = store.remove(sorted(chosen))
                 stored_kv.forget(self.path, chosen)
+                stored_kv.forget_states()
                 store.tidy(counter(progress, "index", "Updating the index", "chunks"))
                 return count
 

@@ -1,5 +1,6 @@
 """The user's store of KV entries. Nothing here loads NumPy or a model."""
 
+import contextlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -23,3 +24,11 @@ def forget(library: Path, documents: Collection[str]) -> None:
 def forget_prompts() -> None:
     """Delete every entry that may hold a question or an answer."""
     KvStore(folder()).remove(lambda header: not header.pinned)
+    forget_states()
+
+
+def forget_states() -> None:
+    """Delete the final states that were gathered for fitting output heads. They do not say which text they are of."""
+    for path in paths.packed_folder().glob("*.states"):
+        with contextlib.suppress(OSError):
+            path.unlink()

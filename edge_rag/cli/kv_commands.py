@@ -91,6 +91,8 @@ def cache(action: str, as_json: bool) -> None:
 
     store = KvStore(stored_kv.folder(), parse_size(settings.get("kv_limit") or stored_kv.DEFAULT_LIMIT))
     removed = store.remove() if action == "clear" else []
+    if action == "clear":
+        stored_kv.forget_states()
     entries = list(map(_described, store.entries()))
     total, freed = sum(entry["bytes"] for entry in entries), sum(entry.bytes for entry in removed)
     if action == "clear" and entries:

@@ -52,6 +52,7 @@ def train_restore(
         setup = set_up(
             model or settings.get("model"),
             quantize=quantize,
+            head="dense",
             threads=threads or settings.get("threads"),
             context=course.context_tokens + ROOM,
             with_library=False,

@@ -12,7 +12,7 @@ import pytest
 
 import edge_rag
 from edge_rag import Model, head_fitting, paths
-from edge_rag.runtime.head import check, gathering, store
+from edge_rag.runtime.head import check, fit, gathering, store
 from tests.support.app_fixtures import REAL_MODEL
 from tests.support.small_gguf import Q4_K, TRAINING_TEXT, WIDTH, random_blocks, write_small_qwen3
 
@@ -57,7 +57,7 @@ def fitted(events):
     return any("Compressing" in event.message for event in events)
 
 
-def prompt(seed, words=400):
+def prompt(seed, words=520):
     return " ".join(random.Random(seed).choices(TRAINING_TEXT.split(), k=words))
 
 
@@ -219,7 +219,8 @@ def test_a_newer_head_is_left_alone(model_file, monkeypatch):
 
 def test_a_fit_that_would_be_slow_or_too_large_is_put_off(model_file, monkeypatch):
     read_enough(model_file)
-    tight = {"memory": "100MB", "with_library": False, "context": 64}
+    monkeypatch.setattr(fit, "SLACK_BYTES", 100_000_000)
+    tight = {"memory": "150MB", "with_library": False}
     assert "more memory" in head_of(model_file, **tight)[1]
     with pytest.raises(edge_rag.ModelError, match=r"more memory.*larger --memory"):
         head_of(model_file, head="arc", **tight)
