@@ -146,7 +146,7 @@ class Benchmark:
             terminal.pause(0.1)
             terminal.send(LONG_QUESTION * 2)
             terminal.pause(0.5)
-            type_for(30 if self._quick else 60)
+            type_for(25 if self._quick else 45)
         by_state = defaultdict(list)
         for (_, latency), screen in zip(presses, terminal.screens([moment for moment, _ in presses]), strict=True):
             busy = re.findall(r"^ +[⠀-⣿] (\w+)", screen, re.MULTILINE)

@@ -1,5 +1,6 @@
 """The commands that run a language model."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -112,6 +113,7 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
 
     library, arguments = library_path(library_file), model_arguments(**options)
     app = ChatApp(Launch(library, paths, arguments, conversations_file(), _models_on_disk, _forget_stored_prompts))
+    gc.freeze()  # A full collection stalls the interface, so it is spared all that has been imported.
     try:
         app.run()
     finally:
