@@ -36,7 +36,7 @@ def evict(*files: Path) -> None:
 def generate(model: Path, prompt: str, tokens: int, *options: str) -> dict[str, Any]:
     """The real command's statistics, from a process of its own."""
     command = [sys.executable, "-m", "edge_rag", "generate", prompt, "--raw", "--json", "--model", str(model)]
-    command += ["--max-tokens", str(tokens), "--no-speculate", *options]
+    command += ["--max-tokens", str(tokens), "--no-speculate", "--no-kv-store", "--head", "dense", *options]
     environment = os.environ | {"EDGE_RAG_HOME": str(home_folder())}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
@@ -49,7 +49,7 @@ def budgets(log: ResultsLog, quick: bool, plot: Path | None) -> None:
     model, rows = model_file("Q8_0"), []
     print("|Budget, MB|Peak, MB|Pinned layers|Read for a token, MB|Prompt, tokens/s|Decode, tokens/s|")
     for budget in BUDGETS_MB[::3] if quick else BUDGETS_MB:
-        plan = set_up(model, memory=f"{budget}MB", context=CONTEXT, with_library=False).placement.plan
+        plan = set_up(model, memory=f"{budget}MB", context=CONTEXT, head="dense", with_library=False).placement.plan
         options = ("--memory", f"{budget}MB", "--context", str(CONTEXT))
         stats = log.measure(str(budget), partial(generate, model, LONG_PROMPT, CONTEXT, *options))
         peak, speed = stats["peak_memory_bytes"] / 1e6, stats["decode_tokens_per_s"]
@@ -82,7 +82,7 @@ def disk_share(log: ResultsLog, quick: bool) -> None:
 
 
 def _disk_rounds(budget: int, rounds: int) -> list[tuple[float, float]]:
-    setup = set_up(model_file("Q8_0"), memory=f"{budget}MB", context=CONTEXT, with_library=False)
+    setup = set_up(model_file("Q8_0"), memory=f"{budget}MB", context=CONTEXT, head="dense", with_library=False)
     folder, plan, results = packed_folder(), setup.placement.plan, []
     with closing(load_engine(setup.checkpoint, folder, context=CONTEXT, plan=plan)) as engine:
         evict(pack := packed_path(setup.checkpoint, folder))

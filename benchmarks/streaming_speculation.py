@@ -38,7 +38,7 @@ def _answer(model: Path, prompt: list[int]) -> dict[str, Any]:
     """Each way has the same budget, so the draft model's memory is taken from the pinned layers."""
     folder, results = packed_folder(), {}
     for ways, draft in ((WAYS[:2], None), (WAYS[2:], model_file("Q8_0", "SmolLM2-135M-Instruct"))):
-        setup = set_up(model, memory=BUDGET, context=CONTEXT, draft=draft, with_library=False)
+        setup = set_up(model, memory=BUDGET, context=CONTEXT, draft=draft, head="dense", with_library=False)
         tokenizer, drafter = load_tokenizer(setup.checkpoint), None
         if setup.draft:
             drafter = DraftModel(load_engine(setup.draft, folder, context=CONTEXT), setup.draft.config.vocabulary)

@@ -127,6 +127,14 @@ void put_quantized(const uint8_t* rows, int count, int columns, uint8_t* panel) 
         for (int lane = 0; lane < kPanelRows; ++lane) {
             from.rows[lane] = lane < count ? rows + (lane * superblocks + i) * format.source_bytes : kPadding;
         }
+#if defined(__GNUC__) || defined(__clang__)
+        // The next panel's rows, in order: sixteen short streams defeat the CPU's own prefetching.
+        const uintptr_t ahead =
+            reinterpret_cast<uintptr_t>(rows) + (superblocks + i) * kPanelRows * format.source_bytes;
+        for (int at = 0; at < kPanelRows * format.source_bytes; at += kLineBytes) {
+            __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
+        }
+#endif
         put_superblocks<T>(from, panel + i * format.superblock_bytes);
     }
 }

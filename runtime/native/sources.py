@@ -12,14 +12,14 @@ from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.native.disk import PAGE, DiskFile, whole_pages
 from edge_rag.runtime.native.layout import ROW_MULTIPLE, Layout, group_extents, group_of
 from edge_rag.runtime.native.machine import start_machine
-from edge_rag.runtime.native.memory import allocate
+from edge_rag.runtime.native.memory import LARGE_PAGE, allocate
 from edge_rag.runtime.native.pack_file import Pack, pieces
 from edge_rag.runtime.tensors import StoredTensor
 
 Bytes = NDArray[np.uint8]
 Read = Callable[[], None]
 
-STAGED_BYTES = 4 << 20  # of a GGUF file at a time, so that they can still be in the CPU's cache when they are packed
+STAGED_BYTES = 2 * LARGE_PAGE - PAGE  # of a GGUF file at a time; a read may start up to a page early
 
 
 class Source:
@@ -107,7 +107,7 @@ class GgufSource(Source):
     def _staged(self, tensor: StoredTensor, rows: range) -> Bytes:
         own = self._threads
         if not hasattr(own, "staging"):
-            own.staging, own.machine = allocate(self._staging_bytes), start_machine(1)
+            own.staging, own.machine = allocate(self._staging_bytes, large_pages=True), start_machine(1)
         if not tensor.verbatim:
             self._count(len(rows) * tensor.row_bytes)
             return tensor.read_rows(rows.start, rows.stop)
