@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from pathlib import Path
+from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from typing import Literal
 
@@ -113,5 +114,10 @@ def share(outcomes: Sequence[bool]) -> str:
         return "none to count"
     z, p = 1.96, sum(outcomes) / n
     centre, half = p + z * z / (2 * n), z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
-    low, high = ((centre + sign * half) / (1 + z * z / n) for sign in (-1, 1))
+    low, high = (abs(centre + sign * half) / (1 + z * z / n) for sign in (-1, 1))
     return f"{p:.1%} ({low:.1%} to {high:.1%}; {sum(outcomes)} of {n})"
+
+
+def gain(differences: Sequence[int]) -> str:
+    """The mean of paired differences, in points, with its 95% interval."""
+    return f"{100 * mean(differences):.1f} ± {196 * stdev(differences) / math.sqrt(len(differences)):.1f} points"

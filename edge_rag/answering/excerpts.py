@@ -1,28 +1,20 @@
-"""Chooses what the model reads. Reading the prompt is most of the wait, so each sentence has to earn its place.
-
-The reranker reads a sentence about a hundred times faster than a small language model does.
-"""
+"""Chooses what the model reads. Reading the prompt is most of the wait, so each sentence has to earn its place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from edge_rag.answering.finder import heading
-from edge_rag.answering.words import sentences
+from edge_rag.answering.words import Span, sentences
 from edge_rag.library_results import Hit
 
 Judge = Callable[[Sequence[str]], list[float] | None]  # the relevance of each text to the question
 
+_MOST_PASSAGES = 4
+_MOST_BYTES = 2400  # of UTF-8, which follows tokens across scripts better than characters do
+_PASSAGE_MARGIN = 4.0  # how far a reranked passage's score may lie below the best one's
+_SENTENCE_MARGIN = 3.0  # and a sentence's relevance, below that of the best passage's best sentence
 _HEADING_CHARACTERS = 120
 _GAP = " ... "
-
-
-@dataclass(frozen=True)
-class Thrift:
-    passages: int = 4
-    total_bytes: int = 2400  # of UTF-8, which follows tokens across scripts better than characters do
-    passage_margin: float = 5.0  # how far a passage's score may lie below the best one's
-    sentence_margin: float = 3.0  # and a sentence's relevance, below that of the best passage's best sentence
-    whole: int = 1  # how many of the best passages are never trimmed
 
 
 @dataclass(frozen=True)
@@ -31,27 +23,31 @@ class Excerpt:
     text: str
 
 
-def choose(hits: Sequence[Hit], judge: Judge, thrift: Thrift = Thrift()) -> list[Excerpt]:
-    """`hits` are best first, and so are the excerpts. A sentence that several passages hold is read once."""
-    chosen: list[Excerpt] = []
-    seen: set[str] = set()
-    bar: float | None = None
-    for hit in hits:
-        if len(chosen) == thrift.passages or (
-            hit.relevance is not None and hit.score < hits[0].score - thrift.passage_margin
-        ):
-            break
-        spans = [span for span in sentences(hit.text) if hit.text[slice(*span)] not in seen or _is_table(hit)]
-        spans = [span for span in spans if hit.text[slice(*span)] != hit.title] or spans * (not chosen)
-        if len(chosen) >= thrift.whole and not _is_table(hit):
-            bar = _best(hits[0], judge) - thrift.sentence_margin if bar is None else bar
-            if relevances := judge([_headed(hit, hit.text[slice(*span)]) for span in spans]):
-                spans = [span for span, relevance in zip(spans, relevances, strict=True) if relevance >= bar]
-        text = _headed(hit, _joined(hit.text, spans))
-        spent = sum(len(one.text.encode()) for one in chosen) + len(text.encode())
-        if not chosen or (spans and spent <= thrift.total_bytes and all(text != one.text for one in chosen)):
+def choose(hits: Sequence[Hit], judge: Judge) -> list[Excerpt]:
+    """`hits` are best first, and so are the excerpts.
+
+    The best passage stays whole: trimming it too loses answers, and a question may want all of its steps or reasons.
+    """
+    best, *others = hits
+    others = [hit for hit in others if hit.relevance is None or hit.score >= best.score - _PASSAGE_MARGIN]
+    chosen, spans = [whole(best)], sentences(best.text)
+    # Under another heading the same words say another thing, as "The rent is due on Monday" does in two leases.
+    seen = {(_subject(best), best.text[slice(*span)]) for span in spans}
+    bar = max((judge(_readings(best, spans)) if others else None) or [0.0]) - _SENTENCE_MARGIN
+    for hit in others:
+        spans = sentences(hit.text)
+        seen.add((_subject(hit), hit.title))
+        new = [span for span in spans if (_subject(hit), hit.text[slice(*span)]) not in seen]
+        if new and _is_table(hit):
+            new = spans
+        elif relevances := judge(_readings(hit, new)):
+            new = [span for span, relevance in zip(new, relevances, strict=True) if relevance >= bar]
+        text = _headed(hit, _joined(hit.text, new))
+        if new and len("".join((text, *(one.text for one in chosen))).encode()) <= _MOST_BYTES:
             chosen.append(Excerpt(hit, text))
-            seen.update(hit.text[slice(*span)] for span in spans)
+            seen.update((_subject(hit), hit.text[slice(*span)]) for span in new)
+        if len(chosen) == _MOST_PASSAGES:
+            break
     return chosen
 
 
@@ -59,8 +55,12 @@ def whole(hit: Hit) -> Excerpt:
     return Excerpt(hit, _headed(hit, hit.text))
 
 
-def _best(hit: Hit, judge: Judge) -> float:
-    return max(judge([_headed(hit, hit.text[slice(*span)]) for span in sentences(hit.text)]) or [0.0])
+def _readings(hit: Hit, spans: Sequence[Span]) -> list[str]:
+    return [_headed(hit, hit.text[start:end]) for start, end in spans]
+
+
+def _subject(hit: Hit) -> str:
+    return heading(hit, "")
 
 
 def _is_table(hit: Hit) -> bool:
@@ -72,7 +72,7 @@ def _headed(hit: Hit, text: str) -> str:
     return f"{heading(hit, text)[:_HEADING_CHARACTERS]}\n{text}".lstrip("\n")
 
 
-def _joined(text: str, spans: Sequence[tuple[int, int]]) -> str:
+def _joined(text: str, spans: Sequence[Span]) -> str:
     pieces, last = [], None
     for start, end in spans:
         between = "" if last is None else text[last:start]
