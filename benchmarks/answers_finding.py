@@ -103,7 +103,7 @@ def follow_ups(data: Path, part: Part, count: int, log: ResultsLog) -> None:
 
 def both_searches(finder: Finder, question: Question) -> list[int]:
     """Whether each finds every supporting paragraph, and how many passages each had. Declining finds nothing."""
-    first = finder.find(question.text, (), deep.LEAST_RELEVANCE)
+    first = finder.find(question.text, (), deep=True)
     found = [hit.id for step in deep.search(finder, first, None, Event()) for hit in step.found]
     once = [hit.id for hit in first.hits[: len(found)]]
     return [first.answerable and set(question.relevant) <= set(found), set(question.relevant) <= set(once), len(found)]

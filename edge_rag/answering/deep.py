@@ -16,7 +16,6 @@ from edge_rag.answering.words import names, sentences, stems
 from edge_rag.library_results import Hit
 from edge_rag.progress import Progress, ProgressCallback
 
-LEAST_RELEVANCE = -5.5  # lower than for one search: no single passage answers such a question
 _MOST_PASSAGES = 4
 _LEADS = 10
 _HITS_A_LEAD = 4

@@ -1,5 +1,6 @@
 """Finds the passages for a question, and judges whether they could answer it."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,8 +15,13 @@ from edge_rag.library import Library
 from edge_rag.library_results import Hit
 from edge_rag.prompt import Turn
 
-CANDIDATES = 10
-LEAST_RELEVANCE = -2.5  # the reranker's logit, below which a passage is taken to hold no answer
+_CANDIDATES = 10
+# Below this logit of the reranker, a passage is taken to hold no answer. A small library has fewer passages that seem
+# relevant by chance, so there the bar can be lower, and a question in other words than its answer's gets through.
+_LEAST_RELEVANCE, _LARGE_LIBRARY = -2.5, 1500  # chunks
+_LOWER_FOR_A_TENTH = 4.5
+_LOWER_FOR_DEEP = 3.0  # no single passage answers a question that spans documents
+_UNRELATED = -9.0  # text on another subject gets about -11
 _FOLLOW_UP_CANDIDATES = 6
 _SHORT_QUESTION = 2  # stems
 _NAMES_FROM_AN_ANSWER = 3
@@ -54,7 +60,7 @@ class Finder:
     def files(self) -> list[str]:
         return self.library.files(self.paths)
 
-    def search(self, query: str, k: int = CANDIDATES, rerank: bool = True) -> list[Hit]:
+    def search(self, query: str, k: int = _CANDIDATES, rerank: bool = True) -> list[Hit]:
         hits = self.library.search(query, k, rerank=rerank and self.reranker() is not None, paths=self.paths)
         if not hits and self.paths:
             raise InputError(f"The library holds no text in {', '.join(self.paths)}. Choose other sources.")
@@ -70,9 +76,9 @@ class Finder:
         with translated():
             return [reranker.relevance(query, text) for text in texts]
 
-    def find(self, question: str, history: Sequence[Turn], least_relevance: float = LEAST_RELEVANCE) -> Found:
+    def find(self, question: str, history: Sequence[Turn], deep: bool = False) -> Found:
         hits = self.search(question)
-        alone = Found(hits, question, self._could_answer(question, hits, least_relevance))
+        alone = Found(hits, question, self._could_answer(question, hits, deep))
         subject, leans = _subject(history), intent.refers_back(question)
         is_short = len(stems(question)) <= _SHORT_QUESTION and not names(question)
         if not subject or not (leans or is_short):
@@ -83,13 +89,20 @@ class Finder:
         own = stems(" ".join(names(question))) if leans else stems(question)
         return Found(hits, query) if not own or own & stems(reading(hits[0])) else alone
 
-    def _could_answer(self, question: str, hits: Sequence[Hit], least_relevance: float) -> bool:
+    def _could_answer(self, question: str, hits: Sequence[Hit], deep: bool) -> bool:
         """False only where the reranker can be trusted to say so."""
         relevances = [hit.relevance for hit in hits if hit.relevance is not None]
-        if not relevances or max(relevances) >= least_relevance or not stems(question):
+        if not relevances or max(relevances) >= _LEAST_RELEVANCE or not stems(question):
+            return True
+        if max(relevances) >= max(self._bar() - _LOWER_FOR_DEEP * deep, _UNRELATED):
             return True
         reranker = self.reranker()
         return bool(reranker and reranker.english_only and (not _is_english(question) or is_foreign(hits[0].text)))
+
+    def _bar(self) -> float:
+        status = self.library.status()
+        chunks = status.chunks * (len(self.files()) / max(status.documents, 1) if self.paths else 1)
+        return _LEAST_RELEVANCE - _LOWER_FOR_A_TENTH * math.log10(max(_LARGE_LIBRARY / max(chunks, 1), 1))
 
     def _in_context(self, question: str, query: str, alone: list[Hit]) -> list[Hit]:
         """A passage must suit both the question and the conversation, so the two relevances are added."""

@@ -7,7 +7,7 @@ from threading import Event
 
 from edge_rag import prompt
 from edge_rag.answering import deep, excerpts, intent, summary
-from edge_rag.answering.finder import LEAST_RELEVANCE, Finder
+from edge_rag.answering.finder import Finder
 from edge_rag.answering.results import Plan
 from edge_rag.errors import InputError
 from edge_rag.model import Model
@@ -60,7 +60,7 @@ def plan_answer(request: Request, finder: Finder, model: Model, last_source: str
         return from_excerpts(())
     if paths := summary.named_files(question, finder.files, last_source):
         return _summary(request.citing(paths), finder, model, paths)
-    found = finder.find(question, history, deep.LEAST_RELEVANCE if request.deep else LEAST_RELEVANCE)
+    found = finder.find(question, history, request.deep)
     trail = deep.search(finder, found, request.progress, request.cancelled) if request.deep else ()
     if not (request.insist or intent.is_about_everything(question) or found.answerable):
         reply = _said(DECLINED, model, request.cancelled)
