@@ -21,7 +21,7 @@ _COST_OF_JOINING = 0.2
 # Words about the answering, which no passage would hold.
 _FRAMING = stems(
     "yes no not according answer question text passage document context provided given above based mention state say "
-    "said describe discuss also however therefore because called known named refer include such summary"
+    "said describe discuss also however therefore because called known named refer include such summary here"
 )
 _LIST_MARK = re.compile(r"^\d{1,2}[.)]\s")
 _NEGATION = r"(?:\b(?:not|no|never|cannot|neither|nor|none|without)\b|n['’]t\b)"
@@ -47,15 +47,21 @@ class _Source:
 
 
 def attribute(answer: str, question: str, sources: Sequence[Hit]) -> tuple[Citation, ...]:
-    """A citation for each sentence that has a word. `sources` are best first."""
-    candidates, asked = [_Source(*source) for source in enumerate(sources)], stems(question) - _FRAMING
-    spans = (span for span in sentences(answer) if any(map(str.isalnum, answer[slice(*span)])))
-    return tuple(_cite(answer[slice(*span)], span, asked, candidates) for span in spans)
+    """A citation for each sentence that claims something. `sources` are best first."""
+    candidates = [_Source(*source) for source in enumerate(sources)]
+    said = ((_LIST_MARK.sub("", answer[slice(*span)]), span) for span in sentences(answer))
+    return tuple(_cite(sentence, span, question, candidates) for sentence, span in said if _is_a_claim(sentence))
 
 
-def _cite(sentence: str, place: Span, asked: set[str], sources: list[_Source]) -> Citation:
-    sentence = _LIST_MARK.sub("", sentence)
-    claim = stems(sentence) - _FRAMING or asked  # "Yes." claims what was asked
+def _is_a_claim(sentence: str) -> bool:
+    """Not a rule, nor words such as "According to the text:", which only lead in to what follows."""
+    return any(map(str.isalnum, sentence)) and not (sentence.endswith(":") and stems(sentence) <= _FRAMING)
+
+
+def _cite(sentence: str, place: Span, question: str, sources: list[_Source]) -> Citation:
+    if stems(sentence) <= _FRAMING:  # "Yes." claims what was asked, and "No." its opposite
+        sentence = f"not {question}" if re.search(_NEGATION, sentence, re.IGNORECASE) else question
+    claim, asked = stems(sentence) - _FRAMING, stems(question) - _FRAMING
     own = claim - asked or claim
     numbers = {stem for stem in own if stem.isdigit()}
     named = own & stems(" ".join(names(sentence)))

@@ -17,10 +17,10 @@ _PLEASANTRY = (
 )
 _SMALL_TALK = re.compile(rf"(?:(?:{_PLEASANTRY}) )+")
 _LONGEST_SMALL_TALK = 120
+_EARLIER_TURN = r"(?:very )?(?:last|previous|first|second|earlier) (?:questions?|answers?|reply|response|message) "
 _ABOUT_THE_CONVERSATION = re.compile(
     r"\b(?:(?:our|this) (?:conversation|chat)\b|(?:our discussion|the conversation)(?: so far)? $"
-    r"|(?:my|your|the) (?:very )?(?:last|previous|first|second|earlier) (?:questions?|answers?|reply|response|message) "
-    r"(?!in |of |on |from )"
+    rf"|(?:my|your) {_EARLIER_TURN}(?!in |of |on |from |to )|the {_EARLIER_TURN}(?:(?:i|you) \w+ )?$"
     r"|what (?:did|have|was|were) (?:i|we|you) (?:just |been |first )*(?:ask|say|said|tell|told|talk|discuss)\w* "
     r"(?:(?:me|you|about|so|far|before|earlier|first|last|just|now) )*$"
     r"|(?:i|you|we) just (?:asked|said|told|wrote|discussed)|what do you mean $|are you sure $)"

@@ -1,10 +1,12 @@
 """Summaries of whole files."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, takewhile
+from time import perf_counter
 
 from edge_rag import prompt
 from edge_rag.answering.words import sentences, stems
@@ -29,26 +31,27 @@ _FILE_NAME = re.compile(
 )
 _PART_TOKENS = 1536  # small models lose the thread in more, and attention grows dearer with length
 _LEAST_PART_TOKENS = 32
+_MOST_ENCODED = 100_000  # characters at once, since tokens take far more memory than text
+_UNEVEN = 1.1  # parts with as many characters differ in tokens
 _NOTE_TOKENS = 128  # for the summary of one part
 
 
 def named_files(message: str, list_files: Callable[[], list[str]], last_source: str | None) -> list[str]:
-    """The files of which `message` asks for a summary. None, if it is some other request or names a topic."""
+    """The files of which `message` asks for a summary: none if it is another request, or names a topic."""
     if not (request := _REQUEST.search(message)):
         return []
     wanted, files = request["named"] or request["asked"] or request["opened"] or "", list_files()
     if by_path := _by_path(wanted, files):
         # "Summarize the risks in report.pdf" is a question, not a request for all of it.
-        if stems(wanted) - _FILLER - stems(" ".join(by_path)) and not wanted.strip(" \"'`").lower().startswith(
-            tuple(os.path.basename(path).lower() for path in by_path)
-        ):
-            return []
-        return by_path
+        spelt = " ".join(by_path).replace("\\", "/").casefold()
+        words = [word.strip("\"'`.,?!") for word in wanted.replace("\\", "/").casefold().split()]
+        before = takewhile(lambda word: word not in spelt or not stems(word), words)
+        return [] if stems(" ".join(before)) - _FILLER else by_path
     if request["named"] and (name := next((word for word in wanted.split() if _FILE_NAME.search(word)), None)):
         raise InputError(f"The library holds no file {name.strip('.,?!')}. Add it with `edge-rag ingest`.")
-    words = stems(wanted) - _FILLER
-    by_words = [path for path in files if words and words == stems(_bare_name(path)) - _FILLER]
-    if len(by_words) == 1 or (words - stems("paper report book")):
+    name_stems = stems(wanted) - _FILLER
+    by_words = [path for path in files if name_stems and name_stems == stems(_bare_name(path)) - _FILLER]
+    if len(by_words) == 1 or (name_stems - stems("paper report book")):
         return by_words if len(by_words) == 1 else []
     if len(files) == 1:
         return files
@@ -91,7 +94,7 @@ class Summarizer:
         report: Callable[[int, int], None],
     ) -> None:
         self._request, self._encode, self._run, self._report = request, encode, run, report
-        bare = len(self._tokens(""))
+        self._bare = bare = len(self._tokens(""))
         self._note_tokens = min(_NOTE_TOKENS, (context - bare) // 6)  # so that each round shrinks the text
         self._limit = min(context - 2 * self._note_tokens, bare + _PART_TOKENS)
         if self._limit - bare < _LEAST_PART_TOKENS:
@@ -100,7 +103,7 @@ class Summarizer:
 
     def summarize(self, texts: Sequence[str], max_tokens: int) -> Reply:
         """A paragraph for each part. Where those would be too many, the parts' summaries are summarized in turn."""
-        parts = list(chain.from_iterable(map(self._parts, texts)))
+        started, parts = perf_counter(), list(chain.from_iterable(map(self._parts, texts)))
         read = len(parts)
         while len(parts) > max(max_tokens // self._note_tokens, 1):
             notes = []
@@ -108,23 +111,23 @@ class Summarizer:
                 self._report(done, len(parts))
                 notes.append("".join(self._summary(part, self._note_tokens)))
                 if self._replies[-1].stop_reason == "cancelled":
-                    return self._whole("", read)
+                    return self._whole("", read, 0.0)
             self._report(len(parts), len(parts))
             fewer = self._parts("\n\n".join(notes))
             if not 0 < len(fewer) < len(parts):
                 raise ContextError("The model's summaries are no shorter than the text. Raise --context.")
             parts = fewer
-        said = ""
+        said, first_s = "", 0.0
         for done, part in enumerate(parts):
             gap = "\n\n" if said else ""
             for piece in self._summary(part, max_tokens // len(parts), whole_sentences=len(parts) > 1):
-                said += gap + piece
+                said, first_s = said + gap + piece, first_s or perf_counter() - started
                 yield gap + piece
                 gap = ""
             if self._replies[-1].stop_reason == "cancelled":
                 break
             self._report(done + 1, len(parts))
-        return self._whole(said, read)
+        return self._whole(said, read, first_s)
 
     def _summary(self, part: str, max_tokens: int, whole_sentences: bool = True) -> Generator[str, None, None]:
         """With `whole_sentences`, one that the limit cuts short is left out, unless it is the first."""
@@ -142,29 +145,32 @@ class Summarizer:
         if text[sent:] and not (sent and self._replies[-1].stop_reason in ("length", "context")):
             yield text[sent:]
 
-    def _whole(self, text: str, parts: int) -> Generation:
+    def _whole(self, text: str, parts: int, first_token_s: float) -> Generation:
         last, all_stats = self._replies[-1], [reply.stats for reply in self._replies]
         if len(self._replies) == parts == 1:
             return replace(last, text=text)
         stats = replace(
             last.stats,
+            first_token_s=first_token_s,
             prompt_tokens=sum(stats.prompt_tokens for stats in all_stats),
             restored_tokens=sum(stats.restored_tokens for stats in all_stats),
             generated_tokens=sum(stats.generated_tokens for stats in all_stats),
         )
-        stop_reason = "cancelled" if last.stop_reason == "cancelled" else "stop"
-        return Generation(text, stats, stop_reason, (f"The text was summarized in {parts:,} parts.",))
+        if last.stop_reason == "cancelled":
+            return Generation(text, stats, "cancelled", ())
+        return Generation(text, stats, "stop", (f"The text was summarized in {parts:,} parts.",))
 
     def _tokens(self, part: str) -> list[int]:
         return self._encode(prompt.summary_messages(self._request, part))
 
     def _parts(self, text: str) -> list[str]:
         """All of the text, in parts of about equal length that each fit a prompt, cut between sentences if it can."""
-        bare = len(self._tokens(""))
-        count = -(-(len(self._tokens(text)) - bare) // (self._limit - bare))
-        if count <= 1 or len(text) == 1:
+        if len(text) > _MOST_ENCODED:
+            count = 2 * len(text) // _MOST_ENCODED
+        elif (length := len(self._tokens(text))) > self._limit and len(text) > 1:
+            count = math.ceil(_UNEVEN * (length - self._bare) / (self._limit - self._bare))
+        else:
             return [text] if text.strip() else []
-        count = max(count, 2)
         cuts, reach = [0], len(text) // count // 4
         for even in (len(text) * n // count for n in range(1, count)):
             near = [even - reach + start for start, _ in sentences(text[even - reach : even + reach])[1:]]

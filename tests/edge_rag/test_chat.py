@@ -15,6 +15,8 @@ def test_an_answer_comes_from_its_source(library, real_model):
     answer = Chat(library, real_model).ask("Who serviced the boiler?", max_tokens=40)
     assert "Northgate" in answer.text
     assert Path(answer.sources[0].path).name == "boiler.txt"
+    cited = answer.citations[0]
+    assert cited.supported and "Northgate" in answer.sources[cited.source].text[cited.source_start : cited.source_end]
     assert answer.answer == answer.text and not answer.declined
 
 

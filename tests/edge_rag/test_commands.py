@@ -22,6 +22,7 @@ def test_ask_ingests_answers_and_lists_sources(run_command, notes, real_model_fo
     answer, sources = result.stdout.split("\nSources:\n")
     assert "Northgate" in answer
     assert sources.startswith("  [1] ") and "boiler.txt" in sources.splitlines()[0]
+    assert "serviced by Northgate Heating" in sources.splitlines()[1]
 
 
 def test_ask_as_json_with_a_file_that_is_skipped(run_command, random_model, tmp_path):

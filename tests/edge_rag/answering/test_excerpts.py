@@ -1,0 +1,34 @@
+from edge_rag import Hit
+from edge_rag.answering.excerpts import choose
+
+
+def hit(text, score=0.0, **fields):
+    return Hit("a.txt", None, None, text, score, relevance=score, **fields)
+
+
+def read(*hits):
+    return [one.text for one in choose(hits, lambda texts: [10.0 * ("key" in text) for text in texts])]
+
+
+def test_the_best_passage_is_whole_and_the_others_keep_what_matters():
+    best, other = "It rained. The key is lost.", "A key was cut. It was May. The key was brass. Nobody came."
+    assert read(hit(best), hit(other), hit("Tea is served.")) == [best, "A key was cut. ... The key was brass."]
+
+
+def test_overlap_and_weak_passages_are_dropped():
+    hits = hit("The key is lost."), hit("The key is lost. A key was cut."), hit("This key is faint.", -5.0)
+    assert read(*hits) == ["The key is lost.", "A key was cut."]
+
+
+def test_the_same_words_under_another_title_are_read():
+    hits = hit("The key is brass.", title="Shed"), hit("The key is brass.", title="Garage")
+    assert read(*hits) == ["Shed\nThe key is brass.", "Garage\nThe key is brass."]
+
+
+def test_a_table_keeps_its_header():
+    assert read(hit("The key is lost."), hit("item,price\nkey,3\ntea,2", row=1))[1] == "item,price\nkey,3\ntea,2"
+
+
+def test_passages_that_cannot_be_judged_are_read_whole_within_the_budget():
+    hits = [Hit("a.txt", None, None, f"{letter * 500}. {letter.upper() * 500}.", 0.0) for letter in "abc"]
+    assert [one.text for one in choose(hits, lambda texts: None)] == [one.text for one in hits[:2]]

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+from edge_rag import InputError
+from edge_rag.answering import intent
+from edge_rag.answering.summary import named_files
+
+FILES = ["/a/report.pdf", "/a/annual_report.docx", "/a/My Notes.txt", "/a/2023/plan.md", "/a/2024/plan.md", "/a/README"]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Hello!",
+        "hi there, how are you?",
+        "Thanks, that helps",
+        "Danke",
+        "What can you do?",
+        "What did I just ask?",
+        "What was my first question?",
+        "Summarize our conversation",
+        "Can you say that again?",
+        "Shorter, please",
+        "Translate that into French.",
+        "Put your answer in bullet points",
+    ],
+)
+def test_talk_needs_no_documents(message):
+    assert intent.needs_no_documents(message, has_history=True)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Hello, who serviced the boiler?",
+        "Who translated it?",
+        "What did we discuss in the March meeting?",
+        "What was the first question asked at the trial?",
+        "Summarize the lease",
+        "Help with the boiler",
+        "And when?",
+    ],
+)
+def test_a_question_needs_documents(message):
+    assert not intent.needs_no_documents(message, has_history=True)
+
+
+def test_no_real_question_is_taken_for_talk_or_for_a_summary(shared_data):
+    lines = (shared_data / "squad/queries.jsonl").read_text("utf-8").splitlines()
+    questions = [json.loads(line)["text"] for line in lines]
+    assert [
+        one for one in questions if intent.needs_no_documents(one, True) or named_files(one, FILES.copy, None)
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Summarize report.pdf", [0]),
+        ("Could you summarise 'REPORT.PDF' in three sentences?", [0]),
+        ("Summarize report.pdf for a child.", [0]),
+        ("Give me an overview of the annual report", [1]),
+        ("What is My Notes.txt about?", [2]),
+        ("tl;dr 2024/plan.md", [4]),
+        ("Summarize the readme", [5]),
+        ("Summarize report.pdf and annual_report.docx", [0, 1]),
+        ("Summarize this document", [2]),
+        ("Summarize the risks in report.pdf", []),
+        ("Summarize the rules on leave", []),
+        ("Who wrote report.pdf?", []),
+    ],
+)
+def test_a_summary_finds_its_file_by_name(message, expected):
+    assert named_files(message, FILES.copy, FILES[2]) == [FILES[number] for number in expected]
+
+
+@pytest.mark.parametrize(("name", "complaint"), [("plan.md", "2 files are called"), ("port.pdf", "no file port.pdf")])
+def test_a_name_that_is_shared_or_unknown_is_refused(name, complaint):
+    with pytest.raises(InputError, match=complaint):
+        named_files(f"Summarize {name}.", FILES.copy, None)
