@@ -98,7 +98,15 @@ def main() -> None:
 
     @cache
     def opened() -> tuple[Library, Model]:
-        model = Model(arguments.model, threads=arguments.threads, max_tokens=MAX_TOKENS, context=2048)
+        # A head that is fitted along the way would not be the same for both pipelines.
+        model = Model(
+            arguments.model,
+            threads=arguments.threads,
+            max_tokens=MAX_TOKENS,
+            context=2048,
+            head="dense",
+            kv_store=False,
+        )
         return remembering(corpus_library(arguments.data)), model
 
     def run(name: str, question: Question) -> Result:

@@ -296,6 +296,8 @@ class Library:
 
     def _load_embedder(self, recorded: str | None) -> Embedder:
         name = self._embedder_name or search_models.chosen_embedder(recorded)
+        if recorded and name != recorded and os.path.isabs(name):
+            return search_models.load_copy(name, recorded)
         return search_models.load_embedder(name, self._offline, self._progress)
 
     def _load_reranker(self) -> Reranker:

@@ -35,10 +35,19 @@ def _in_full(name: str) -> str:
 
 
 def load_embedder(name: str, offline: bool, progress: ProgressCallback | None) -> Embedder:
+    return _embedder_in(folder_of(name, offline, progress), name)
+
+
+def load_copy(folder: str, original: str) -> Embedder:
+    """A folder that stands in for an embedder, some of whose settings are known only from its name."""
+    return _embedder_in(folder_of(folder, True, None), f"{folder} (for {original})")
+
+
+def _embedder_in(folder: Path, name: str) -> Embedder:
     from edge_rag.index.models.embedder import load_embedder
 
     try:
-        return load_embedder(folder_of(name, offline, progress), name, paths.cache_folder() / "onnx")
+        return load_embedder(folder, name, paths.cache_folder() / "onnx")
     except IndexFault as fault:
         raise ModelError(str(fault)) from fault
 

@@ -51,7 +51,9 @@ def pull(
             restore_adapters.fetch_published(found["model"][0].partition(":")[0], progress)
         found |= {role: (name, search_models.folder_of(name, offline, progress)) for role, name in names.items()}
         if folder:
-            found = {role: (name, _copy(path, folder / role)) for role, (name, path) in found.items()}
+            # Each keeps its name, from which some of an embedder's settings are known.
+            for role, (name, path) in found.items():
+                found[role] = name, _copy(path, folder / role / Path(name).name if path.is_dir() else folder / role)
             _write_settings(folder, {role: path for role, (_, path) in found.items()})
     if as_json:
         say_json({role: {"name": name, "path": path} for role, (name, path) in found.items()})
