@@ -261,9 +261,10 @@ class Model:
             def must_stop() -> bool:
                 return cancelled.is_set() or is_wanted()
 
-            if self._take_cache().restore(tokens, basis, progress, must_stop):
+            generator = self._open_generator()
+            if self._recall.restore(tokens, basis, progress, must_stop):
                 report = counter(progress, "prefill", "Reading the conversation", "tokens")
-                self._open_generator().prefill(tokens, report, must_stop)
+                generator.prefill(tokens, report, must_stop)
 
     def _reply(
         self,

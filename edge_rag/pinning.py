@@ -50,26 +50,28 @@ class Pinned:
         require(scorer in (None, *SCORERS), f"scorer must be one of {', '.join(SCORERS)}, not {scorer!r}.")
         self._library, self._model, self._keep, self._scorer = library, model, keep, scorer
         self._wording = Wording(model._tokenizer, model._template)
-        self._text, self._stamp = "", (0, 0)
+        self._text = ""
+        self._stamp: tuple[int, int] | None = None
         self.document: Document | None = None
         self.pin = Pin(key_of(absolute(path)), held=False)
 
     def refresh(self, progress: ProgressCallback | None) -> bool:
         """Read the document, unless its text is as it was. Returns whether it did."""
         path, stamp = self.pin.path, _stamp(self.pin.path)
-        if stamp and stamp != self._stamp and (failed := self._library.ingest(path_of(path), progress=progress).failed):
+        touched = stamp not in (None, self._stamp)
+        if touched and (failed := self._library.ingest(path_of(path), progress=progress).failed):
             raise InputError(f"{failed[0].path} {failed[0].reason}.")
         if path not in self._library.files():
             problem = "has no text in the library" if stamp else "does not exist"
-            raise InputError(f"{path} {problem}. Pin another file.")
-        text = self._library.text(path).strip()
+            raise InputError(f"{path} {problem}. {'Unpin it' if self._text else 'Pin another file'}.")
+        text = self._library.text(path).strip() if touched or not self._text else self._text
         if changed := text != self._text:
             with self._model._turns.alone():
                 recall = self._model._take_cache()
                 document = recall.plan(self._wording, text, path, self._keep, self._scorer)
                 self.pin = self._hold(recall, document, progress)
             self.document, self._text = document, text
-        self._stamp = stamp or self._stamp
+        self._stamp = stamp
         return changed
 
     def plan(self, request: Request, finder: Finder) -> Plan:
@@ -100,7 +102,8 @@ class Pinned:
     def prefill(
         self, history: Sequence[prompt.Turn], basis: Basis, progress: ProgressCallback | None, cancelled: Event
     ) -> None:
-        assert self.document
+        if not self.document or self.pin.path not in self._library.files():
+            return
         one, other = (self._encode(history, question) for question in "A?")
         fits = len(one) < self.document.longest(self._model._longest_context)
         tokens = one[: common_prefix(one, other)] if fits else self.document.tokens
@@ -119,8 +122,8 @@ class Pinned:
             return Pin(path, held=False, notices=(notice,))
         restored = recall.session.hold(document, reading(progress))
         recipe, notices = document.recipe, []
-        if self._keep and recipe.rows < round(self._keep * len(document.tokens)):
-            notices.append(f"The memory holds only {recipe.kept:.0%} of it. Raise --context or --memory for more.")
+        if (self._keep or not restored) and recipe.rows < round((self._keep or 1) * len(document.tokens)):
+            notices.append(f"Only {recipe.kept:.0%} of its KV fits. Raise --context, --memory or --kv-limit for more.")
         if recipe.scorer and not recall.adapters:
             notices.append(
                 f"{name} has no RestoreKV adapter, so eviction ran alone. `edge-rag train-restore` makes one."

@@ -78,8 +78,8 @@ class Recall:
         budget = self._budget(len(tokens))
 
         def recipe(share: float, chosen: str | None) -> compression.Recipe | None:
-            rows, adapters = round(share * len(tokens)), self.adapters if share < 1 else []
-            return compression.plan(len(tokens), rows, budget, chosen or compression.SCORERS[0], adapters)
+            rows = round(share * len(tokens))
+            return compression.plan(len(tokens), rows, budget, chosen or compression.SCORERS[0], self.adapters)
 
         # With no share given, any stored form of the text will do.
         stored = self.session.stored(tokens) if keep is None else []

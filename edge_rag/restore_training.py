@@ -24,7 +24,7 @@ from edge_rag.runtime.kv.training import examples
 from edge_rag.runtime.kv.wording import Wording
 from edge_rag.runtime.text import ChatTemplate, load_tokenizer
 
-_HELD_OUT = 10  # one context in so many is never trained on
+_HELD_OUT = 7  # one context in so many is never trained on
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import gc
 import sys
+from dataclasses import replace
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,6 +12,7 @@ import click
 import edge_rag
 from edge_rag.cli import SOME_FILES_SKIPPED
 from edge_rag.cli.answer_display import print_sources, print_trail
+from edge_rag.cli.kv_commands import check_file, pin_options
 from edge_rag.cli.model_options import model_arguments, model_options
 from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json, warn
@@ -37,6 +40,8 @@ def _not_blank(_invocation: click.Context, _argument: click.Parameter, text: str
 @click.option("--path", multiple=True, metavar="PATTERN", help="Answer only from this file, folder or glob pattern.")
 @click.option("--deep", is_flag=True, help="Search in several steps, for a question that spans documents.")
 @click.option("--insist", is_flag=True, help="Ask the model even if the library seems to hold no answer.")
+@click.option("--pin", type=Path, metavar="FILE", help="Answer from the whole of this file, which is read only once.")
+@pin_options
 @library_option
 @json_option
 @model_options
@@ -46,11 +51,20 @@ def ask(
     path: tuple[str, ...],
     deep: bool,
     insist: bool,
+    pin: Path | None,
+    kv_keep: float | None,
+    kv_scorer: Any,
     library_file: Path | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Answer a question from your documents, and list the sources."""
+    if pin and (path or deep):
+        raise click.UsageError("--pin answers from one whole file, with no search. Drop --path and --deep.")
+    if not pin and (kv_keep or kv_scorer):
+        raise click.UsageError("--kv-keep and --kv-scorer are for a pinned file. Add --pin FILE.")
+    if pin:
+        check_file(pin)
     offline, skipped = options["offline"], False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         if docs:
@@ -58,17 +72,22 @@ def ask(
             progress.clear()
             print_report(report, warn)
             skipped = bool(report.failed)
-        if not library.status().chunks:
+        if not (pin or library.status().chunks):
             raise LibraryError(
                 f"The library {library.path} is empty. Add documents with --docs PATH or `edge-rag ingest`."
             )
         with edge_rag.Model(**model_arguments(**options), progress=progress) as model:
-            stream = edge_rag.Chat(library, model, paths=path).stream(question, deep=deep, insist=insist)
+            talk, started = edge_rag.Chat(library, model, paths=path), perf_counter()
+            notices = talk.pin(pin, keep=kv_keep, scorer=kv_scorer).notices if pin else ()
+            pinning_s = perf_counter() - started
+            stream = talk.stream(question, deep=deep, insist=insist)
             progress.clear()
             if not as_json:
                 print_trail(stream.trail)
                 _print_pieces(stream)
             answer = stream.result()
+    stats = replace(answer.stats, first_token_s=pinning_s + answer.stats.first_token_s)
+    answer = replace(answer, stats=stats, notices=(*notices, *answer.notices))
     if as_json:
         say_json({"answer": answer.text, **vars(answer)})
     else:

@@ -15,12 +15,12 @@ from edge_rag.errors import translated
 @click.option("--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder or repo[:quantization].")
 @click.option("--quantize", type=click.Choice(["q4", "q8", "none"]), default="q4", help="For safetensors (default q4).")
 @click.option("--output", type=Path, metavar="FOLDER", help="Default: your data folder, where `pin` finds it.")
-@click.option("--contexts", type=click.IntRange(2), default=60, metavar="N", help="Texts to learn from (default 60).")
+@click.option("--contexts", type=click.IntRange(2), default=28, metavar="N", help="Texts to learn from (default 28).")
 @click.option(
-    "--context-tokens", type=click.IntRange(64), default=1000, metavar="N", help="The longest (default 1000)."
+    "--context-tokens", type=click.IntRange(64), default=1600, metavar="N", help="The longest (default 1600)."
 )
 @click.option("--questions", type=click.IntRange(3, 1000), default=24, metavar="N", help="For each text (default 24).")
-@click.option("--steps", type=click.IntRange(1), default=1000, metavar="N", help="Of three questions (default 1000).")
+@click.option("--steps", type=click.IntRange(1), default=500, metavar="N", help="Of three questions (default 500).")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Default 0.")
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="Where the steps run.")
 @click.option("--threads", type=click.IntRange(1), metavar="N", help="Default: the cores that this process may use.")

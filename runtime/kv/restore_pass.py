@@ -39,12 +39,15 @@ class _Adapted(Recorder):
         return gated
 
     def _record(self, action: Action, buffers: list[Rows], *weights: str, constant: float = 0.0) -> list[Rows]:
+        super()._record(action, buffers, *weights, constant=constant)
         backend, count = self._backend, len(self._turns)
-        alone = Recorder(backend.config, backend.outputs, self._turns)
-        alone._record(action, buffers, *weights, constant=constant)
-        step = alone.step(backend.weights, self._prefix, backend.cache.layers[self._layer])
+        step = self.step(backend.weights, self._prefix, backend.cache.layers[self._layer])
         backend.machine.run((step,), count, self._lengths, count)
+        self.restart()
         return buffers
+
+    def _output(self, rows: int, width: int, index: int = 0) -> Rows:
+        return np.empty((rows, width), np.float32)
 
 
 def append_restore_rows(backend: CpuBackend, adapter: Adapter, position: int) -> None:

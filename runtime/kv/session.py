@@ -95,10 +95,13 @@ class KvSession:
         return found
 
     def restore(self, tokens: Sequence[int]) -> None:
-        """Keep as much of `tokens` as the cache holds, and add as much more as the store does."""
-        self.engine.truncate(common_prefix(self.engine.tokens, tokens))
-        base = self._cache.base
-        for link in self._chain(tokens[base:], len(self.engine.tokens) - base):
+        """Where the store continues the cache's part of `tokens`, add that in place of whatever follows."""
+        base, have = self._cache.base, common_prefix(self.engine.tokens, tokens)
+        if have < base:
+            self.hold(None)
+            base = have = 0
+        for link in self._chain(tokens[base:], have - base):
+            self.engine.truncate(base + link.first)
             try:
                 self._load_link(link)
             except Damaged:

@@ -19,10 +19,10 @@ from edge_rag.runtime.native import architecture
 ALPHA = 8
 ADAPTED = ("attn_q.weight", "attn_k.weight", "attn_v.weight")
 # The root mean square of the first embeddings. Being large, they keep the tokens apart through all the layers.
-EMBEDDING_SIZE = 10.0
+EMBEDDING_SIZE = 100.0
 QUESTIONS_IN_STEP = 3
 LEAST_KEPT, MOST_KEPT = 0.04, 0.25
-RATES = {"embeddings": 1e-2, "A": 1e-5, "B": 5e-3}
+RATES = {"embeddings": 1e-2, "A": 3e-6, "B": 2e-3}
 CHECKPOINT_STEPS = 25
 CHECKED_SHARES = (0.05, 0.1, 0.2, 0.4)
 _NOTES_FOR_HEAD = 6144

@@ -1,0 +1,72 @@
+"""`edge-rag train-restore`, on a small random model."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from edge_rag import InputError, paths, restore_adapters, restore_training
+from edge_rag.cli.app import app
+from edge_rag.model_setup import set_up
+from edge_rag.runtime.kv import adapter
+from edge_rag.runtime.kv.training import trainer, warm_start
+from tests.support.small_gguf import TRAINING_TEXT
+
+
+@pytest.fixture
+def texts(tmp_path, monkeypatch):
+    monkeypatch.setattr(warm_start, "FIT_STEPS", 60)
+    monkeypatch.setattr(trainer, "CHECKPOINT_STEPS", 2)
+    folder = tmp_path / "texts"
+    folder.mkdir()
+    (folder / "lease.txt").write_text(TRAINING_TEXT, "utf-8")
+    rows = [{"text": line, "questions": ["When?"]} for line in TRAINING_TEXT.splitlines()[::-1]]
+    (folder / "asked.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder
+
+
+def test_training_lowers_the_divergence_and_leaves_an_adapter_where_pinning_finds_it(random_model, texts):
+    sizes = ["--contexts", "4", "--context-tokens", "160", "--questions", "6", "--steps", "4", "--threads", "1"]
+    result = CliRunner().invoke(app, ["train-restore", str(texts), "--model", str(random_model), *sizes, "--json"])
+    assert result.exit_code == 0, result.exception
+    trained = json.loads(result.stdout)
+    assert trained["divergence"][0]["with"] < trained["divergence"][0]["without"]
+    [found] = restore_adapters.on_disk(set_up(random_model).checkpoint)
+    assert (str(found.folder), found.most_kept) == (trained["folder"], trained["most_kept"])
+    assert not list(paths.cache_folder().rglob("*.example"))
+
+
+def test_a_resumed_run_ends_where_an_unbroken_one_does(random_model, texts, tmp_path):
+    setup, course = set_up(random_model, threads=1, context=1200), restore_training.Course(3, 128, 3, 5, 0)
+    passages, steps = restore_training.read_passages([texts]), []
+
+    def stop_once(event):
+        if event.stage == "train":
+            steps.append(event.done)
+            if steps == [0, 1, 2, 3]:
+                raise KeyboardInterrupt
+
+    restore_training.train(setup, "q4", passages, course, "cpu", tmp_path / "whole", None)
+    with pytest.raises(KeyboardInterrupt):
+        restore_training.train(setup, "q4", passages, course, "cpu", tmp_path / "resumed", stop_once)
+    restore_training.train(setup, "q4", passages, course, "cpu", tmp_path / "resumed", stop_once)
+    assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
+    whole, resumed = (adapter.Adapter(tmp_path / name, setup.checkpoint) for name in ("whole", "resumed"))
+    inputs = np.eye(256, dtype=np.float32)
+    assert np.abs(whole.change("blk.0.attn_q.weight", inputs)).max() > 0  # only the steps change this one
+    for name in (adapter.WEIGHTS, adapter.EMBEDDINGS):
+        assert (whole.folder / name).read_bytes() == (resumed.folder / name).read_bytes()
+
+
+def test_unusable_text_is_refused(random_model, tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"questions": ["Why?"]}')
+    with pytest.raises(InputError, match='"text"'):
+        restore_training.read_passages([tmp_path / "bad.jsonl"])
+    (tmp_path / "short.txt").write_text("One line.")
+    passages, course = (
+        restore_training.read_passages([tmp_path / "short.txt"]),
+        restore_training.Course(3, 128, 3, 5, 0),
+    )
+    with pytest.raises(InputError, match="Name more files"):
+        restore_training.train(set_up(random_model), "q4", passages, course, "cpu", None, None)
