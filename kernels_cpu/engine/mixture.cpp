@@ -24,7 +24,10 @@ template <class RowOf>
 void Machine::gather(std::span<Product> products, const RowOf& row_of) {
     const size_t tile = kernels_.tile_tokens, columns = products[0].matrix->columns, blocks = columns / kBlockValues;
     const auto reads = [](const Product& product, bool floats) {
-        return is_float(product.matrix->type) == floats || (product.up && is_float(product.up->type) == floats);
+        const auto needs = [&](const Matrix* matrix) {
+            return matrix && (is_float(matrix->type) == floats || matrix->type == Type::ARC);  // which reads both
+        };
+        return needs(product.matrix) || needs(product.up);
     };
     std::vector<size_t> float_rows{0}, block_rows{0};
     for (const Product& product : products) {
