@@ -85,7 +85,7 @@ def budget(log: ResultsLog, quick: bool) -> None:
 def _within_budget(path: Path, size: str) -> dict[str, Any]:
     """The tokens are random too, since a random model's own would repeat, and so would its routes."""
     random = np.random.default_rng(0)
-    with Model(path, memory=size, pack=False, with_library=False) as model:
+    with Model(path, memory=size, pack=False, head="dense", kv_store=False, with_library=False) as model:
         engine: Any = model._open_generator().engine
         experts, source, plan = engine.backend.experts, engine.backend.weights.source, model._setup.placement.plan
 
