@@ -148,22 +148,23 @@ template <Type Kind, class Visit>
 EDGE_INLINE void walk_blocks(const Panels& panels, int first, int count, const Visit& visit) {
     constexpr int kBytes = format_of(Kind).block_bytes, kShare = kBytes / kTaskTiles;
     const size_t stride = panels.stride;
-    const uint8_t* lines = panels.first + arc_codes_at(panels.columns) + size_t(first) * kBytes;
-    SpanScales scales[kTaskTiles];
-    EDGE_ROLLED for (int block = 0; block < count; ++block, lines += kBytes) {
+    const uint8_t *const start = panels.first, *lines = start + arc_codes_at(panels.columns) + size_t(first) * kBytes;
+    EDGE_ROLLED for (int block = 0; block < count; block += 2, lines += 2 * kBytes) {
         EDGE_ROLLED for (int tile = 0; tile < kTaskTiles; ++tile) {
-            if (block % 2 == 0) {
-                EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-                    Unpack<Kind>::arc_scales(panels.first + (tile * kTilePanels + v / kPanelVectors) * stride,
-                                             v % kPanelVectors * kLanes, first + block,
-                                             [&](Floats scale, Floats offset) {
-                                                 scales[tile].scale[v] = scale;
-                                                 scales[tile].offset[v] = offset;
-                                             });
-                }
+            const size_t to_tile = tile * kTilePanels * stride;
+            SpanScales scales;
+            EDGE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+                Unpack<Kind>::arc_scales(start + to_tile + v / kPanelVectors * stride, v % kPanelVectors * kLanes,
+                                         first + block, [&](Floats scale, Floats offset) {
+                                             scales.scale[v] = scale;
+                                             scales.offset[v] = offset;
+                                         });
             }
-            prefetch_panels<kShare>(lines + tile * kShare, stride);
-            visit(tile, block, PackedBlock<Kind>{lines + tile * kTilePanels * stride, stride}, scales + tile);
+            EDGE_UNROLL for (int half = 0; half < 2; ++half) {
+                if (block + half == count) break;
+                prefetch_panels<kShare>(lines + (2 * tile + half) * kShare, stride);
+                visit(tile, block + half, PackedBlock<Kind>{lines + to_tile + half * kBytes, stride}, &scales);
+            }
         }
     }
 }
