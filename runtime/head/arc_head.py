@@ -10,7 +10,7 @@ from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.head import HEAD_BATCH, Product
 from edge_rag.runtime.native.rows import TensorRows
 
-RESCORED = 32
+RESCORED = 64
 
 
 class ArcHead:
@@ -35,7 +35,7 @@ class ArcHead:
                 tokens = best_tokens(logits, RESCORED)
                 self._rows.read(tokens.tolist(), self._exact)
                 # Not BLAS, whose order of summing may depend on its threads.
-                logits[tokens] = (self._exact[: len(tokens)] * state).sum(axis=1)
+                logits[tokens] = np.einsum("ij,j->i", self._exact[: len(tokens)], state)
 
     def close(self) -> None:
         if self._rows:

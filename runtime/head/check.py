@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime.head.fit import SLACK_BYTES
+from edge_rag.runtime.head.fit import SLACK_BYTES, unthreaded_products
 from edge_rag.runtime.native.head import Head
 from edge_rag.runtime.native.rows import TensorRows
 
@@ -36,9 +36,10 @@ def check(head: Head, rows: TensorRows, states: NDArray[np.float32]) -> Check:
     states = states[:: -(-len(states) // STATES)]
     vocabulary = rows.shape[0]
     exact = np.empty((len(states), vocabulary), np.float32)
-    for start in range(0, vocabulary, _ROWS_AT_ONCE):
-        stop = min(start + _ROWS_AT_ONCE, vocabulary)
-        exact[:, start:stop] = states @ rows.span(start, stop).T
+    with unthreaded_products():
+        for start in range(0, vocabulary, _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, vocabulary)
+            exact[:, start:stop] = states @ rows.span(start, stop).T
 
     divergence, agreeing = 0.0, 0
     for start in range(0, len(states), _STATES_AT_ONCE):

@@ -7,10 +7,10 @@ to push its error there.
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.errors import ModelFault
@@ -34,6 +34,14 @@ def working_bytes(vocabulary: int, width: int, states: int, threads: int) -> int
     return 4 * (width * (width + 2 * states + pieces) + 2 * RANK * vocabulary) + threads * SLACK_BYTES
 
 
+def unthreaded_products() -> AbstractContextManager[object]:
+    """BLAS would ignore --threads, and most of these products are too small for it to share out well."""
+    from threadpoolctl import threadpool_limits
+
+    limits: AbstractContextManager[object] = threadpool_limits(1, "blas")
+    return limits
+
+
 def fit(
     rows: TensorRows,
     states: Floats,
@@ -44,8 +52,7 @@ def fit(
     """`states` are final states after the norm. `progress` counts rows. The result does not depend on `threads`."""
     vocabulary = rows.shape[0]
     progress(0, vocabulary)
-    # Pieces are shared out instead of each product, because the small ones would spend their time waiting.
-    with threadpool_limits(1, "blas"):
+    with unthreaded_products():
         fitting = _Fitting(rows, states)
         workers = ThreadPoolExecutor(threads, "edge-rag-head")
         try:

@@ -13,6 +13,7 @@ from edge_rag.runtime.native.disk import DiskFile
 from edge_rag.runtime.tensors import StoredTensor
 
 _AT_ONCE = 64
+_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 
 
 class TensorRows:
@@ -29,13 +30,11 @@ class TensorRows:
         size = self._tensor.row_bytes
         for start in range(0, len(rows), _AT_ONCE):
             offsets = [self._tensor.offset + row * size for row in rows[start : start + _AT_ONCE]]
-            if sys.platform == "linux" and len(offsets) > 1:  # the disk then fetches them all at once
-                with contextlib.suppress(OSError):
-                    for offset in offsets:
-                        os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
             stored = np.empty((len(offsets), size), np.uint8)
-            for offset, place in zip(offsets, stored, strict=True):
-                self._file.read(offset, place)
+            # The last always takes the ordinary read, which also notices a file that has changed.
+            waiting = [index for index, offset in enumerate(offsets[:-1]) if not self._cached(offset, stored[index])]
+            for index in [*waiting, -1]:
+                self._file.read(offsets[index], stored[index])
             self._widen(stored, output[start : start + len(offsets)])
 
     def span(self, start: int, stop: int) -> NDArray[np.float32]:
@@ -48,6 +47,18 @@ class TensorRows:
 
     def close(self) -> None:
         self._file.close()
+
+    def _cached(self, offset: int, place: NDArray[np.uint8]) -> bool:
+        """Fill `place` if that needs no waiting. If not, have the disk start, so that it fetches many rows at once."""
+        if sys.platform == "linux":
+            try:
+                if os.preadv(self._file.fileno(), [place.data], offset, _NO_WAIT) == len(place):
+                    return True
+            except (OSError, NotImplementedError):  # not cached, or the system cannot tell
+                pass
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), offset, len(place), os.POSIX_FADV_WILLNEED)
+        return False
 
     def _widen(self, stored: NDArray[np.uint8], values: NDArray[np.float32]) -> None:
         kind, (count, columns) = self._tensor.type.name, values.shape
