@@ -161,9 +161,8 @@ class Chat:
         with translated():
             if self._pinned and self._pinned.document:
                 return self._pinned.prefill(self.history, self._basis, progress, cancel)
-            if not cancel.is_set() and self._library.status().chunks:
-                self._finder.reranker()
-                self._library.search("a", 1)
+            if not cancel.is_set():
+                self._finder.load_models()
             tokens = prompt.known_start(self.history, self._model._encode, self._model.context)
             return self._model._prefill(tokens, self._basis, progress, cancel)
 

@@ -260,6 +260,12 @@ class Library:
             opened = self._open(create=False)
             return [public_hit(passage) for passage in opened.passages(path)] if opened else []
 
+    def _load_for_searching(self) -> bool:
+        """Load the embedder and the codes ahead of a search. False if there is nothing to search."""
+        with translated(self.path):
+            opened = self._open(create=False)
+            return bool(opened.search("a", 1)) if isinstance(opened, indexes.Store) else opened is not None
+
     def _open(self, create: bool) -> Store | LeannIndex | None:
         with self._opening:
             if self._is_closed:

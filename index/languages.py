@@ -33,3 +33,12 @@ def is_foreign(text: str) -> bool:
         elif len(word) > 1 or not "α" <= word <= "ω":  # a lone Greek letter is a symbol
             other += max(len(word) / 6, 0.5)
     return other > english
+
+
+def is_plainly_english(question: str) -> bool:
+    """Stricter than not being foreign: a short question in another language may show little sign of it."""
+    words = _WORD.findall(question[:_SAMPLE_CHARACTERS])
+    if is_foreign(question) or any(len(word) > 1 and word in _OTHER_STOP_WORDS for word in words):
+        return False  # capitalized words, as in "Los Angeles", are no sign
+    longest = max((len(word) for word in words if word.lower() in ENGLISH_STOP_WORDS), default=0)
+    return longest > 2 or (question.isascii() and (longest == 2 or len(words) < 4))

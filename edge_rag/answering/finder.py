@@ -1,7 +1,6 @@
 """Finds the passages for a question, and judges whether they could answer it."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
@@ -9,7 +8,7 @@ from itertools import chain, zip_longest
 from edge_rag.answering import intent
 from edge_rag.answering.words import names, stems
 from edge_rag.errors import DownloadError, InputError, LibraryError, translated
-from edge_rag.index.languages import ENGLISH_STOP_WORDS, is_foreign
+from edge_rag.index.languages import is_foreign, is_plainly_english
 from edge_rag.index.records import Reranker
 from edge_rag.library import Library
 from edge_rag.library_results import Hit
@@ -57,6 +56,10 @@ class Finder:
                 self._notices.append(f"Passages are found without the reranker, so no question is declined. {error}")
         return None
 
+    def load_models(self) -> None:
+        if self.library._load_for_searching():
+            self.reranker()
+
     def files(self) -> list[str]:
         return self.library.files(self.paths)
 
@@ -80,14 +83,15 @@ class Finder:
         hits = self.search(question)
         alone = Found(hits, question, self._could_answer(question, hits, deep))
         subject, leans = _subject(history), intent.refers_back(question)
-        is_short = len(stems(question)) <= _SHORT_QUESTION and not names(question)
+        topic, named = intent.topic(question), stems(" ".join(names(question)))
+        is_short = len(topic) <= _SHORT_QUESTION and not named
         if not subject or not (leans or is_short):
             return alone
         query = f"{subject} {question}"
         hits = self._in_context(question, query, hits)
         # The subject alone would find its passages again, whatever is asked now. They must bear on the question too.
-        own = stems(" ".join(names(question))) if leans else stems(question)
-        return Found(hits, query) if not own or own & stems(reading(hits[0])) else alone
+        bears_on_it = (leans and is_short) or (named or topic) & stems(reading(hits[0]))
+        return Found(hits, query) if bears_on_it else alone
 
     def _could_answer(self, question: str, hits: Sequence[Hit], deep: bool) -> bool:
         """False only where the reranker can be trusted to say so."""
@@ -97,7 +101,8 @@ class Finder:
         if max(relevances) >= max(self._bar() - _LOWER_FOR_DEEP * deep, _UNRELATED):
             return True
         reranker = self.reranker()
-        return bool(reranker and reranker.english_only and (not _is_english(question) or is_foreign(hits[0].text)))
+        in_english = is_plainly_english(question) and not is_foreign(hits[0].text)
+        return bool(reranker and reranker.english_only and not in_english)
 
     def _bar(self) -> float:
         status = self.library.status()
@@ -105,14 +110,16 @@ class Finder:
         return _LEAST_RELEVANCE - _LOWER_FOR_A_TENTH * math.log10(max(_LARGE_LIBRARY / max(chunks, 1), 1))
 
     def _in_context(self, question: str, query: str, alone: list[Hit]) -> list[Hit]:
-        """A passage must suit both the question and the conversation, so the two relevances are added."""
+        """A passage must suit both the question and the conversation, so it gets the mean of two relevances."""
         following = self.search(query, _FOLLOW_UP_CANDIDATES, rerank=False)
         mixed = chain.from_iterable(zip_longest(following, alone[:_FOLLOW_UP_CANDIDATES]))
         hits = list({(hit.path, hit.start, hit.text): hit for hit in mixed if hit}.values())
         in_context = self.relevances(query, list(map(reading, hits)))
         own = self.relevances(question, [reading(hit) for hit in hits if hit.relevance is None])
         if in_context is None or own is None:
-            return [replace(hit, relevance=None) for hit in hits]
+            # With no judge, a passage that has the question's own words leads, so that a new subject is followed.
+            lead = alone[0].text if intent.topic(question) & stems(reading(alone[0])) else None
+            return sorted((replace(hit, relevance=None) for hit in hits), key=lambda hit: hit.text != lead)
         judged = []
         for hit, relevance in zip(hits, in_context, strict=True):
             mean = (relevance + (own.pop(0) if hit.relevance is None else hit.relevance)) / 2
@@ -137,11 +144,3 @@ def _subject(history: Sequence[Turn]) -> str:
     opening = next((asked for asked, _ in reversed(turns) if not intent.refers_back(asked)), turns[0][0])
     since = [name for text in turns[-1] for name in names(text) if name not in opening]
     return " ".join((opening[:300], *since[:_NAMES_FROM_AN_ANSWER]))
-
-
-def _is_english(question: str) -> bool:
-    """Stricter than not being foreign: a short question in another language may show no sign of it."""
-    words = re.findall(r"\w+", question.lower())
-    return any(len(word) > 2 and word in ENGLISH_STOP_WORDS for word in words) or (
-        question.isascii() and len(words) < 4
-    )

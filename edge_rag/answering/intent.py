@@ -37,6 +37,10 @@ _REWORDING_FILLER = stems(
 )
 _THE_LIBRARY = stems("documents docs files notes library papers text")
 _OVERVIEW = stems("summarize summarise summary overview tell give say cover contain topics main key points all please")
+_ASKING = stems(
+    "please tell explain elaborate expand continue go give say describe more further detail example else anything "
+    "much many mean exactly really so also other"
+)
 _REFERS_BACK = re.compile(
     r"^(?:and|but|so|also|then|what about|how about|what else|anything else|tell me more|go on) "
     r"|\b(?:he|she|it|they|him|her|them|his|hers|its|their|theirs|this|these|those|former|latter|same|else) "
@@ -67,8 +71,13 @@ def is_about_everything(question: str) -> bool:
     return bool(words & _THE_LIBRARY) and words <= _THE_LIBRARY | _OVERVIEW
 
 
+def topic(question: str) -> set[str]:
+    """The stems of its words, less those that any question might have."""
+    return stems(question) - _ASKING
+
+
 def refers_back(question: str) -> bool:
     """Whether it has a pronoun, or is a fragment, so that it may mean little without the turns before it."""
     if is_foreign(question):
         return len(question.encode()) <= 40
-    return not stems(question) or _REFERS_BACK.search(_plain(question)) is not None
+    return not topic(question) or _REFERS_BACK.search(_plain(question)) is not None

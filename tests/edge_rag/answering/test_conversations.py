@@ -43,7 +43,13 @@ def files(hits):
 
 @pytest.mark.parametrize("history", [(), TESLA])
 @pytest.mark.parametrize(
-    "question", ["What is the capital of Peru?", "What is photosynthesis?", "And who wrote Hamlet?"]
+    "question",
+    [
+        "What is the capital of Peru?",
+        "What is photosynthesis?",
+        "And who wrote Hamlet?",
+        "How do whales sleep while they swim?",
+    ],
 )
 def test_a_question_on_an_absent_subject_is_declined_until_the_user_insists(library, model, question, history):
     chat = Chat(library, model, history=history)
@@ -67,7 +73,13 @@ def test_a_question_in_other_words_is_answered(library, model, question, file):
 
 @pytest.mark.parametrize(
     "question",
-    ["Wann werden die Pflanzen gegossen?", "¿Cuánto cuesta el alquiler?", "房租是多少？", "What are my files about?"],
+    [
+        "Wann werden die Pflanzen gegossen?",
+        "¿Cuánto cuesta el alquiler?",
+        "房租是多少？",
+        "Was ist Miete?",
+        "What are my files about?",
+    ],
 )
 def test_what_the_reranker_cannot_judge_is_not_declined(library, model, question):
     answer = Chat(library, model).ask(question)
@@ -87,6 +99,8 @@ def test_talk_is_answered_from_the_conversation(library, model, message):
         ([("Who was Martin Luther?", "A monk.")], "When did he die?", "luther.txt"),
         ([*TESLA, ("Thanks!", "You are welcome."), ("Was it useful?", "Yes.")], "Where did he die?", "tesla-death.txt"),
         ([("Who serviced the boiler?", "Northgate Heating.")], "Who set them up?", "firm.txt"),
+        (TESLA, "Could you please explain in more detail?", "tesla.txt"),
+        (TESLA, "Und Martin Luther?", "luther.txt"),
         (TESLA, "When are the tomatoes watered?", "garden.txt"),
         (TESLA, "And what about Martin Luther?", "luther.txt"),
         (TESLA, "Is it true that the boiler was serviced in October?", "boiler.txt"),
