@@ -59,6 +59,15 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(random_model, texts, tmp_
         assert (whole.folder / name).read_bytes() == (resumed.folder / name).read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("with_it", "expected"),
+    [((0.5, 0.5, 0.5, 1), 0.2), ((1, 0.7, 0.4, 1), 0.2), ((0.5, 2, 0.5, 0.5), 0.05), ((1,) * 4, 0)],
+)
+def test_an_adapter_is_used_up_to_the_largest_share_at_which_it_helps(with_it, expected):
+    found = {share: (1, divergence) for share, divergence in zip(trainer.CHECKED_SHARES, with_it, strict=True)}
+    assert trainer.most_kept(found) == expected
+
+
 def test_unusable_text_is_refused(random_model, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"questions": ["Why?"]}')
     with pytest.raises(InputError, match='"text"'):

@@ -152,5 +152,6 @@ def _kept(example: Example, scorer: int, share: float, restoring: int) -> list[n
 
 
 def most_kept(found: Mapping[float, tuple[float, float]]) -> float:
-    """From `Trainer.check`'s figures: the share up to which the adapter clearly helps."""
-    return max(takewhile(lambda share: found[share][1] < 0.9 * found[share][0], sorted(found)), default=0.0)
+    """From `Trainer.check`'s figures: the largest share at which the adapter clearly helps, unless it harms below."""
+    harmless = takewhile(lambda share: found[share][1] < 1.1 * found[share][0], sorted(found))
+    return max((share for share in harmless if found[share][1] < 0.9 * found[share][0]), default=0.0)
