@@ -13,7 +13,7 @@ import pexpect
 import pyte
 
 COLUMNS, ROWS = 80, 24
-_PATIENCE_S = 180
+_PATIENCE_S = 60
 
 
 class Terminal:

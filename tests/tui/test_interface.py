@@ -63,6 +63,14 @@ async def test_the_prompt_has_lines_history_and_completion(tmp_path):
         assert prompt.text == f"/add {tmp_path / 'my notes'}{os.sep}"
 
 
+async def test_keys_that_arrive_in_a_burst_act_in_order():
+    async with chat_app(None) as user:
+        for key in ("a", "x", "backspace", "c", "left", "b", "end", "d"):
+            user.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await user.until(lambda: "d" in user.app.prompt.text)
+        assert user.app.prompt.text == "abcd"
+
+
 async def test_the_palette_runs_commands_and_the_theme_is_remembered():
     async with chat_app(None) as user:
         await user.press("ctrl+p", *"dark")

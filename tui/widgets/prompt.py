@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from textual import events, work
+from textual.binding import Binding
 from textual.content import Content
 from textual.message import Message
 from textual.widgets import OptionList, TextArea
@@ -12,6 +13,7 @@ from textual.widgets import OptionList, TextArea
 from edge_rag.tui.text import inert
 
 _NEW_LINE_KEYS = ("shift+enter", "alt+enter", "ctrl+j")  # many terminals send the first as a plain Enter
+_EDITS = {binding.key: binding.action for binding in Binding.make_bindings(TextArea.BINDINGS)}
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ class Prompt(TextArea):
     def on_paste(self, event: events.Paste) -> None:
         event.text = inert(event.text.replace("\r\n", "\n").replace("\r", "\n"))
 
-    def on_key(self, event: events.Key) -> None:
-        """These are not bindings, which would act after any keys that were typed quickly behind them."""
+    async def on_key(self, event: events.Key) -> None:
+        """Textual acts on a binding only after the characters that are queued behind it, so each key is done here."""
         has_menu = bool(self._completions) and self._completed == self.text
         if event.key in _NEW_LINE_KEYS:
             self.replace("\n", *self.selection, maintain_selection_offset=False)
@@ -85,7 +87,7 @@ class Prompt(TextArea):
             self._recall(1)
         elif event.key == "down" and self.navigator.is_last_wrapped_line(self.cursor_location):
             self._recall(-1)
-        else:
+        elif not (event.key in _EDITS and await self.run_action(_EDITS[event.key])):
             return
         event.stop()
         event.prevent_default()
