@@ -53,8 +53,8 @@ class Benchmark:
     def __init__(self, model: str, scratch: Path, quick: bool) -> None:
         self._model, self._scratch, self._quick = model, scratch, quick
         self._library = scratch / "library.db"
-        self._store = Store(paths.conversations_file(), self._library)
-        edge_rag.Model(model).close()  # downloaded and packed beforehand
+        self._store = Store(paths.conversations_file(), lambda: self._library)
+        edge_rag.Model(model, head="dense").close()  # downloaded and packed beforehand
         with edge_rag.Library(self._library) as library:
             library.ingest(DOCS / "ingesting.md", DOCS / "architecture.md")
             self._sources = [source_of(hit) for hit in library.search("files", k=2, rerank=True)]
@@ -66,7 +66,7 @@ class Benchmark:
             "bare Textual": partial(Terminal, ["-c", BARE_APP], {}),
         }
         seconds = defaultdict(list)
-        for _ in range(4 if self._quick else 11):
+        for _ in range(6 if self._quick else 21):
             for name, launch in launches.items():
                 with launch() as terminal:
                     seconds[name].append(terminal.wait_for(PROMPT) - terminal.started)
@@ -146,7 +146,7 @@ class Benchmark:
             terminal.pause(0.1)
             terminal.send(LONG_QUESTION * 2)
             terminal.pause(0.5)
-            type_for(25 if self._quick else 45)
+            type_for(25 if self._quick else 90)
         by_state = defaultdict(list)
         for (_, latency), screen in zip(presses, terminal.screens([moment for moment, _ in presses]), strict=True):
             busy = re.findall(r"^ +[⠀-⣿] (\w+)", screen, re.MULTILINE)
@@ -156,9 +156,9 @@ class Benchmark:
         return {state: milliseconds(latencies) for state, latencies in sorted(by_state.items())}
 
     def _launch(self, *options: str) -> Terminal:
-        return Terminal(
-            ["-m", "edge_rag", "chat", "--library", str(self._library), "--model", self._model, *options], {}
-        )
+        # With the default head, whichever launch came after enough reading would spend seconds on fitting one.
+        command = ["-m", "edge_rag", "chat", "--library", str(self._library), "--model", self._model, "--head", "dense"]
+        return Terminal([*command, *options], {})
 
     def _wait_until_idle(self, terminal: Terminal) -> None:
         terminal.wait_for("context")

@@ -167,7 +167,9 @@ class ChatApp(App[None]):
         self.run_worker(guarded())
 
     def remark(self, text: str, is_error: bool = False) -> None:
-        self.transcript.add(Remark(text, is_error))
+        last = self.transcript.blocks[-1]
+        if not (isinstance(last, Remark) and last.text == text):
+            self.transcript.add(Remark(text, is_error))
 
     async def ask(self, question: str, **options: bool) -> None:
         """A question that is asked during an answer waits its turn."""

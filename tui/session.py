@@ -29,7 +29,7 @@ _SURROUNDING_CHARACTERS = 1200
 class Launch:
     """What the `chat` command hands over: the user's choices, and what the app needs that is no part of the API."""
 
-    library: Path
+    library: Callable[[], Path]  # it may be slow
     paths: Sequence[Path]  # to ingest
     model_options: Mapping[str, Any]
     conversations: Path
@@ -187,8 +187,8 @@ class Session:
     @cached_property
     def _library(self) -> edge_rag.Library:
         # Changes are given their own callback. This one hears of the models that a search downloads.
-        offline = self._model_options.get("offline", False)
-        return edge_rag.Library(self.launch.library, offline=offline, progress=self.model_lane.report)
+        offline = self._model_options.get("offline")
+        return edge_rag.Library(self.launch.library(), offline=offline, progress=self.model_lane.report)
 
     def _list_files(self) -> frozenset[str]:
         self.files = files = frozenset(self._library.files())

@@ -40,9 +40,13 @@ class Summary:
 class Store:
     """The conversations that were held with one library."""
 
-    def __init__(self, path: Path, library: Path) -> None:
+    def __init__(self, path: Path, library: Callable[[], Path]) -> None:
         self.path = path
-        self._library = json.dumps(str(library.resolve()))
+        self._find_library = library
+
+    @property
+    def _library(self) -> str:
+        return json.dumps(str(self._find_library().resolve()))
 
     def summaries(self) -> list[Summary]:
         """The latest first."""

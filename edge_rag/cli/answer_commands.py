@@ -3,6 +3,7 @@
 import gc
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -130,7 +131,9 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
     from edge_rag.tui.app import ChatApp
     from edge_rag.tui.session import Launch
 
-    library, arguments = library_path(library_file), model_arguments(**options)
+    # The settings are left for the app's threads to read, because checking them imports the whole runtime.
+    library = partial(library_path, library_file)
+    arguments = {name: value for name, value in options.items() if value is not None}
     app = ChatApp(Launch(library, paths, arguments, conversations_file(), _models_on_disk, _forget_stored_prompts))
     gc.freeze()  # A full collection stalls the interface, so it is spared all that has been imported.
     try:

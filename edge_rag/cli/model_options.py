@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from edge_rag.cli.options import offline_option
+from edge_rag.cli.options import unsettled_offline_option
 from edge_rag.sizes import parse_size
 
 Command = Callable[..., None]
@@ -33,7 +33,7 @@ _PLACEMENT = (
     _count("--context", 2, "Tokens of prompt and answer together (default 4096, or less to suit the memory)."),
     _count("--max-tokens", 1, "The longest answer (default 512)."),
     click.option("--draft", metavar="MODEL", help="A small model with the same vocabulary, to guess tokens ahead."),
-    offline_option,
+    unsettled_offline_option,
 )
 _OPTIONS = (
     click.option("--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder or repo[:quantization]."),

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -19,9 +20,8 @@ library_option = click.option(
     metavar="FILE",
     help="The library. Default: EDGE_RAG_LIBRARY, or one in your data folder.",
 )
-offline_option = click.option(
-    "--offline/--online",
-    default=None,
-    callback=_offline,
-    help="Never download; fail if a model is not on disk.",
+_offline_flag = partial(
+    click.option, "--offline/--online", default=None, help="Never download; fail if a model is not on disk."
 )
+offline_option = _offline_flag(callback=_offline)
+unsettled_offline_option = _offline_flag()  # None unless given, for `Model` and `Library` to read the setting

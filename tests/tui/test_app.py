@@ -217,6 +217,17 @@ async def test_markup_and_escapes_are_shown_as_text(tmp_path, random_model):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_the_first_frame_waits_for_nothing_heavy(home):
+    import pexpect
+
+    (home / "settings.toml").write_text("threads = 1")
+    environment = {**os.environ, "TERM": "xterm", "PYTHONPROFILEIMPORTTIME": "1"}
+    with pexpect.spawn(sys.executable, ["-m", "edge_rag", "chat"], timeout=120, env=environment) as terminal:
+        terminal.expect("question, or type")
+        assert b"textual" in terminal.before and b"numpy" not in terminal.before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 @pytest.mark.parametrize("ending", ["kill", pytest.param("quit", marks=pytest.mark.slow)])
 def test_the_command_runs_in_a_real_terminal_and_keeps_its_turn(notes_library, random_model, ending):
     import pexpect

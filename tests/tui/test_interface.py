@@ -68,6 +68,7 @@ async def test_keys_that_arrive_in_a_burst_act_in_order():
         for key in ("a", "x", "backspace", "c", "left", "b", "end", "d"):
             user.app.post_message(events.Key(key, key if len(key) == 1 else None))
         await user.until(lambda: "d" in user.app.prompt.text)
+        await user.settle()
         assert user.app.prompt.text == "abcd"
 
 

@@ -28,7 +28,7 @@ TURN = Turn(
 
 @pytest.fixture
 def store(tmp_path):
-    return Store(tmp_path / "data" / "conversations.db", tmp_path / "library.db")
+    return Store(tmp_path / "data" / "conversations.db", lambda: tmp_path / "library.db")
 
 
 def test_reading_creates_nothing_and_writing_is_private(store):
@@ -53,7 +53,7 @@ def test_each_library_lists_its_own_the_latest_first(store, tmp_path):
     first, second = Conversation(title="first"), Conversation(title="second")
     for conversation in (first, second, first):
         store.save(conversation, TURN)
-    Store(store.path, tmp_path / "other.db").save(Conversation(title="other"), TURN)
+    Store(store.path, lambda: tmp_path / "other.db").save(Conversation(title="other"), TURN)
     assert [(each.title, each.turns) for each in store.summaries()] == [("first", 2), ("second", 1)]
 
 
@@ -112,15 +112,15 @@ WRITER = """
 import sys, pathlib
 from edge_rag.tui.conversation import Conversation, Turn
 from edge_rag.tui.store import Store
-store, conversation = Store(*map(pathlib.Path, sys.argv[1:])), Conversation("id")
+store, conversation = Store(pathlib.Path(sys.argv[1]), pathlib.Path), Conversation("id")
 for number in range(10**6):
     store.save(conversation, Turn(str(number), "words " * 5000))
     print(number, flush=True)
 """
 
 
-def test_a_kill_in_the_middle_of_saving_loses_no_saved_turn(store, tmp_path):
-    command = [sys.executable, "-c", WRITER, store.path, tmp_path / "library.db"]
+def test_a_kill_in_the_middle_of_saving_loses_no_saved_turn(store):
+    command = [sys.executable, "-c", WRITER, store.path]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
         acknowledged = [writer.stdout.readline() for _ in range(25)]
         writer.kill()

@@ -87,7 +87,7 @@ class Prompt(TextArea):
             self._recall(1)
         elif event.key == "down" and self.navigator.is_last_wrapped_line(self.cursor_location):
             self._recall(-1)
-        elif not (event.key in _EDITS and await self.run_action(_EDITS[event.key])):
+        elif not (event.key in _EDITS and await self.app.run_action(_EDITS[event.key], self)):
             return
         event.stop()
         event.prevent_default()
