@@ -144,9 +144,12 @@ class Benchmark:
             type_for(5)
             terminal.send(f"/add {folder}\r")
             terminal.pause(0.1)
-            terminal.send(LONG_QUESTION * 2)
+            terminal.send(LONG_QUESTION * 4)
             terminal.pause(0.5)
-            type_for(25 if self._quick else 90)
+            for _ in range(60):
+                if not terminal.has_shown("Writing"):
+                    type_for(1)
+            type_for(12 if self._quick else 60)
         by_state = defaultdict(list)
         for (_, latency), screen in zip(presses, terminal.screens([moment for moment, _ in presses]), strict=True):
             busy = re.findall(r"^ +[⠀-⣿] (\w+)", screen, re.MULTILINE)

@@ -49,6 +49,9 @@ class Terminal:
             recent = recent[-20_000:] + self._read(1)
         return self._output[-1][0]
 
+    def has_shown(self, text: str) -> bool:
+        return any(text.encode() in data for _, data in self._output)
+
     def pause(self, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
         while (left := deadline - time.perf_counter()) > 0:
