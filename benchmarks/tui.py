@@ -97,7 +97,7 @@ class Benchmark:
         return {"open": milliseconds([opening]), "page up": milliseconds(pages)}
 
     def escape(self) -> dict[str, Any]:
-        """From Esc during prefill to "Stopped", and to the search for a question that is sent straight afterwards."""
+        """From Esc during prefill to "Stopped", and to the end of the model's work on that prompt."""
         shown, free = [], []
         with self._launch() as terminal:
             self._wait_until_idle(terminal)
@@ -106,10 +106,10 @@ class Benchmark:
                 terminal.wait_for("Reading the prompt")
                 pressed = terminal.send(ESCAPE)
                 shown.append(terminal.wait_for("Stopped") - pressed)
-                terminal.pause(1.5)
-                moments = [pressed + step / 100 for step in range(150)]
-                screens = zip(moments, terminal.screens(moments), strict=True)
-                free.append(next(moment for moment, screen in screens if "Reading the" not in screen) - pressed)
+                self._wait_until_idle(terminal)
+                moments = [pressed + step / 100 for step in range(int((time.perf_counter() - pressed) * 100))]
+                busy = sum("Reading the prompt" in screen for screen in terminal.screens(moments))
+                free.append(busy / 100)
         return {"shown": milliseconds(shown), "model free": milliseconds(free)}
 
     def kill(self) -> dict[str, int]:
@@ -164,9 +164,12 @@ class Benchmark:
         return Terminal([*command, *options], {})
 
     def _wait_until_idle(self, terminal: Terminal) -> None:
-        terminal.wait_for("context")
-        while re.search("[⠀-⣿]", next(terminal.screens([time.perf_counter()]))):
+        for _ in range(120):
             terminal.pause(0.5)
+            screen = next(terminal.screens([time.perf_counter()]))
+            if "· context" in screen and not re.search("[⠀-⣿]", screen):
+                return
+        raise TimeoutError(f"The app is still busy:\n{screen}")
 
     def _folder_to_ingest(self) -> Path:
         """More than can be ingested during the run: the docs' words, shuffled."""

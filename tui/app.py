@@ -91,7 +91,7 @@ class ChatApp(App[None]):
     def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
         for each in commands.ALL.values():
             start = partial(self.action_command, f"/{each.name}")
-            yield SystemCommand(each.purpose, each.usage, start)
+            yield SystemCommand(each.purpose, each.usage.replace("[", r"\["), start)  # it is read as markup
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """While a dialog is open, its keys are its own."""

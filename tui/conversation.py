@@ -66,10 +66,14 @@ class Turn:
     sentences: Sequence[Sentence] = ()
     trail: Sequence[Step] = ()
     notices: Sequence[str] = ()
+    # An answer with no sources may reword earlier ones. These are their paths.
+    inherited: Sequence[str] = field(default_factory=list)
 
     @property
     def paths(self) -> set[str]:
-        return {source.path for source in self.sources} | {path for step in self.trail for path in step.paths}
+        """The documents that it may quote."""
+        found = (path for step in self.trail for path in step.paths)
+        return {*(source.path for source in self.sources), *found, *self.inherited}
 
     def erased(self) -> Turn:
         return Turn(self.question, outcome="erased")
@@ -101,13 +105,21 @@ class Conversation:
     def name_after(self, question: str) -> None:
         self.title = self.title or " ".join(question.split())[:_TITLE_CHARACTERS]
 
+    def add(self, turn: Turn, held: Container[str]) -> Turn:
+        """Returns the turn as it was added."""
+        self.name_after(turn.question)
+        if not turn.sources:
+            told = {path for earlier in self._known_to_the_model(held) for path in earlier.paths}
+            turn = replace(turn, inherited=sorted(told))
+        self.turns.append(turn)
+        return turn
+
     def history(self, held: Container[str]) -> list[tuple[str, str]]:
-        """What the model is told of the turns so far. It is not told what came from a document that has gone."""
-        return [
-            (turn.question, turn.answer)
-            for turn in self.turns
-            if turn.outcome == "answered" and all(source.path in held for source in turn.sources)
-        ]
+        return [(turn.question, turn.answer) for turn in self._known_to_the_model(held)]
+
+    def _known_to_the_model(self, held: Container[str]) -> list[Turn]:
+        """It is not told what came from a document that has gone."""
+        return [turn for turn in self.turns if turn.outcome == "answered" and all(path in held for path in turn.paths)]
 
     def markdown(self) -> str:
         turns = (f"## {' '.join(turn.question.split())}\n\n{turn.markdown()}" for turn in self.turns)

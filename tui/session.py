@@ -234,7 +234,7 @@ class Session:
 
     def _chat_for(self, conversation: Conversation) -> edge_rag.Chat:
         """A chat that agrees with the conversation. A new one costs little: the model's KV cache outlives it."""
-        model, held = self._loaded_model(), self.files or frozenset()
+        model, held = self._loaded_model(), self._list_files()
         history = conversation.history(held)
         if self._chat is None or list(self._chat.history) != history:
             self._chat = edge_rag.Chat(self._library, model, history=history)
@@ -250,10 +250,9 @@ class Session:
     def _keep(self, conversation: Conversation, turn: Turn) -> Turn:
         if turn.outcome == "stopped" and not turn.answer:
             raise Stopped
-        conversation.name_after(turn.question)
+        turn = conversation.add(turn, self.files or ())
         try:
             self.store.save(conversation, turn)
         except StorageError as error:
             turn = replace(turn, notices=[*turn.notices, f"This answer was not saved. {error}"])
-        conversation.turns.append(turn)
         return turn

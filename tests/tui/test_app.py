@@ -160,6 +160,27 @@ async def test_filter_pin_and_deep_reach_the_model(notes_library, notes, random_
         assert not user.sees("pinned garden.txt") and user.app.session._chat.pinned is None
 
 
+async def test_what_another_process_removes_is_not_pinned_again_nor_kept_in_a_rewording(
+    notes_library, notes, random_model, cited_turn
+):
+    boiler = str(notes / "boiler.txt")
+    saved = save_conversation("House", cited_turn("Who?", ("Northgate did.", boiler, "Northgate")))
+    async with chat_app(random_model, max_tokens=1) as user:
+        await user.settle()
+        await user.click("House")
+        await user.settle()
+        await user.do("Shorter, please")
+        reworded = default_store().load(saved.id).turns[-1]
+        assert not reworded.sources and reworded.paths == {boiler}
+
+        user.app.conversation.pin = boiler
+        with edge_rag.Library() as library:
+            library.remove(boiler)
+            await user.app.read_ahead()
+            assert boiler not in library.files()
+        assert user.app.session._chat.history == ()
+
+
 async def test_errors_are_shown_and_keep_what_was_typed(notes_library, random_model, tmp_path):
     other = tmp_path / "other.gguf"
     other.write_bytes(random_model.read_bytes())

@@ -74,7 +74,9 @@ async def test_keys_that_arrive_in_a_burst_act_in_order():
 
 async def test_the_palette_runs_commands_and_the_theme_is_remembered():
     async with chat_app(None) as user:
-        await user.press("ctrl+p", *"dark")
+        await user.press("ctrl+p")
+        await user.until("/insist [QUESTION]")
+        await user.press(*"dark")
         await user.until(lambda: user.sees("/theme") and not user.sees("/add PATH"))
         await user.press("enter")
         await user.until(lambda: default_store().preference("theme"))

@@ -65,7 +65,11 @@ def flat(tmp_path, monkeypatch, cited_turn):
         ("- Give **three months'** notice, in writing.\n", lease, "three months' notice, in writing"),
         ("- 敷金は家賃の二か月分です。\n", japanese, "敷金は家賃の二か月分です。"),
         ("- The landlord pays for the move.",),
-        trail=[Step("ending the lease", [str(lease)]), Step("deposit 敷金", [str(japanese)]), Step("moving costs", [])],
+        trail=[
+            Step("ending the lease", [str(lease)]),
+            Step("deposit 敷金", [str(japanese)]),
+            Step("ending the lease", []),
+        ],
     )
     save_conversation("Leaving the flat", replace(declined, sentences=()), deep)
 

@@ -74,11 +74,8 @@ class TurnBlock(Block):
         for number, step in enumerate(self.turn.trail, 1):
             is_last = number == len(self.turn.trail)
             found = ", ".join(map(os.path.basename, step.paths)) or "nothing new"
-            query, first_query = step.query, self.turn.trail[0].query.rstrip("?")
-            if number > 1 and query.startswith(first_query):
-                added = query.removeprefix(first_query).strip("? ")
-                query = f"the same, with “{added}”" if added else "the same, further on"
-            text = one_line(query, "$muted")
+            is_repeat = number > 1 and step.query.rstrip("?") == self.turn.trail[0].query.rstrip("?")
+            text = one_line("the same, further on" if is_repeat else step.query, "$muted")
             if self.turn.outcome != "pending":
                 text += one_line(f"→ {found}", "$accent" if step.paths else "italic $muted").pad_left(1)
             first, rest = ("└ ", "  ") if is_last else ("├ ", "│ ")
