@@ -53,7 +53,7 @@ def against_mmap(log: ResultsLog) -> None:
         return {"disk_bytes_per_s": disk_bytes_per_second(path, 5)} | run()
 
     ours = partial(generate, path, "Hello", 1 + HUGE_TOKENS, "--no-pack", "--context", str(CONTEXT))
-    runs = {"within 4 GB": partial(ours, "--memory", "4GB"), "all memory": ours, "llama.cpp": partial(_mapped, path)}
+    runs = {"all memory": ours, "llama.cpp": partial(_mapped, path), "within 4 GB": partial(ours, "--memory", "4GB")}
     results = {name: log.measure(name, partial(cold, run)) for name, run in runs.items()}
     path.unlink(missing_ok=True)
     for name, stats in results.items():
