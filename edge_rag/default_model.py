@@ -5,16 +5,17 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from edge_rag import memory, model_files, paths
+from edge_rag import library_memory, memory, model_files, paths, placement
 from edge_rag.errors import DownloadError, ModelError, StorageError
 from edge_rag.hub import NotOnHub
 from edge_rag.progress import ProgressCallback, notify
 from edge_rag.runtime.native import machine
+from edge_rag.runtime.native.plan import COMFORTABLE_CONTEXT
 from edge_rag.sizes import format_size
 
 PATIENCE_S = 15
 TYPICAL_PROMPT_TOKENS = 500
-SMALLEST_CONTEXT = 1024  # a typical prompt and its answer
+_SCRATCH_BYTES = 100_000_000
 _FORMAT_VERSION = 1
 
 
@@ -27,21 +28,24 @@ class Candidate:
     layer_parameters: float  # without the embedding table, which costs a prompt nothing
     weight_bytes: float  # as run by default
     kv_bytes_per_token: int  # in F16: 2 tensors x layers x KV heads x head size x 2 bytes
+    vocabulary: int
 
     def memory_needed(self, context: int | None) -> int:
-        return int(self.weight_bytes) + self.kv_bytes_per_token * (context or SMALLEST_CONTEXT) + memory.PROCESS_BYTES
+        """To keep all of it in memory."""
+        beside = placement.process_bytes(self.vocabulary) + library_memory.USUAL_BYTES + _SCRATCH_BYTES
+        return int(self.weight_bytes) + self.kv_bytes_per_token * (context or COMFORTABLE_CONTEXT) + beside
 
     def first_token_s(self, operations_per_s: float) -> float:
         return 2 * self.layer_parameters * TYPICAL_PROMPT_TOKENS / (operations_per_s * machine.SUSTAINED_SHARE)
 
 
 RANKED = (
-    Candidate("Qwen3-8B", "Qwen/Qwen3-8B-GGUF:Q4_K_M", 6.95e9, 5.2e9, 4 * 36 * 8 * 128),
-    Candidate("Qwen3-4B", "Qwen/Qwen3-4B-GGUF:Q4_K_M", 3.63e9, 2.7e9, 4 * 36 * 8 * 128),
+    Candidate("Qwen3-8B", "Qwen/Qwen3-8B-GGUF:Q4_K_M", 6.95e9, 5.2e9, 4 * 36 * 8 * 128, 151936),
+    Candidate("Qwen3-4B", "Qwen/Qwen3-4B-GGUF:Q4_K_M", 3.63e9, 2.7e9, 4 * 36 * 8 * 128, 151936),
     # Sized for Q8_0, in case the listing has nothing smaller.
-    Candidate("Qwen3-1.7B", "Qwen/Qwen3-1.7B-GGUF", 1.41e9, 1.9e9, 4 * 28 * 8 * 128),
-    Candidate("SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1.61e9, 1.2e9, 4 * 24 * 32 * 64),
-    Candidate("SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", 0.315e9, 0.3e9, 4 * 32 * 5 * 64),
+    Candidate("Qwen3-1.7B", "Qwen/Qwen3-1.7B-GGUF", 1.41e9, 1.9e9, 4 * 28 * 8 * 128, 151936),
+    Candidate("SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1.61e9, 1.2e9, 4 * 24 * 32 * 64, 49152),
+    Candidate("SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", 0.315e9, 0.3e9, 4 * 32 * 5 * 64, 49152),
 )
 
 
@@ -59,17 +63,15 @@ def choose(
     """The default model's name and files. `budget` is the user's limit on memory, which has a choice of its own."""
     if (earlier := remembered(budget)) and (path := model_files.on_disk(earlier)):
         room = min(budget or memory.installed_bytes(), memory.installed_bytes())
-        if all(known.memory_needed(None) <= room for known in RANKED if known.model == earlier):
+        if all(known.memory_needed(None) <= room for known in RANKED[:-1] if known.model == earlier):
             return earlier, path
 
     room = min(budget, memory.installed_bytes()) if budget else memory.usable_bytes()
     speed = machine.prefill_operations_per_second(threads)
-    fitting = [candidate for candidate in RANKED if candidate.memory_needed(context) <= room]
-    if not fitting:
-        raise ModelError(
-            f"No default model fits in {format_size(room)}: the smallest, {RANKED[-1].name}, needs "
-            f"{format_size(RANKED[-1].memory_needed(context))}. Allow more memory, or name a smaller one with --model."
-        )
+    if room < (least := placement.process_bytes(RANKED[-1].vocabulary) + _SCRATCH_BYTES):
+        raise ModelError(f"No default model runs in {format_size(room)}. Allow more than {format_size(least)}.")
+    # If none fits, the smallest is streamed, or refused by the planner with the least that it needs.
+    fitting = [candidate for candidate in RANKED if candidate.memory_needed(context) <= room] or [RANKED[-1]]
     quick = [candidate for candidate in fitting if candidate.first_token_s(speed) <= PATIENCE_S]
     slow = sorted((candidate for candidate in fitting if candidate not in quick), key=lambda c: c.layer_parameters)
     passed_over = {c: f"needs {format_size(c.memory_needed(context))}" for c in RANKED if c not in fitting}

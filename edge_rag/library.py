@@ -6,14 +6,14 @@ import datetime
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, get_args
 
 from edge_rag import index as indexes
+from edge_rag import library_memory, search_models, settings, stored_kv
 from edge_rag import paths as places
-from edge_rag import search_models, settings, stored_kv
-from edge_rag.errors import InputError, LibraryError, translated
+from edge_rag.errors import EdgeRagError, InputError, LibraryError, translated
 from edge_rag.index.filters import matcher
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
 from edge_rag.ingest import lock
@@ -54,6 +54,7 @@ class Library:
         self._opened: Store | LeannIndex | None = None
         self._reranker: Reranker | None = None
         self._is_closed = False
+        library_memory.open_libraries.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -66,6 +67,7 @@ class Library:
             if self._opened:
                 self._opened.close()
             self._opened, self._reranker, self._is_closed = None, None, True
+        library_memory.open_libraries.discard(self)
 
     def ingest(
         self,
@@ -265,6 +267,16 @@ class Library:
         with translated(self.path):
             opened = self._open(create=False)
             return bool(opened.search("a", 1)) if isinstance(opened, indexes.Store) else opened is not None
+
+    def _load_unusual_models(self) -> None:
+        """If one cannot be loaded, the next search will say why."""
+        with suppress(EdgeRagError), translated(self.path):
+            store = self._open(create=False)
+            recorded = getattr(store, "embedder_name", None)
+            if recorded and not search_models.is_default(recorded):
+                self._load_for_searching()
+            if recorded and not search_models.is_default(search_models.reranker_name(self._reranker_name)):
+                self._load_reranker()
 
     def _open(self, create: bool) -> Store | LeannIndex | None:
         with self._opening:

@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-# The interpreter, the tokenizer, the embedder and the library, beside the language model.
-PROCESS_BYTES = 250_000_000
 _USABLE_SHARE = 0.95
 _HELD = (("total_rss", "total_shmem"), ("anon", "shmem"))  # in memory.stat, under each version of cgroups
 
@@ -28,7 +26,7 @@ def usable_bytes() -> int:
     memory = psutil.virtual_memory()
     # macOS and Windows fill memory with what they can compress or give back, and do not count that as available.
     free = memory.available if sys.platform == "linux" else max(memory.available, memory.total // 2)
-    free = min([free, *container_room()]) + psutil.Process().memory_info().rss
+    free = min([free, *container_room()]) + resident_bytes()
     return int(_USABLE_SHARE * min(free, installed_bytes()))
 
 
@@ -64,6 +62,12 @@ def _control_groups(root: Path) -> Iterator[tuple[int, Path]]:
                 yield int((folder / name).read_text()), folder
             except (OSError, ValueError):  # not visible from inside the container, or "max"
                 continue
+
+
+def resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
 
 
 def peak_bytes() -> int:

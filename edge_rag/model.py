@@ -306,8 +306,8 @@ class Model:
                 tokens,
                 max_tokens=max_tokens,
                 sampling=sampling,
-                # A draft model would have to read the pinned document for itself.
-                speculate=self._speculate and not (basis.document and self._setup.draft),
+                speculate=self._speculate,
+                ask_draft_model=not basis.document,  # it would have to read the pinned document for itself
                 progress=counter(progress or self._progress, "prefill", "Reading the prompt", "tokens"),
                 cancelled=cancelled.is_set,
             )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edge_rag import memory
+from edge_rag import library_memory, memory
 from edge_rag.errors import InputError, ModelError
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.native import Plan, Planner
@@ -11,7 +11,6 @@ from edge_rag.sizes import format_size
 # Peaks, measured on Linux and rounded up.
 INTERPRETER_BYTES = 65_000_000  # Python, NumPy and the command line
 TOKEN_BYTES = 450  # for each entry of a vocabulary
-LIBRARY_BYTES = 250_000_000  # SQLite, the embedder and the reranker at work, and the chat's screen
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,10 @@ class Placement:
         return self.budget - self.total_bytes
 
 
+def process_bytes(vocabulary: int) -> int:
+    return INTERPRETER_BYTES + TOKEN_BYTES * vocabulary
+
+
 def place(
     name: str,
     checkpoint: Checkpoint,
@@ -48,7 +51,7 @@ def place(
     """With no `budget`, it is what is free now, or the least that works if that is more."""
     if context and context > planner.longest_context:
         raise InputError(f"{name} allows a context of at most {planner.longest_context:,} tokens. Lower --context.")
-    process, library = INTERPRETER_BYTES + TOKEN_BYTES * checkpoint.config.vocabulary, LIBRARY_BYTES * with_library
+    process, library = process_bytes(checkpoint.config.vocabulary), library_memory.needed() if with_library else 0
     least = process + library + planner.smallest(context).total_bytes
     room = min(budget or max(memory.usable_bytes(), least), memory.installed_bytes())
     if plan := planner.within(room - process - library, context, max_tokens):

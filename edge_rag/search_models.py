@@ -1,9 +1,11 @@
 """The embedder and the reranker: found on disk or downloaded, then loaded."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from edge_rag import hub, paths, settings
+from edge_rag import hub, library_memory, paths, settings
 from edge_rag.errors import ModelError
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.files import RERANKER, WEIGHTS, model_files, resolve_embedder
@@ -47,7 +49,7 @@ def _embedder_in(folder: Path, name: str) -> Embedder:
     from edge_rag.index.models.embedder import load_embedder
 
     try:
-        return load_embedder(folder, name, paths.cache_folder() / "onnx")
+        return _loaded(name, partial(load_embedder, folder, name, paths.cache_folder() / "onnx"))
     except IndexFault as fault:
         raise ModelError(str(fault)) from fault
 
@@ -57,10 +59,19 @@ def load_reranker(
 ) -> Reranker:
     from edge_rag.index.models.reranker import load_reranker
 
+    name = reranker_name(name)
     try:
-        return load_reranker(folder_of(reranker_name(name), offline, progress), paths.cache_folder() / "onnx")
+        return _loaded(name, partial(load_reranker, folder_of(name, offline, progress), paths.cache_folder() / "onnx"))
     except IndexFault as fault:
         raise ModelError(str(fault)) from fault
+
+
+def is_default(name: str) -> bool:
+    return name in (resolve_embedder(None), RERANKER)
+
+
+def _loaded(name: str, load: Callable[[], library_memory.Loaded]) -> library_memory.Loaded:
+    return load() if is_default(name) else library_memory.measured(load)
 
 
 def _on_disk(repository: str) -> Path | None:

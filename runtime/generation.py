@@ -56,6 +56,7 @@ class Generator:
         speculate: bool = True,
         progress: Progress | None = None,
         cancelled: Cancelled | None = None,
+        ask_draft_model: bool = True,
     ) -> "Generation":
         """Check the request now, and do the work as the result is iterated."""
         if max_tokens < 1:
@@ -63,7 +64,9 @@ class Generator:
         if not prompt:
             raise ModelFault("The prompt is empty. Give the model some text to continue.")
         self._check_room(len(prompt))
-        return Generation(self, prompt, max_tokens, Sampler(sampling or Sampling()), speculate, progress, cancelled)
+        return Generation(
+            self, prompt, max_tokens, Sampler(sampling or Sampling()), speculate, ask_draft_model, progress, cancelled
+        )
 
     def prefill(
         self, tokens: Sequence[int], progress: Progress | None = None, cancelled: Cancelled | None = None
@@ -92,6 +95,7 @@ class Generation:
         max_tokens: int,
         sampler: Sampler,
         speculate: bool,
+        ask_draft_model: bool,
         progress: Progress | None,
         cancelled: Cancelled | None,
     ) -> None:
@@ -101,6 +105,7 @@ class Generation:
         self._generator = generator
         self._engine = generator.engine
         self._speculator = generator.speculator if speculate else None
+        self._ask_draft_model = ask_draft_model
         self._history = list(prompt)
         self._max_tokens = max_tokens
         self._sampler = sampler
@@ -146,7 +151,7 @@ class Generation:
             return
         stats.prefill_tokens_per_s = (stats.prompt_tokens - stats.restored_tokens) / (perf_counter() - start)
         if self._speculator:
-            self._speculator.begin(self._history)
+            self._speculator.begin(self._history, self._ask_draft_model)
         tokens = self._take(logits, [])
         stats.first_token_s = perf_counter() - start
         yield tokens

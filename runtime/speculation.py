@@ -151,14 +151,15 @@ class Speculator:
     def __init__(self, stop_tokens: Collection[int], streamed: bool = False, model: DraftModel | None = None) -> None:
         self.costs = PassCosts(streamed)
         self._longest = LONGEST_STREAMED_DRAFT if streamed else LONGEST_DRAFT
-        self._model = model
+        self._model = self._draft_model = model
         self._model_rate = _MODEL_RATE
         self._acceptance = Acceptance()
         self._stop_tokens = stop_tokens
         self._lookup = PromptLookup(())
         self._untested: deque[Guess] = deque()  # the last draft's guesses, while they come true
 
-    def begin(self, prompt: Iterable[int]) -> None:
+    def begin(self, prompt: Iterable[int], ask_model: bool = True) -> None:
+        self._model = self._draft_model if ask_model else None
         self._lookup = PromptLookup(prompt)
         self._untested.clear()
 

@@ -98,13 +98,12 @@ class Planner:
     def within(self, room: int, context: int | None = None, max_tokens: int = 0) -> Plan | None:
         """The fastest plan that fits, if any does. Without a `context`, one is chosen too."""
         contexts = [context] if context else self._contexts(max_tokens)
-        comfortable = max(COMFORTABLE_CONTEXT, max_tokens + PROMPT_TOKENS)
-        roomy = [each for each in contexts if each >= comfortable] or contexts[:1]
+        roomy = [each for each in contexts if each >= COMFORTABLE_CONTEXT] or contexts[:1]
         # Once weights are streamed, every byte of cache is one more byte to read for each token.
         modest = [each for each in contexts if each <= roomy[-1] or self.resident(each).kv_bytes <= room // 8]
         plans = (
             *(self.resident(each) for each in roomy),
-            *(self._fullest(room, each, slots) for slots in (SLOTS, 1) for each in modest),
+            *(self._fullest(room, each, slots) for each in modest for slots in (SLOTS, 1)),
         )
         return next((plan for plan in plans if plan and plan.total_bytes <= room), None)
 

@@ -38,10 +38,6 @@ class Source:
         """Reads that together put a group at the start of `buffer`, which is whole pages. They may run in any order."""
         raise NotImplementedError
 
-    def load(self, group: str, buffer: Bytes) -> None:
-        for read in self.reads(group, buffer):
-            read()
-
     def close(self) -> None:
         for file in self._files:
             file.close()

@@ -35,11 +35,11 @@ def choose(mock_hub, monkeypatch):
     ("machine_is", "expected", "reason"),
     [
         ({}, QWEN_8B, "first on the list"),
-        ({"ram": 4 * GB}, QWEN_4B, "Qwen3-8B needs 5.6 GB"),
+        ({"ram": 4 * GB}, QWEN_4B, "Qwen3-8B needs 5.8 GB"),
         ({"budget": 4 * GB}, QWEN_4B, "of the 4.0 GB available"),
-        ({"ram": 8 * GB, "context": 32768}, QWEN_4B, "Qwen3-8B needs 10 GB"),
+        ({"ram": 8 * GB, "context": 32768}, QWEN_4B, "Qwen3-8B needs 11 GB"),
         ({"gops": 250}, QWEN_SMALL, "Qwen3-4B would take 24 s"),
-        ({"ram": 2 * GB}, SMOL_LARGE, "Qwen3-1.7B needs 2.3 GB"),
+        ({"ram": 2 * GB}, SMOL_LARGE, "Qwen3-1.7B needs 2.5 GB"),
         ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B-Instruct would take 54 s"),
         ({"gops": 5}, SMOL_SMALL, "in about 105 s"),
     ],
@@ -107,8 +107,9 @@ def test_offline_a_slow_model_on_disk_is_better_than_none(choose):
 
 
 def test_too_little_memory_is_refused_with_what_would_do(choose):
-    with pytest.raises(ModelError, match=r"fits in 100 MB.*needs 592 MB"):
+    with pytest.raises(ModelError, match=r"runs in 100 MB.*more than 187 MB"):
         choose(budget=GB // 10)
+    assert choose(budget=GB // 2)[0] == SMOL_SMALL  # streamed
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"version": 1, "choices": {"auto": 3}}', '{"version": "x"}'])

@@ -1,12 +1,13 @@
 """`edge-rag models plan`, `list` and `delete`, and what `--memory` and `--draft` do to the real command."""
 
+import gc
 import json
 import re
 import shutil
 
 import pytest
 
-from edge_rag import Model, ModelError, paths, stored_models
+from edge_rag import Library, Model, ModelError, paths, stored_models
 from tests.support.small_gguf import write_small_qwen3
 
 
@@ -51,7 +52,24 @@ def test_a_draft_model_changes_no_text(deep_model, random_model):
     for draft in None, random_model, deep_model:
         with Model(deep_model, draft=draft) as model:
             texts.add(model.generate("Hello", max_tokens=40, temperature=0.7, seed=1).text)
+            assert not draft or model._generator.speculator._draft_model.engine.tokens
     assert len(texts) == 1
+
+
+def test_room_is_kept_for_an_embedder_that_is_not_the_default(random_model, notes_library, notes, tmp_path):
+    def kept():
+        with Model(random_model) as model:
+            return model._setup.placement.library_bytes
+
+    gc.collect()
+    with Library(notes_library):
+        usual = kept()
+    with Library(tmp_path / "other.db", embedder="sentence-transformers/all-MiniLM-L6-v2") as library:
+        library.ingest(notes)
+    gc.collect()
+    assert kept() == usual
+    with Library(tmp_path / "other.db"):
+        assert kept() > usual
 
 
 def test_a_draft_model_of_another_family_is_refused(random_model, real_model_folder):

@@ -233,6 +233,12 @@ def test_a_draft_model_never_changes_the_text(toy, right_share, seed, temperatur
     assert plain.tokens == drafted.tokens
 
 
+def test_the_lookup_goes_on_while_the_draft_model_is_set_aside(toy):
+    generator = toy(recites(range(100)), streams=True, draft=(draft := drafter(1, 0.01)))
+    assert finished(generator.generate(list(range(50)), 100, ask_draft_model=False)).stats.accepted_tokens > 40
+    assert draft.calls == []
+
+
 def test_a_draft_model_is_asked_only_while_it_pays(toy):
     def passes_and_guesses(draft):
         generator = toy(recites(NOVEL), streams=True, draft=draft, batch=2048, cost=lambda tokens: 1 + tokens / 100)

@@ -47,6 +47,16 @@ def test_the_context_gives_way_before_a_layer_does_but_holds_a_prompt_and_its_an
     assert planner.within(planner.resident(2512).total_bytes, max_tokens=2000).context == 2512
 
 
+def test_a_long_answer_is_no_reason_to_stream(planner):
+    assert planner.within(planner.resident(2048).total_bytes, max_tokens=7000) == planner.resident(2048)
+
+
+@given(extra=st.integers(0, 12 * 10**6), more=st.integers(0, 10**6))
+def test_more_memory_never_means_a_more_cramped_context(planner, extra, more):
+    less, more = (planner.within(planner.smallest().total_bytes + each).context for each in (extra, extra + more))
+    assert more >= min(less, 1024)
+
+
 def test_a_draft_model_and_another_head_are_counted(checkpoint, planner):
     alone = planner.resident(100)
     assert Planner(checkpoint, draft=planner).resident(100).total_bytes == 2 * alone.total_bytes
