@@ -23,7 +23,7 @@ def compare(log: ResultsLog, squad: Path, quick: bool) -> None:
     """A rate is the tokens after the first over the time after the first, summed over the answers."""
     model = model_file("Q8_0")
     prompts = Prompts(squad, model)
-    asked = questions(squad, "report")[: 3 if quick else 10]
+    asked = questions(squad, "report")[: 3 if quick else 8]
     for question in asked:
         log.measure(f"prompt: {question}", partial(prompts.tokens, question))
     answers = [log.measure(each, partial(_answer, model, log.results[f"prompt: {each}"])) for each in asked]

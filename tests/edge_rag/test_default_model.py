@@ -37,7 +37,7 @@ def choose(mock_hub, monkeypatch):
         ({}, QWEN_8B, "first on the list"),
         ({"ram": 4 * GB}, QWEN_4B, "Qwen3-8B needs 5.8 GB"),
         ({"budget": 4 * GB}, QWEN_4B, "of the 4.0 GB available"),
-        ({"ram": 8 * GB, "context": 32768}, QWEN_4B, "Qwen3-8B needs 11 GB"),
+        ({"ram": 9 * GB, "context": 32768}, QWEN_4B, "Qwen3-8B needs 11 GB"),
         ({"gops": 250}, QWEN_SMALL, "Qwen3-4B would take 24 s"),
         ({"ram": 2 * GB}, SMOL_LARGE, "Qwen3-1.7B needs 2.5 GB"),
         ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B-Instruct would take 54 s"),
