@@ -53,7 +53,8 @@ class _RowRuns(_View):
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         runs, within = np.divmod(np.arange(start, stop), self.run)
         rows = self.first + runs * self.stride + within
-        return self.source.read_rows(int(rows[0]), int(rows[-1]) + 1).take(rows - rows[0], axis=0)
+        chosen: NDArray[np.uint8] = self.source.read_rows(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+        return chosen
 
 
 @dataclass(frozen=True)
