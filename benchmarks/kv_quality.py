@@ -2,7 +2,7 @@
 
     python -m benchmarks.kv_quality [--quick] [--fresh] [--model MODEL] [--contexts N] [--plot FILE.svg]
 
-A context is the start of a held-out SQuAD article, with access codes planted in it. It is compressed with no question
+A context is part of a held-out SQuAD article, with access codes planted in it. It is compressed with no question
 in hand, and then asked for each code, and those SQuAD questions that the full cache answers correctly. Each answer is
 fed in up to the end of its gold span. It is right if greedy decoding would give every token of that span.
 """
@@ -44,6 +44,12 @@ class Probe:
     tokens: list[int]  # the prompt and the answer
     answer: int  # how many of the last tokens are the answer
     gold: int  # and of those, the span that must be right
+
+
+def passages() -> list[tuple[str, list[Paragraph]]]:
+    """The held-out articles, and then their second halves."""
+    whole = articles(held_out=True).items()
+    return [*whole, *((f"{title}, later", each[len(each) // 2 :]) for title, each in whole)]
 
 
 def make_context(paragraphs: Sequence[Paragraph], wording: Wording, seed: int) -> tuple[str, dict[str, str], int]:
@@ -130,7 +136,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="one context")
     parser.add_argument("--fresh", action="store_true", help="forget saved results")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--contexts", type=int, default=11)
+    parser.add_argument("--contexts", type=int, default=12)
     parser.add_argument("--questions", type=int, default=QUESTIONS, help="from SQuAD, for each context")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--plot", type=Path)
@@ -140,7 +146,7 @@ def main() -> None:
         if not model._recall.adapters:
             raise SystemExit(f"{options.model} has no adapter. Train one with `edge-rag train-restore`.")
         adapter = hashlib.sha256((model._recall.adapters[0].folder / "adapter_model.safetensors").read_bytes())
-        chosen = list(articles(held_out=True).items())[: 1 if options.quick else options.contexts]
+        chosen = passages()[: 1 if options.quick else options.contexts]
         for seed, (title, paragraphs) in enumerate(chosen):
             key = f"{options.model} {adapter.hexdigest()[:8]} {options.questions} {title}"
             contexts.append(log.measure(key, partial(measure, model, paragraphs, seed, options.questions)))

@@ -95,4 +95,6 @@ def _interval(statistic: Callable[..., Values], *columns: Values) -> tuple[float
 
 
 def _shown(interval: tuple[float, float, float], digits: int) -> str:
+    if not np.isfinite(interval).all():
+        return "too little lost"
     return "{:.{digits}f} ({:.{digits}f} to {:.{digits}f})".format(*interval, digits=digits)

@@ -39,7 +39,9 @@ Figures = dict[str, Any]
 
 
 def open_chat(name: str, **options: Any) -> tuple[Chat, Model]:
-    model = Model(model_file("Q4_K_M" if name == LARGE else "Q8_0", name), context=8192, max_tokens=1, **options)
+    model = Model(
+        model_file("Q4_K_M" if name == LARGE else "Q8_0", name), context=8192, max_tokens=1, head="dense", **options
+    )
     if not FILE.exists():
         text = "\n\n".join(paragraph.text for paragraph in articles(held_out=True)["Apollo program"])
         around = len(wording_of(model).opening("a")) - 1
@@ -166,7 +168,7 @@ def main() -> None:
         shares = log.measure("bytes", partial(apart, sizes))
         print("10% kept in 8 bits, of the full F16 cache:", ", ".join(f"{what} {x:.2%}" for what, x in shares.items()))
     if "long" in options.parts:
-        from tests.support.small_gguf import write_small_qwen3
+        from tests.support.small_gguf import write_small_qwen3  # type: ignore[import-untyped]
 
         path = WORK / "long.gguf"
         path.exists() or write_small_qwen3(path, context=1 << 17)

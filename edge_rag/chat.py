@@ -168,5 +168,6 @@ class Chat:
 
     def _plan(self, request: Request) -> Plan:
         if self._pinned:
+            self._basis = self._basis.citing([self._pinned.pin.path])  # any reply may quote it
             return self._pinned.plan(request, self._finder)
         return plan_answer(request, self._finder, self._model, self._last_source)

@@ -10,6 +10,7 @@ from threading import Event
 from typing import TYPE_CHECKING
 
 from edge_rag import prompt
+from edge_rag.answering import intent
 from edge_rag.answering.finder import Finder
 from edge_rag.answering.planning import Request, plan_answer
 from edge_rag.answering.results import Plan
@@ -59,7 +60,9 @@ class Pinned:
         """Read the document, unless its text is as it was. Returns whether it did."""
         path, stamp = self.pin.path, _stamp(self.pin.path)
         touched = stamp not in (None, self._stamp)
-        if touched and (failed := self._library.ingest(path_of(path), progress=progress).failed):
+        # A dry run takes no lock, so a file that the library has already waits for no other ingestion.
+        is_new = touched and not self._library.ingest(path_of(path), dry_run=True).unchanged
+        if is_new and (failed := self._library.ingest(path_of(path), progress=progress).failed):
             raise InputError(f"{failed[0].path} {failed[0].reason}.")
         if path not in self._library.files():
             problem = "has no text in the library" if stamp else "does not exist"
@@ -81,10 +84,14 @@ class Pinned:
                 notices = [f"{path} has changed, and was read again.", *self.pin.notices]
         except Cancelled:
             return Plan(_nothing(self._model))
+        if finder.paths and path not in finder.files():
+            notices.append("The answer is from the pinned file, and not from the chosen sources. Unpin it for those.")
         if not self.document:
             plan = plan_answer(request, replace(finder, paths=(path,)), self._model, path)
             return replace(plan, notices=(*notices, *plan.notices))
 
+        if request.deep:
+            notices.append("The whole of the pinned file was read, so there was no deep search.")
         # Older turns give way, so that the document, the question and an answer always fit.
         context = self.document.longest(self._model._longest_context)
         if (bare := len(self._encode((), request.question))) >= context:
@@ -97,7 +104,9 @@ class Pinned:
         turns = prompt.latest_turns(request.history, lambda some: len(self._encode(some, request.question)) <= limit)
         request = replace(request, basis=self._basis(request.basis))
         reply = request.run(self._model, self._encode(turns, request.question))
-        return Plan(reply, tuple(self._library._passages(path)), (*notices, *prompt.left_out(request.history, turns)))
+        is_talk = not request.insist and intent.needs_no_documents(request.question, bool(request.history))
+        sources = () if is_talk else tuple(self._library._passages(path))
+        return Plan(reply, sources, (*notices, *prompt.left_out(request.history, turns)))
 
     def prefill(
         self, history: Sequence[prompt.Turn], basis: Basis, progress: ProgressCallback | None, cancelled: Event

@@ -89,6 +89,17 @@ def test_chats_that_share_a_model_keep_their_own_pins_even_with_no_store(chat, l
     assert pinned.pinned is None and "boiler" in pinned.ask("Who serviced the boiler?").sources[0].text
 
 
+def test_a_pinned_chat_waits_for_no_writer_cites_no_small_talk_and_says_what_it_ignores(chat, library, notes, file):
+    library.ingest(file)
+    talk = chat()
+    with Library() as other, other._writing(None):
+        talk.pin(file, progress=lambda event: event.stage == "wait" and pytest.fail("it waited"))
+    assert talk.ask("Thanks").citations == ()
+    talk.paths = [notes]
+    sources, deep = talk.ask("When is rent due?", deep=True).notices[:2]
+    assert "chosen sources" in sources and "no deep search" in deep
+
+
 def test_a_document_longer_than_the_context_is_compressed_and_a_long_conversation_never_overflows(chat, file):
     file.write_text(TRAINING_TEXT * 3, "utf-8")
     talk = chat(context=400)

@@ -66,7 +66,7 @@ class Student:
             if len(tensor.shape) == 1:
                 self.vectors[name] = self.tensor(unpacked(checkpoint.tensors[name], backend.machine))
             elif name != architecture.EMBEDDING or backend.config.tied_head:
-                self.products[name] = self._product(name, *tensor.shape, on_kernels=on_kernels)
+                self.products[name] = self._product(name, tensor.shape[0], tensor.shape[1], on_kernels)
 
     def tensor(self, values: NDArray[Any]) -> Tensor:
         return torch.as_tensor(values, device=self.device)
@@ -158,8 +158,11 @@ class Pass:
             x = torch.cat([self._learned.embeddings, x])
         for layer in range(self.config.layers):
             self.layer = layer
-            x = architecture.layer(self, self.config, x)
+            x = self.through_layer(x)
         return x
+
+    def through_layer(self, x: Tensor) -> Tensor:
+        return architecture.layer(self, self.config, x)  # type: ignore[arg-type]  # a dense model needs no more
 
     def norm(self, x: Tensor, weight: str) -> Tensor:
         return _normed(self.config, x, self.student.vectors[architecture.layer_prefix(self.layer) + weight])

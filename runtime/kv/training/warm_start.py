@@ -51,7 +51,7 @@ class Observing(Pass):
         flat = grouped.flatten(1, 2) * self.config.head_size**-0.5
         products = flat @ rows[:, 0].transpose(1, 2)
         products[:, :, -len(keys) :] += self.unseen.repeat(grouped.shape[1], 1)
-        outputs = products.softmax(2) @ rows[:, 1]
+        outputs: Tensor = products.softmax(2) @ rows[:, 1]
 
         notes = []
         for kept in self._evictions:
@@ -75,7 +75,7 @@ def fit_rows(
     """For each head, the restore tokens' keys, as they are before their norm and rotation, and their values."""
     config, count = student.backend.config, RESTORE_TOKENS
     size, turns = config.head_size, student.tensor(architecture.rotations(config, 0, count))
-    queries, evicted, full, sums = notes.split([size, size, size, 1], 2)  # type: ignore[no-untyped-call]
+    queries, evicted, full, sums = notes.split_with_sizes([size, size, size, 1], 2)
     key_norms = None
     if config.qk_norm:
         names = [architecture.layer_prefix(layer) + "attn_k_norm.weight" for layer in range(config.layers)]
@@ -87,14 +87,16 @@ def fit_rows(
     mean = queries.mean(1, keepdim=True)
     keys = mean / (mean.square().sum(2, keepdim=True) + 1e-6) * (sums.mean(1, keepdim=True) - np.log(3 * count))
     keys = keys + 0.1 * torch.randn(len(notes), count, size, generator=generator).to(notes.device)
-    keys = rotated(config, keys, turns * student.tensor(np.repeat(np.float32([1, -1]), size // 2))).requires_grad_()
+    keys = rotated(
+        config, keys, turns * student.tensor(np.repeat(np.array([1, -1], np.float32), size // 2))
+    ).requires_grad_()
     unit = 2 * full.std((1, 2), keepdim=True) + 1e-6  # so that one rate suits the values of every head
     values = ((4 * full - 3 * evicted).mean(1, keepdim=True) / unit).repeat(1, count, 1).requires_grad_()
     optimizer = torch.optim.Adam([keys, values], betas=(0.9, 0.98), eps=1e-12)
     for step in range(FIT_STEPS):
         progress(step)
         batch = notes[:, torch.randint(notes.shape[1], (_BATCH,), generator=generator).to(notes.device)]
-        queries, evicted, full, sums = batch.split([size, size, size, 1], 2)  # type: ignore[no-untyped-call]
+        queries, evicted, full, sums = batch.split_with_sizes([size, size, size, 1], 2)
         normed = keys if key_norms is None else key_norms * torch.rms_norm(keys, [size], eps=config.norm_epsilon)
         weights = torch.cat([sums, queries @ rotated(config, normed, turns).transpose(1, 2)], 2).softmax(2)
         mended = weights[..., :1] * evicted + weights[..., 1:] @ (values * unit)
@@ -129,4 +131,4 @@ def solve_lora(student: Student, learned: Learned, examples: Sequence[Example], 
             wanted = rows[passes[0].heads].transpose(0, 1).flatten(1) - student.vectors.get(f"{prefix}{matrix}.bias", 0)
             learned.pairs[name][0].copy_(down)
             learned.pairs[name][1][student.output_order(name)] = (torch.linalg.pinv(told) @ (wanted - plain)).T
-        states = [architecture.layer(ops, config, x) for ops, x in zip(passes, states, strict=True)]
+        states = [ops.through_layer(x) for ops, x in zip(passes, states, strict=True)]
