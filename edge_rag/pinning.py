@@ -94,16 +94,16 @@ class Pinned:
             notices.append("The whole of the pinned file was read, so there was no deep search.")
         # Older turns give way, so that the document, the question and an answer always fit.
         context = self.document.longest(self._model._longest_context)
-        if (bare := len(self._encode((), request.question))) >= context:
+        if len(bare := self._encode((), request.question)) >= context:
             room = context - len(self.document.tokens)
             raise ContextError(
                 f"The question is too long: the pinned document leaves {room:,} tokens for it and the answer. "
                 "Shorten it, or lower --kv-keep."
             )
-        limit = context - max(min(request.max_tokens, (context - bare) // 2), 1)
+        limit = context - max(min(request.max_tokens, (context - len(bare)) // 2), 1)
         turns = prompt.latest_turns(request.history, lambda some: len(self._encode(some, request.question)) <= limit)
         request = replace(request, basis=self._basis(request.basis))
-        reply = request.run(self._model, self._encode(turns, request.question))
+        reply = request.run(self._model, self._encode(turns, request.question) if turns else bare)
         is_talk = not request.insist and intent.needs_no_documents(request.question, bool(request.history))
         sources = () if is_talk else tuple(self._library._passages(path))
         return Plan(reply, sources, (*notices, *prompt.left_out(request.history, turns)))
