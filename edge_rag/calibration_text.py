@@ -22,7 +22,7 @@ _EXCERPT_CHARACTERS = 1200
 def excerpts(sources: Sequence[str], library: os.PathLike[str] | None, progress: ProgressCallback | None) -> list[str]:
     """A source is a file, a folder, a library's file, or OWN_LIBRARY. Documents take turns, in a repeatable order."""
     chance = random.Random(0)
-    turns = []
+    turns: list[tuple[int, float, str]] = []
     for source in sources:
         before = len(turns)
         for text in _documents(source, library, chance, progress):

@@ -159,7 +159,7 @@ class Heads:
                 "dense", "Nothing is kept of prompts to fit a compressed head to. Use `edge-rag models prepare`."
             )
         reason = (
-            f"A compressed head is fitted once the model has read {gathering.ENOUGH:,} tokens, and it has read "
+            f"A compressed head is fitted once {gathering.ENOUGH:,} tokens have been gathered from prompts; so far "
             f"{gathered.count:,}. `edge-rag models prepare` fits one now."
         )
         return Choice("dense", reason, gathered=gathered)

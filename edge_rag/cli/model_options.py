@@ -19,6 +19,9 @@ def _number(flag: str, text: str, most: float | None = None, least: float = 0) -
     return click.option(flag, type=click.FloatRange(least, most), metavar="X", help=text)
 
 
+pack_option = click.option(
+    "--pack/--no-pack", default=None, help="Whether to make a prepared copy of a GGUF (default: yes)."
+)
 # Those that decide where a model's memory goes.
 _PLACEMENT = (
     click.option("--quantize", type=click.Choice(["q4", "q8", "none"]), help="For safetensors weights (default q4)."),
@@ -45,7 +48,7 @@ _OPTIONS = (
     _number("--repetition-penalty", "Above the default, 1, it discourages repeats.", least=0.01, most=100),
     click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable."),
     click.option("--speculate/--no-speculate", default=None, help="Whether to draft tokens ahead (default: yes)."),
-    click.option("--pack/--no-pack", default=None, help="Whether to make a prepared copy of a GGUF (default: yes)."),
+    pack_option,
     click.option("--kv-store/--no-kv-store", default=None, help="Whether to keep read prompts on disk (default: yes)."),
     click.option("--kv-limit", type=parse_size, metavar="SIZE", help="The most that they may take (default 4GB)."),
     click.option("--think/--no-think", default=None, help="Whether a thinking model reasons first (default: no)."),

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from edge_rag.cli.model_options import model_arguments, placement_options
+from edge_rag.cli.model_options import model_arguments, pack_option, placement_options
 from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
@@ -22,6 +22,7 @@ from edge_rag.sizes import format_size
     metavar="PATH",
     help="Fit to your own text too: a file, a folder, a library's file, or the word `library`. May be repeated.",
 )
+@pack_option
 @library_option
 @json_option
 @placement_options
@@ -32,6 +33,7 @@ def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, 
     from edge_rag.model_setup import set_up
 
     arguments = model_arguments(**options)
+    pack = arguments.pop("pack", True)
     wanted, quantize = arguments.get("head", "auto"), arguments.get("quantize", "q4")
     if sources and wanted == "dense":
         raise InputError("--calibrate is for the compressed head. Drop it, or --head dense.")
@@ -40,13 +42,14 @@ def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, 
             texts = calibration_text.excerpts(sources, library_file, progress) if sources else None
         with translated(paths.packed_folder()):
             # Planned as if the compressed head were there already, since the dense one might not fit.
-            planned = arguments | {"head": "dense" if wanted == "dense" else "arc"}
+            planned: dict[str, Any] = arguments | {"head": "dense" if wanted == "dense" else "arc"}
             setup, record = set_up(**planned, with_library=False, progress=progress), None
             heads = Heads(setup.name, setup.checkpoint, wanted, quantize=quantize, threads=setup.threads)
             if not heads.ruled_out():
-                record = heads.fitter(setup.placement.model_room, progress=progress).thorough(texts)
+                record = heads.fitter(setup.placement.model_room, pack, progress).thorough(texts)
                 heads.forget_gathered()
-        with Model(**arguments | {"model": setup.name}, with_library=False, progress=progress) as model:
+        arguments["model"] = setup.name
+        with Model(**arguments, pack=pack, with_library=False, progress=progress) as model:
             kind, reason = model.head, model.head_reason
 
     if as_json:

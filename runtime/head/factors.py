@@ -69,12 +69,13 @@ def pack_panels(
         panels = lines.reshape(-1, rows // PANEL_ROWS, PANEL_ROWS).transpose(1, 0, 2)
         return np.ascontiguousarray(panels).reshape(rows // PANEL_ROWS, -1).view(np.uint8)
 
-    def words(octets: NDArray[np.uint8]) -> NDArray[np.uint32]:
-        """Each four bytes of a row, as one word."""
-        return np.stack([octets.reshape(-1, 4, rows)[:, i] for i in range(4)], axis=-1).view(np.uint32)
+    def words(low: NDArray[np.uint8], high: NDArray[np.uint8]) -> NDArray[np.uint32]:
+        """Pairs of nibbles as bytes, and each four bytes of a row as one word."""
+        octets = (low | high << 4).reshape(-1, 4, rows)
+        return np.stack([octets[:, i] for i in range(4)], axis=-1).view(np.uint32)
 
-    lines = [row_scales, low_rank, words(nibbles[0::2] | nibbles[1::2] << 4), words(fours[:, 0] | fours[:, 1] << 4)]
-    return np.hstack([by_panel(part) for part in lines])
+    paired = words(nibbles[0::2], nibbles[1::2]), words(fours[:, 0], fours[:, 1])
+    return np.hstack([by_panel(row_scales), by_panel(low_rank), *map(by_panel, paired)])
 
 
 def low_rank_of(panels: NDArray[np.uint8]) -> NDArray[np.int8]:

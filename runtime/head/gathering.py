@@ -19,6 +19,7 @@ from edge_rag.runtime.native.engine import NativeEngine
 VERSION = 1
 HELD_OUT = 256  # the last to arrive
 ENOUGH = 2048 + HELD_OUT
+MOST_FROM_ONE_LOAD = ENOUGH // 3  # so that no one long document decides the head
 
 
 class Gathered:
@@ -29,7 +30,7 @@ class Gathered:
         self._record = np.dtype([("crc", "<u4"), ("state", "<f2", checkpoint.config.width)])
         self._seed = zlib.crc32(f"edge-rag states {VERSION} {checkpoint.fingerprint}".encode())
         self._seen = set(self._read()["crc"].tolist())
-        self._writable = True
+        self._goal = min(self.count + MOST_FROM_ONE_LOAD, ENOUGH)
 
     @property
     def count(self) -> int:
@@ -37,10 +38,10 @@ class Gathered:
 
     @property
     def wants_more(self) -> bool:
-        return self._writable and self.count < ENOUGH
+        return self.count < self._goal
 
     def watch(self, engine: NativeEngine) -> None:
-        """Add the state of every token that the engine runs, until there are enough."""
+        """Add the state of every token that the engine runs, until this load has given its share."""
         backend = engine.backend
         assert isinstance(backend, CpuBackend)
         watched = weakref.proxy(backend)  # no cycle, so that a closed model's memory goes at once
@@ -70,7 +71,7 @@ class Gathered:
                 with open(self.path, "ab", 0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                     file.write(b"".join(fresh))
         except OSError:
-            self._writable = False
+            self._goal = 0
 
     def states(self) -> NDArray[np.float32]:
         return self._read()["state"].astype(np.float32)

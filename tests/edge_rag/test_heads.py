@@ -57,15 +57,15 @@ def fitted(events):
     return any("Compressing" in event.message for event in events)
 
 
-def prompt(seed, words=520):
+def prompt(seed, words=600):
     return " ".join(random.Random(seed).choices(TRAINING_TEXT.split(), k=words))
 
 
 def read_enough(path, **options):
-    with load(path, **options) as model:
-        for seed in range(4):
+    for seed in range(1, 4):
+        with load(path, **options) as model:
             model.generate(prompt(seed), max_tokens=2)
-        assert model.head == "dense"
+            assert model.head == "dense"
 
 
 def test_ordinary_use_ends_with_the_head_and_the_same_answers(model_file):
@@ -102,12 +102,18 @@ def test_gathering_changes_no_output_and_a_repeated_prompt_counts_once(model_fil
     assert sizes[0] == sizes[1] >= reply.stats.prompt_tokens
 
 
+def test_one_long_text_gives_only_its_share_of_the_states(model_file):
+    with load(model_file) as model:
+        assert model.generate(prompt(0, 1900), max_tokens=1).stats.prompt_tokens > gathering.ENOUGH
+    assert "so far 768." in head_of(model_file)[1]
+
+
 def test_a_torn_file_of_states_keeps_its_sound_part(model_file):
     with load(model_file) as model:
         model.generate(prompt(0, 100), max_tokens=1)
     (path,) = stored("states")
     os.truncate(path, 50 * (4 + 2 * WIDTH) + 77)
-    assert "has read 50." in head_of(model_file)[1]
+    assert "so far 50." in head_of(model_file)[1]
     read_enough(model_file)
     assert head_of(model_file)[0] == "arc"
 
@@ -203,7 +209,7 @@ def test_a_head_is_tied_to_its_checkpoint(tmp_path):
     write_model(path, seed=1)
     stored("head")[0].with_suffix(".states").write_bytes(gathered)
     kind, reason = head_of(path)
-    assert (kind, "has read 0." in reason) == ("dense", True)
+    assert (kind, "so far 0." in reason) == ("dense", True)
 
 
 def test_a_newer_head_is_left_alone(model_file, monkeypatch):
@@ -262,7 +268,8 @@ def test_prepare_calibrates_on_files_or_a_library(model_file, notes, notes_libra
 
     (tmp_path / "broken.pdf").write_bytes(b"%PDF-1.7 nothing")
     (tmp_path / "long.txt").write_text(prompt(0, 3000))
-    report, from_files = prepare("--calibrate", tmp_path)
+    report, from_files = prepare("--calibrate", tmp_path, "--no-pack")
+    assert not stored("pack")
     assert (report["head"], report["fit"]["tokens"]) == ("arc", 8192)
     assert report["bytes"]["arc"] + 4096 == len(from_files) < report["bytes"]["dense"]
     assert "your text" in report["reason"]
