@@ -1,4 +1,4 @@
-"""The time for one token's logits from each head, taking turns, and the bytes of ours at Qwen3-8B's shape.
+"""The time for one token's logits from each head, taking turns; the time of a fit; the bytes at Qwen3-8B's shape.
 
     python -m benchmarks.head_speed [--quick] [--fresh] [--threads N] [SHAPE ...]
 
@@ -22,6 +22,9 @@ from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
 from edge_rag.runtime.head import factors
 from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
+from edge_rag.runtime.head.check import check
+from edge_rag.runtime.head.fit import fit
+from edge_rag.runtime.head.gathering import ENOUGH, HELD_OUT
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.head import DenseHead, Head
 from edge_rag.runtime.native.machine import default_threads, start_machine
@@ -29,6 +32,12 @@ from edge_rag.runtime.native.memory import allocate
 
 SHAPES = ("135M", "360M", "1.7B", "Qwen3-4B")
 COLD = "`arc`, cold rows"
+
+
+def checkpoint_of(shape: str) -> Checkpoint:
+    if shape == "Qwen3-4B":
+        return open_checkpoint(model_file("Q4_K_M", QWEN_SHAPE))
+    return open_checkpoint(checkpoint_folder(f"SmolLM2-{shape}-Instruct"))
 
 
 def random_factors(vocabulary: int, width: int, random: np.random.Generator) -> factors.Factors:
@@ -49,8 +58,7 @@ def drop_from_cache(checkpoint: Checkpoint) -> None:
 
 def time_heads(shape: str, threads: int, rounds: int) -> dict[str, float]:
     """Median milliseconds."""
-    path = model_file("Q4_K_M", QWEN_SHAPE) if shape == "Qwen3-4B" else checkpoint_folder(f"SmolLM2-{shape}-Instruct")
-    checkpoint, machine, random = open_checkpoint(path), start_machine(threads), np.random.default_rng(0)
+    checkpoint, machine, random = checkpoint_of(shape), start_machine(threads), np.random.default_rng(0)
     config = checkpoint.config
     heads: dict[str, Head] = {}
     for kind in ("BF16", "Q8_0", "Q4_0") if config.width % 256 else ("BF16", "Q8_0", "Q6_K", "Q4_0"):
@@ -75,6 +83,15 @@ def time_heads(shape: str, threads: int, rounds: int) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def time_fit(shape: str, threads: int) -> float:
+    """Seconds for the fit that follows ordinary use, with its check."""
+    checkpoint, machine = checkpoint_of(shape), start_machine(threads)
+    states = np.random.default_rng(0).standard_normal((ENOUGH, checkpoint.config.width), np.float32)
+    rows, start = exact_rows(checkpoint, machine), time.perf_counter()
+    check(ArcHead(fit(rows, states[:-HELD_OUT], machine, threads), machine, rows), rows, states[-HELD_OUT:])
+    return time.perf_counter() - start
+
+
 def _milliseconds(work: Callable[[], None]) -> float:
     start = time.perf_counter()
     work()
@@ -96,6 +113,8 @@ def main() -> None:
         for name, taken in times.items():
             against = f"{times['Q6_K'] / taken:.2f}" if "Q6_K" in times else ""
             print(f"|{name}|{taken:.2f}|{times['BF16'] / taken:.2f}|{against}|", flush=True)
+        seconds = log.measure(f"{shape} {options.threads} fit", partial(time_fit, shape, options.threads))
+        print(f"\nThe fit and its check take {seconds:.1f} s.", flush=True)
     vocabulary, width = 151936, 4096
     size = factors.resident_bytes(vocabulary, width)
     print(f"\nAt Qwen3-8B's shape: {size / 1e6:.1f} MB, {size / (2 * vocabulary * width):.2%} of BF16.")

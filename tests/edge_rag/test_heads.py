@@ -57,7 +57,7 @@ def fitted(events):
     return any("Compressing" in event.message for event in events)
 
 
-def prompt(seed, words=600):
+def prompt(seed, words=750):
     return " ".join(random.Random(seed).choices(TRAINING_TEXT.split(), k=words))
 
 
@@ -95,7 +95,7 @@ def test_gathering_changes_no_output_and_a_repeated_prompt_counts_once(model_fil
     sizes = []
     for _ in range(2):
         shutil.rmtree(paths.cache_folder() / "kv", ignore_errors=True)
-        with load(model_file) as model:
+        with load(model_file, speculate=False) as model:
             reply = model.generate(prompt(0, 150), **options)
         assert reply.text == expected
         sizes.append(stored("states")[0].stat().st_size // (4 + 2 * WIDTH))
