@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 class AskOptions(GenerationOptions, total=False):
     deep: bool
     insist: bool
+    cancel: Event | None
     progress: ProgressCallback | None
 
 
@@ -97,9 +98,9 @@ class Chat:
         """Answer from the library again. What is stored stays."""
         self._pinned = None
 
-    def ask(self, question: str, *, cancel: Event | None = None, **options: Unpack[AskOptions]) -> Answer:
+    def ask(self, question: str, **options: Unpack[AskOptions]) -> Answer:
         """Find passages, and answer from them. The options are those of `stream`."""
-        return self.stream(question, cancel=cancel, **options).result()
+        return self.stream(question, **options).result()
 
     def stream(
         self,
@@ -114,7 +115,7 @@ class Chat:
         """As `ask`, a piece at a time. The turn joins the history at the end, unless it was cancelled or declined.
 
         `deep` searches in several steps. `insist` asks the model even if the library seems to hold no answer.
-        Setting `cancel` stops the work, the search included.
+        Setting `cancel` stops the work, after any single search that is under way.
         """
         started, model = time.perf_counter(), self._model
         question = usable_text(question, "question").strip()
@@ -149,8 +150,8 @@ class Chat:
 
     async def astream(self, question: str, **options: Unpack[AskOptions]) -> AnswerStream:
         """As `stream`, without blocking the event loop. Read the result with `async for`."""
-        cancel = Event()
-        return await in_thread(lambda: self.stream(question, cancel=cancel, **options), cancel)
+        options["cancel"] = cancel = options.get("cancel") or Event()
+        return await in_thread(lambda: self.stream(question, **options), cancel)
 
     def prefill(self, *, cancel: Event | None = None, progress: ProgressCallback | None = None) -> None:
         """Do now what any next question will need: load the search models, and read the conversation so far.

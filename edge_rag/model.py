@@ -316,7 +316,7 @@ class Model:
                 if self._running is not run:
                     raise EdgeRagError("The model was closed or used again before this stream ended. Start another.")
                 piece = next(run, None)
-                if piece is None and run.stop_reason != "cancelled":
+                if piece is None and basis.worth_storing and run.stop_reason != "cancelled":
                     self._recall.session.save(basis.sources)
             if piece is None:
                 break

@@ -28,9 +28,10 @@ class Basis:
 
     sources: tuple[str, ...] = ()
     document: Document | None = None
+    worth_storing: bool = True
 
     def citing(self, sources: Iterable[str]) -> Basis:
-        return Basis(tuple(sorted({*self.sources, *sources})), self.document)
+        return Basis(tuple(sorted({*self.sources, *sources})), self.document, self.worth_storing)
 
 
 NO_BASIS = Basis()

@@ -5,7 +5,7 @@ A setting is any of their keyword arguments that has a plain type, so a new argu
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache, wraps
 from pathlib import Path
@@ -29,17 +29,22 @@ def get(name: str) -> Any:
     return _lookup(name, _OF_THE_LIBRARY.get(name) or _of_the_model()[name], _read_file())
 
 
+def completed(arguments: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """`Model`'s arguments, with a setting for each of `names` that is absent or None, if there is one."""
+    missing, stored = {name for name in names if arguments.get(name) is None}, _read_file()
+    if arguments.get("speculate") is False:
+        missing.discard("draft")
+    found = {name: _lookup(name, _of_the_model()[name], stored) for name in sorted(missing)}
+    return {**arguments, **{name: value for name, value in found.items() if value is not None}}
+
+
 def configured(initializer: Callable[Arguments, None]) -> Callable[Arguments, None]:
     """For `Model.__init__`: an argument that is left out, or None, takes its setting."""
 
     @wraps(initializer)
     def initialize(*positional: Arguments.args, **named: Arguments.kwargs) -> None:
         given = dict(zip(inspect.signature(initializer).parameters, positional, strict=False))
-        arguments, stored = dict(**given, **named), _read_file()
-        for name, kind in _of_the_model().items():
-            if arguments.get(name) is None and (value := _lookup(name, kind, stored)) is not None:
-                arguments[name] = value
-        initializer(**arguments)  # type: ignore[call-arg, arg-type]
+        initializer(**completed(dict(**given, **named), _of_the_model()))  # type: ignore[call-arg, arg-type]
 
     return initialize
 

@@ -16,6 +16,7 @@ _OTHER_STOP_WORDS = frozenset(
     și şi în cu ce din este pe fost ve bir bu için ile ne hangi nedir kaç của và là các có được trong những không gì
     nào yang dan untuk dengan apa ja ei että az és hogy""".split()  # noqa: SIM905
 )
+_ALSO_GERMAN = frozenset(("was", "will", "her"))
 _WORD = re.compile(r"[^\W\d_]+")
 _SAMPLE_CHARACTERS = 600
 
@@ -40,5 +41,7 @@ def is_plainly_english(question: str) -> bool:
     words = _WORD.findall(question[:_SAMPLE_CHARACTERS])
     if is_foreign(question) or any(len(word) > 1 and word in _OTHER_STOP_WORDS for word in words):
         return False  # capitalized words, as in "Los Angeles", are no sign
-    longest = max((len(word) for word in words if word.lower() in ENGLISH_STOP_WORDS), default=0)
-    return longest > 2 or (question.isascii() and (longest == 2 or len(words) < 4))
+    common = ENGLISH_STOP_WORDS.intersection(map(str.lower, words))
+    if any(len(word) > 2 for word in common - _ALSO_GERMAN):
+        return True
+    return question.isascii() and not common & _ALSO_GERMAN and (len(words) < 4 or any(len(w) > 1 for w in common))

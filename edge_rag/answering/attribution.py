@@ -23,6 +23,7 @@ _FRAMING = stems(
     "yes no not according answer question text passage document context provided given above based mention state say "
     "said describe discuss also however therefore because called known named refer include such summary here"
 )
+_YES_OR_NO = re.compile(r"(?:is|are|was|were|do|does|did|has|have|had|will|may|must|should)\b", re.IGNORECASE)
 _LIST_MARK = re.compile(r"^\d{1,2}[.)]\s")
 _NEGATION = r"(?:\b(?:not|no|never|cannot|neither|nor|none|without)\b|n['’]t\b)"
 _NEGATES = re.compile(rf"(?!^no(?:[,.!]|$)){_NEGATION}", re.IGNORECASE)  # "No, ..." only answers the question
@@ -62,9 +63,10 @@ def _cite(sentence: str, place: Span, question: str, sources: list[_Source]) -> 
     if stems(sentence) <= _FRAMING:  # "Yes." claims what was asked, and "No." its opposite
         sentence = f"not {question}" if re.search(_NEGATION, sentence, re.IGNORECASE) else question
     claim, asked = stems(sentence) - _FRAMING, stems(question) - _FRAMING
-    own = claim - asked or claim
+    # To agree with "Is the rent 900?" is to claim the question's own words.
+    own = claim if _YES_OR_NO.match(question) else claim - asked or claim
     numbers = {stem for stem in own if stem.isdigit()}
-    named = own & stems(" ".join(names(sentence)))
+    named = own & stems(" ".join(names(sentence))) | {stem for stem in claim if stem.isdigit()}
 
     def supports() -> Iterator[tuple[float, int, Span]]:
         fitting = [one for one in sources if named <= one.stems and _share(own, one.stems) >= _ENOUGH]
@@ -73,7 +75,8 @@ def _cite(sentence: str, place: Span, question: str, sources: list[_Source]) -> 
             for span, held, length in source.spans:
                 if numbers <= held and _share(own, held) >= _ENOUGH / 2:
                     score = 2 * _share(own, held) + _share(claim | asked, held) + _share(claim | asked, source.stems)
-                    cost = _COST_OF_RANK * min(source.number, _SHORTLIST) + _COST_OF_JOINING * length
+                    rank = min(source.number, _SHORTLIST) if source.hit.score else 0  # a whole file's have no score
+                    cost = _COST_OF_RANK * rank + _COST_OF_JOINING * length
                     yield score - cost, source.number, span
 
     if best := max(supports(), key=lambda support: support[0], default=None):

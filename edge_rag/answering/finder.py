@@ -90,7 +90,9 @@ class Finder:
         query = f"{subject} {question}"
         hits = self._in_context(question, query, hits)
         # The subject alone would find its passages again, whatever is asked now. They must bear on the question too.
-        bears_on_it = (leans and is_short) or (named or topic) & stems(reading(hits[0]))
+        own = named or topic
+        shared = len(own & stems(reading(hits[0])))
+        bears_on_it = (leans and is_short) or (shared and (alone.answerable or 2 * shared >= len(own)))
         return Found(hits, query) if bears_on_it else alone
 
     def _could_answer(self, question: str, hits: Sequence[Hit], deep: bool) -> bool:

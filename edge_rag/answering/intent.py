@@ -61,8 +61,12 @@ def needs_no_documents(message: str, has_history: bool) -> bool:
     words = stems(message)
     rewords = has_history and bool(words & _REWORDING) and words <= _REWORDING | _REWORDING_FILLER
     # "Who translated it?" has the same words, but asks for a fact.
-    asks_for_a_fact = re.search(r"\b(?:who|when|where|why|which|is|was|did|does) ", plain)
-    return (rewords and not asks_for_a_fact) or _ABOUT_THE_CONVERSATION.search(plain) is not None
+    asks_for_a_fact = re.search(r"\b(?:who|when|where|why|which|is|are|was|were|did|does) ", plain)
+    if rewords and not asks_for_a_fact:
+        return True
+    # "You just said three months. Does that apply during probation?" goes on to a question of its own.
+    besides = topic(_ABOUT_THE_CONVERSATION.sub("", plain)) - _REWORDING - _REWORDING_FILLER
+    return _ABOUT_THE_CONVERSATION.search(plain) is not None and len(besides) <= 1
 
 
 def is_about_everything(question: str) -> bool:

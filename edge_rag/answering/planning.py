@@ -59,7 +59,8 @@ def plan_answer(request: Request, finder: Finder, model: Model, last_source: str
     if not request.insist and intent.needs_no_documents(question, bool(history)):
         return from_excerpts(())
     if paths := summary.named_files(question, finder.files, last_source):
-        return _summary(request.citing(paths), finder, model, paths)
+        # No later prompt begins as a part's does, so storing them would only push out what is of use.
+        return _summary(replace(request, basis=replace(request.basis, worth_storing=False)), finder, model, paths)
     found = finder.find(question, history, request.deep)
     trail = deep.search(finder, found, request.progress, request.cancelled) if request.deep else ()
     if not (request.insist or intent.is_about_everything(question) or found.answerable):
@@ -67,7 +68,11 @@ def plan_answer(request: Request, finder: Finder, model: Model, last_source: str
         return Plan(reply, tuple(found.hits[:_NEAREST]), declined=True, trail=trail)
     if trail:
         return replace(from_excerpts([excerpts.whole(hit) for step in trail for hit in step.found]), trail=trail)
-    return from_excerpts(excerpts.choose(found.hits, partial(finder.relevances, found.query)))
+
+    def judge(texts: Sequence[str]) -> list[float] | None:
+        return None if request.cancelled.is_set() else finder.relevances(found.query, texts)
+
+    return from_excerpts(excerpts.choose(found.hits, judge))
 
 
 def _summary(request: Request, finder: Finder, model: Model, paths: Sequence[str]) -> Plan:

@@ -25,6 +25,7 @@ _FILLER = stems(
     "please file document doc pdf whole entire all briefly short shortly few two three five sentences words bullet "
     "points paragraph one called named contents content"
 )
+_OF_A_CLAUSE = re.compile(r"\s*(?:how|why|when|where|who|whether)\b", re.IGNORECASE)
 _THIS_FILE = re.compile(r"\b(?:file|document|doc|pdf|paper|report|book)\b", re.IGNORECASE)
 _FILE_NAME = re.compile(
     r"[\w-]\.(?:pdf|docx?|txt|md|pptx|xlsx?|csv|html?|epub|odt|rtf|eml|ipynb|jsonl?)\b", re.IGNORECASE
@@ -38,7 +39,7 @@ _NOTE_TOKENS = 128  # for the summary of one part
 
 def named_files(message: str, list_files: Callable[[], list[str]], last_source: str | None) -> list[str]:
     """The files of which `message` asks for a summary: none if it is another request, or names a topic."""
-    if not (request := _REQUEST.search(message)):
+    if not (request := _REQUEST.search(message)) or _OF_A_CLAUSE.match(request["named"] or ""):
         return []
     wanted, files = request["named"] or request["asked"] or request["opened"] or "", list_files()
     if by_path := _by_path(wanted, files):
@@ -47,8 +48,12 @@ def named_files(message: str, list_files: Callable[[], list[str]], last_source: 
         words = [word.strip("\"'`.,?!") for word in wanted.replace("\\", "/").casefold().split()]
         before = takewhile(lambda word: word not in spelt or not stems(word), words)
         return [] if stems(" ".join(before)) - _FILLER else by_path
-    if request["named"] and (name := next((word for word in wanted.split() if _FILE_NAME.search(word)), None)):
-        raise InputError(f"The library holds no file {name.strip('.,?!')}. Add it with `edge-rag ingest`.")
+    name = next((word for word in wanted.split() if _FILE_NAME.search(word)), None)
+    if request["named"] and name and stems(wanted.replace(name, "")) <= _FILLER:
+        raise InputError(
+            f"There is no file {name.strip('.,?!')} among the documents to answer from. "
+            "Check its name and any choice of sources, or add it with `edge-rag ingest`."
+        )
     name_stems = stems(wanted) - _FILLER
     by_words = [path for path in files if name_stems and name_stems == stems(_bare_name(path)) - _FILLER]
     if len(by_words) == 1 or (name_stems - stems("paper report book")):
@@ -127,7 +132,10 @@ class Summarizer:
             if self._replies[-1].stop_reason == "cancelled":
                 break
             self._report(done + 1, len(parts))
-        return self._whole(said, read, first_s)
+        whole, last = self._whole(said, read, first_s), self._replies[-1]
+        if len(parts) == 1 and len(self._replies) > 1:  # the limit that cut it short, if any, was the user's
+            return replace(whole, stop_reason=last.stop_reason, notices=(*whole.notices, *last.notices))
+        return whole
 
     def _summary(self, part: str, max_tokens: int, whole_sentences: bool = True) -> Generator[str, None, None]:
         """With `whole_sentences`, one that the limit cuts short is left out, unless it is the first."""

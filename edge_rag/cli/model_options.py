@@ -67,8 +67,7 @@ def model_arguments(**options: Any) -> dict[str, Any]:
     """An option that is neither given nor set is not passed on, so the defaults live in `Model` alone."""
     from edge_rag import settings
 
-    chosen = {name: settings.get(name) if value is None else value for name, value in options.items()}
-    return {name: value for name, value in chosen.items() if value is not None}
+    return {name: value for name, value in settings.completed(options, options).items() if value is not None}
 
 
 def _with(options: Sequence[Callable[[Command], Command]], command: Command) -> Command:

@@ -34,7 +34,7 @@ def pull(
 
     With --offline it only checks that they are all on disk.
     """
-    from edge_rag import Library, restore_adapters, search_models
+    from edge_rag import Library, restore_adapters, search_models, settings
 
     folder = folder and folder.expanduser().absolute()
     if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -47,6 +47,8 @@ def pull(
             "reranker": search_models.reranker_name(None),
         }
         found = {"model": _language_model(model, memory, offline=offline, progress=progress)}
+        if draft := settings.get("draft"):
+            found["draft"] = _language_model(draft, memory, offline=offline, progress=progress)
         if not offline:
             restore_adapters.fetch_published(found["model"][0].partition(":")[0], progress)
         found |= {role: (name, search_models.folder_of(name, offline, progress)) for role, name in names.items()}

@@ -28,6 +28,11 @@ def test_a_flag_beats_the_environment_which_beats_the_file(home, random_model, m
     assert Library().path == home / "work.db"
 
 
+def test_no_speculate_sets_aside_a_draft_model_that_is_only_a_setting(random_model, monkeypatch, capsys):
+    monkeypatch.setenv("EDGE_RAG_DRAFT", "missing.gguf")
+    assert generated(capsys, "--model", str(random_model), "--max-tokens", "2", "--no-speculate") == 2
+
+
 def test_the_offline_setting_holds_until_a_flag_lifts_it(home, mock_hub, capsys):
     (home / "settings.toml").write_text("offline = true")
     assert main(["generate", "Hello", "--model", "acme/model"]) == 1

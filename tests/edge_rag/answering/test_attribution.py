@@ -44,6 +44,9 @@ def test_a_sentence_cites_the_span_that_says_it(question, answer, quotation):
         ("Where is the boiler?", "The boiler is in the cellar."),
         ("Are pets allowed?", "Pets are allowed in the flat."),
         ("Are pets allowed?", "Yes."),
+        ("Is the rent 900?", "Yes, the rent is 900 pounds a month."),
+        ("Did Southgate service it?", "It was serviced by Southgate in October 2021."),
+        ("Who serviced it in 2019?", "Northgate Heating serviced it in 2019."),
         ("Was the invoice paid?", "No."),
         ("Was the invoice paid?", "The invoice was not paid."),
         ("What is the capital of Peru?", "Lima is the capital of Peru."),
@@ -75,3 +78,9 @@ def test_a_citation_points_only_into_the_answer_and_its_sources(answer, question
         assert one.supported == (one.source is not None)
         assert not one.supported or 0 <= one.source_start < one.source_end <= len(texts[one.source])
         end = one.end
+
+
+def test_a_late_passage_of_a_whole_file_is_as_good_as_an_early_one():
+    texts = ["The rent is 950 pounds a week.", *["Tea is served."] * 6, "The big flat's rent is 950 pounds."]
+    sources = [Hit("a", None, None, text, 0.0) for text in texts]
+    assert attribute("The rent is 950 pounds.", "What is the flat's monthly rent in pounds?", sources)[0].source == 7

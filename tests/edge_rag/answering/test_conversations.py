@@ -48,6 +48,7 @@ def files(hits):
         "What is the capital of Peru?",
         "What is photosynthesis?",
         "And who wrote Hamlet?",
+        "How long does it take to boil an egg?",
         "How do whales sleep while they swim?",
     ],
 )
@@ -78,6 +79,7 @@ def test_a_question_in_other_words_is_answered(library, model, question, file):
         "¿Cuánto cuesta el alquiler?",
         "房租是多少？",
         "Was ist Miete?",
+        "Was kostet die Miete?",
         "What are my files about?",
     ],
 )
@@ -136,8 +138,11 @@ def test_paths_limit_questions_and_summaries(library, model):
         chat.ask("Who serviced the boiler?")
 
 
-def test_a_summary_reads_the_named_file_and_no_other(library, model):
+def test_a_summary_reads_the_named_file_and_stores_no_kv(library, model, monkeypatch):
+    saved = []
+    monkeypatch.setattr(model._recall.session, "save", saved.append)
     answer = Chat(library, model).ask("Summarize garden.txt")
+    assert saved == []
     assert [source.text for source in answer.sources] == [NOTES["garden.txt"]] and not answer.declined
 
 
@@ -173,4 +178,4 @@ async def test_a_chat_answers_asynchronously(library, model):
     chat = Chat(library, model)
     stream = await chat.astream("Who serviced the boiler?")
     assert "".join([piece async for piece in stream]) == stream.result().text
-    assert (await chat.aask("What is the capital of Peru?")).declined and len(chat.history) == 1
+    assert (await chat.aask("What is the capital of Peru?", cancel=Event())).declined and len(chat.history) == 1

@@ -35,6 +35,8 @@ def test_talk_needs_no_documents(message):
     [
         "Hello, who serviced the boiler?",
         "Who translated it?",
+        "You just said three months. Does that apply during probation?",
+        "What are the French terms?",
         "What did we discuss in the March meeting?",
         "What was the first question asked at the trial?",
         "Summarize the lease",
@@ -69,6 +71,8 @@ def test_no_real_question_is_taken_for_talk_or_for_a_summary(shared_data):
         ("Summarize the risks in report.pdf", []),
         ("Summarize the rules on leave", []),
         ("Who wrote report.pdf?", []),
+        ("Give me an overview of how package.json is used", []),
+        ("Summarize the scripts in package.json", []),
     ],
 )
 def test_a_summary_finds_its_file_by_name(message, expected):

@@ -59,6 +59,10 @@ def test_cancelling_reads_no_further_part(count):
     assert (reply.stop_reason, len(prompts)) == ("cancelled", 1)
 
 
+def test_a_last_round_that_the_limit_cuts_short_says_so():
+    assert summarize(numbered(60), max_tokens=20, stop_reason="length")[0].stop_reason == "length"
+
+
 def test_a_context_with_no_room_for_text_is_refused():
     with pytest.raises(ContextError, match="--context"):
         summarize("Text.", context=120)
