@@ -89,6 +89,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_const", const=8, dest="questions", help="eight questions")
     parser.add_argument("--start", type=int, default=0, help="skip so many, to share the work between processes")
     parser.add_argument("--only", choices=PIPELINES, help="run one pipeline")
+    parser.add_argument("--saved", action="store_true", help="report on the questions that are finished, and run none")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--fresh", action="store_true", help="forget saved results")
     arguments = parser.parse_args()
@@ -115,9 +116,12 @@ def main() -> None:
 
     results: dict[str, Answered] = {name: [] for name in PIPELINES if arguments.only in (None, name)}
     for question in asked:
-        for name, answered in results.items():
-            key = f"{name}, {arguments.model}: {question.id}"
-            answered.append((question, log.measure(key, partial(run, name, question))))
+        keys = {name: f"{name}, {arguments.model}: {question.id}" for name in results}
+        if not arguments.saved or all(key in log.results for key in keys.values()):
+            for name, key in keys.items():
+                results[name].append((question, log.measure(key, partial(run, name, question))))
+    if min(map(len, results.values())) < 2:
+        parser.error("fewer than two questions are finished")
     report(results)
 
 
