@@ -28,9 +28,9 @@ from edge_rag.runtime.text import load_tokenizer
 from edge_rag.sizes import format_size
 
 MOST_THREADS = 8  # beyond these, NumPy's small calls wait for the interpreter's lock
-PATIENCE_S = 45  # the longest fit that starts unasked
-# One core of a slow laptop, for each weight: what is not a product, and then each multiply-add.
-_WEIGHT_S, _MULTIPLY_S = 25e-9, 25e-12
+PATIENCE_S = 60  # the longest fit that starts unasked
+# As measured on one AVX2 core, for each weight: what is not a product, and then each multiply-add.
+_WEIGHT_S, _MULTIPLY_S = 85e-9, 50e-12
 _PASSAGE_TOKENS = 512
 _CHECK_TOKENS = 512  # at most
 
