@@ -224,7 +224,8 @@ async def test_a_first_run_guides_and_downloads_nothing(mock_hub):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a file name that Windows forbids")
-async def test_markup_and_escapes_are_shown_as_text(tmp_path, random_model):
+async def test_markup_and_escapes_are_shown_as_text(tmp_path, random_model, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # so that the path is short enough to be seen whole
     file = tmp_path / "[bold]\x1b[2J.txt"
     file.write_text("The key [/b] is [@click=app.quit]under the mat.")
     async with chat_app(random_model, tmp_path, max_tokens=2, size=(120, 30)) as user:
@@ -234,7 +235,8 @@ async def test_markup_and_escapes_are_shown_as_text(tmp_path, random_model):
         assert all(map(user.sees, ("❯ Where is [/the] key?", "─ [1] [bold]␛[2J.txt", "[/b] is [@click=app.quit]")))
         user.app.prompt.put("/remove bold")
         await user.until(lambda: user.app.prompt.menu.display)
-        assert "\x1b" not in user.screen() and user.sees("/[bold]␛[2J.txt")
+        await user.settle()
+        assert "\x1b" not in user.screen() and "~/[bold]␛[2J.txt" in user.screen().split("esc close")[-1]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
