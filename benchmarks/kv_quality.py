@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     log, contexts = ResultsLog("kv_quality", options.fresh), []
-    with edge_rag.Model(options.model, context=3072, threads=options.threads, kv_store=False) as model:
+    with edge_rag.Model(options.model, context=3072, threads=options.threads, head="dense", kv_store=False) as model:
         if not model._recall.adapters:
             raise SystemExit(f"{options.model} has no adapter. Train one with `edge-rag train-restore`.")
         adapter = hashlib.sha256((model._recall.adapters[0].folder / "adapter_model.safetensors").read_bytes())
