@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.random_gguf import Type, write_random_gguf
-from edge_rag import placement
+from edge_rag import library_memory, placement
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
@@ -84,7 +84,7 @@ def plan_deepseek_v3() -> None:
     tensors = {name: StoredTensor(nowhere, 0, TENSOR_TYPES["BF16"], shape) for name, shape in expected_shapes(config)}
     checkpoint = Checkpoint("DeepSeek-V3", "safetensors", (), config, tensors, "", Settings(nowhere, {}))
     planner = Planner(checkpoint, threads=8)
-    others = placement.INTERPRETER_BYTES + placement.TOKEN_BYTES * config.vocabulary + placement.LIBRARY_BYTES
+    others = placement.process_bytes(config.vocabulary) + library_memory.USUAL_BYTES
     print(f"Packed: {file_size(plan_layout(checkpoint, 'q4')) / 1e9:.1f} GB")
     print(f"Least memory: {(others + planner.smallest().total_bytes) / 1e9:.2f} GB")
     for budget in 12, 25:

@@ -44,7 +44,7 @@ def configured(initializer: Callable[Arguments, None]) -> Callable[Arguments, No
     @wraps(initializer)
     def initialize(*positional: Arguments.args, **named: Arguments.kwargs) -> None:
         given = dict(zip(inspect.signature(initializer).parameters, positional, strict=False))
-        initializer(**completed(dict(**given, **named), _of_the_model()))  # type: ignore[call-arg, arg-type]
+        initializer(**completed(dict(**given, **named), _of_the_model()))  # type: ignore[call-arg]
 
     return initialize
 
