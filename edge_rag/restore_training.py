@@ -46,7 +46,7 @@ class Trained:
 def require_torch(device: str) -> str:
     """The device to train on."""
     if not find_spec("torch"):
-        raise EdgeRagError('Training needs torch. Install it with: pip install "edge-rag[train]"')
+        raise EdgeRagError('Training needs torch. In a clone of edge-rag, run: pip install ".[train]"')
     import torch
 
     if device == "cuda" and not torch.cuda.is_available():
@@ -95,7 +95,6 @@ def train(
     work = paths.cache_folder() / "restore-training" / _digest(checkpoint.fingerprint, quantize)
     work.mkdir(0o700, parents=True, exist_ok=True)
     torch.set_num_threads(setup.threads)
-    torch.set_flush_denormal(True)
 
     preparing = counter(progress, "prepare", f"Preparing {setup.name} (once)", "bytes")
     try:
