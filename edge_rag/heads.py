@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from edge_rag import paths
 from edge_rag.errors import storage_error
-from edge_rag.kernels_cpu import _engine
 from edge_rag.memory import release_freed
 from edge_rag.progress import ProgressCallback, notify
 from edge_rag.runtime.checkpoint import Checkpoint
@@ -19,7 +17,7 @@ from edge_rag.runtime.head.check import LEAST_AGREEMENT, MOST_DIVERGENCE
 from edge_rag.runtime.head.factors import Factors, resident_bytes
 from edge_rag.runtime.head.store import DamagedHead, HeadFile, NewerHead, Record
 from edge_rag.runtime.native import architecture, packed_path
-from edge_rag.runtime.native.head import Head
+from edge_rag.runtime.native.head import HeadMaker
 from edge_rag.runtime.native.layout import plan_layout
 from edge_rag.sizes import format_size
 
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
     from edge_rag.head_fitting import Fitter
 
 HEADS = ("auto", "arc", "arc-pure", "dense")
-HeadMaker = Callable[[_engine.Machine], Head]
 
 
 @dataclass(frozen=True)

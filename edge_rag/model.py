@@ -26,9 +26,9 @@ from edge_rag.streams import Generation, Stats, Stream
 from edge_rag.turns import Run, Turns
 
 if TYPE_CHECKING:
-    from edge_rag.heads import HeadMaker
     from edge_rag.runtime.checkpoint import Checkpoint
     from edge_rag.runtime.native.engine import NativeEngine
+    from edge_rag.runtime.native.head import HeadMaker
 
 
 class GenerationOptions(TypedDict, total=False):

@@ -1,5 +1,6 @@
 """The output head: from a token's final state to its logits."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,9 @@ class Head(Protocol):
         """Up to HEAD_BATCH states, after the final norm. A row's result does not depend on the other rows."""
 
     def close(self) -> None: ...
+
+
+HeadMaker = Callable[[_engine.Machine], Head]
 
 
 class Product:

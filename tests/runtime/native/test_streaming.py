@@ -112,7 +112,7 @@ def test_an_abandoned_pass_leaves_no_read_running_and_no_token(shared_rig, share
         shared_rig.check(engine)
         with pytest.raises(KeyboardInterrupt):
             engine.extend(TOKENS[:300], 1, watch)
-        assert len(engine.tokens) == 3 and not any(slot.reads for slot in engine.backend.weights._slots)
+        assert len(engine.tokens) == 3 and not engine.backend.weights.readers._busy
         shared_rig.check(engine)
 
 
@@ -137,10 +137,10 @@ def test_closing_frees_threads_files_and_maps(rig, options):
 def test_a_read_error_is_reported_and_the_next_pass_is_right(shared_rig, monkeypatch, pack, failing):
     real, reads = os.preadv, iter(range(10**6))
 
-    def flaky(descriptor, buffers, offset):
+    def flaky(*arguments):
         if "reader" in threading.current_thread().name and next(reads) == failing:
             raise OSError(errno.EIO, "Input/output error")
-        return real(descriptor, buffers, offset)
+        return real(*arguments)
 
     with shared_rig.load(pack=pack) as engine:
         monkeypatch.setattr(os, "preadv", flaky)
@@ -156,10 +156,10 @@ def test_short_reads_and_a_refusal_of_direct_reads_are_survived(shared_rig, monk
 
     real = os.preadv
 
-    def awkward(descriptor, buffers, offset):
+    def awkward(descriptor, buffers, *place):
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0):
             raise OSError(errno.EINVAL, "Invalid argument")
-        return real(descriptor, [buffers[0][:10_001]], offset)
+        return real(descriptor, [buffers[0][:10_001]], *place)
 
     monkeypatch.setattr(os, "preadv", awkward)
     with shared_rig.load() as engine:
