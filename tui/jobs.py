@@ -1,10 +1,13 @@
 """Slow work, on threads. The app awaits a job's result, and reads its progress whenever it draws."""
 
 import asyncio
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from edge_rag import Progress
@@ -39,11 +42,11 @@ class Job:
 class Lane:
     """A thread that runs jobs one at a time, in the order given."""
 
-    def __init__(self, name: str, on_notice: Callable[[str], object]) -> None:
+    def __init__(self, name: str, on_notice: Callable[[str], object], gives_way: bool = False) -> None:
         self.running: Job | None = None
         self.jobs: list[Job] = []  # the running one and those that wait
         self._on_notice = on_notice
-        self._thread = ThreadPoolExecutor(1, f"edge-rag-{name}")
+        self._thread = ThreadPoolExecutor(1, f"edge-rag-{name}", _lower_priority if gives_way else None)
 
     def run(self, job: Job, work: Callable[[], Result]) -> asyncio.Future[Result]:
         """The result raises `Stopped` if the job is cancelled before it starts, or reports progress afterwards."""
@@ -77,3 +80,10 @@ class Lane:
 
     def join(self) -> None:
         self._thread.shutdown()
+
+
+def _lower_priority() -> None:
+    """Of this thread, and of the threads and processes that it starts. Elsewhere it would lower the whole app's."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(10)

@@ -48,7 +48,8 @@ class Session:
     def __init__(self, launch: Launch, on_notice: Callable[[str], object]) -> None:
         self.launch = launch
         self.store = Store(launch.conversations, launch.library)
-        self.model_lane, self.library_lane = Lane("model", on_notice), Lane("library", on_notice)
+        self.model_lane = Lane("model", on_notice)
+        self.library_lane = Lane("library", on_notice, gives_way=True)
         self.model: edge_rag.Model | None = None
         self.files: frozenset[str] | None = None  # what the library holds, once that has been read
         self.stats: edge_rag.Stats | None = None  # of the model's last answer
