@@ -26,6 +26,7 @@ MAGIC = b"edge-rag kv\0"
 VERSION = 1
 MOST_ENTRIES = 1000  # a look-up reads the header of each one of its model
 _LEAD = struct.Struct("<12sII8s")
+_READ_AHEAD, _ASKED_AT_ONCE = 32 << 20, 2 << 20
 _LARGEST_HEADER = 1 << 24
 _ABANDONED_S = 3600  # the age at which a partial file can only be a dead process's
 
@@ -62,11 +63,14 @@ class Reader:
     def __init__(self, file: BinaryIO, header: Header) -> None:
         self._file = file
         self._checksum = xxhash.xxh3_64()
+        self._asked = 0  # the disk has been asked for the bytes before this
         if 4 * (header.tokens + header.heads) > os.fstat(file.fileno()).st_size:
             raise Damaged
         self.tokens, self.rows = self._numbers(header.tokens), self._numbers(header.heads)
 
     def read_into(self, memory: memoryview) -> None:
+        if memory.nbytes >= _ASKED_AT_ONCE // 16:
+            self._read_ahead()
         if self._file.readinto(memory) != memory.nbytes:  # type: ignore[attr-defined]
             raise Damaged
         self._checksum.update(memory)
@@ -74,6 +78,14 @@ class Reader:
     def finish(self) -> None:
         if self._file.read(9) != self._checksum.digest():
             raise Damaged
+
+    def _read_ahead(self) -> None:
+        """The disk fetches the next heads while this one is copied. Linux takes only a little in one request."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                while self._asked < self._file.tell() + _READ_AHEAD:
+                    os.posix_fadvise(self._file.fileno(), self._asked, _ASKED_AT_ONCE, os.POSIX_FADV_WILLNEED)
+                    self._asked += _ASKED_AT_ONCE
 
     def _numbers(self, count: int) -> list[int]:
         numbers = array("i", bytes(4 * count))
