@@ -14,6 +14,7 @@ import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -168,8 +169,7 @@ def main() -> None:
         shares = log.measure("bytes", partial(apart, sizes))
         print("10% kept in 8 bits, of the full F16 cache:", ", ".join(f"{what} {x:.2%}" for what, x in shares.items()))
     if "long" in options.parts:
-        from tests.support.small_gguf import write_small_qwen3  # type: ignore[import-untyped]
-
+        write_small_qwen3 = import_module("tests.support.small_gguf").write_small_qwen3
         path = WORK / "long.gguf"
         path.exists() or write_small_qwen3(path, context=1 << 17)
         for tokens in (25_000, 50_000, 100_000):
