@@ -23,7 +23,8 @@ import edge_rag
 from benchmarks.kv_data import Paragraph, articles
 from benchmarks.kv_report import FULL, SCORERS, SHARES, Results, condition, plot, table
 from benchmarks.results_log import ResultsLog
-from edge_rag.runtime.generation import Generator, common_prefix
+from edge_rag.runtime.engine import common_prefix
+from edge_rag.runtime.generation import Generator
 from edge_rag.runtime.kv import compression, scoring
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
 from edge_rag.runtime.kv.wording import Wording

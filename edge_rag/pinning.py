@@ -19,7 +19,7 @@ from edge_rag.ingest.names import absolute, key_of, path_of
 from edge_rag.model_setup import require
 from edge_rag.progress import Progress, ProgressCallback
 from edge_rag.recall import Basis, Cancelled, Recall, reading
-from edge_rag.runtime.generation import common_prefix
+from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.kv.compression import SCORERS
 from edge_rag.runtime.kv.session import Document
 from edge_rag.runtime.kv.wording import Wording

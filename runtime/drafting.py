@@ -5,7 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
-from edge_rag.runtime.engine import Engine
+from edge_rag.runtime.engine import Engine, common_prefix
 from edge_rag.runtime.text import Tokenizer
 
 CONFIDENCE_CLASSES = 5
@@ -32,9 +32,7 @@ class DraftModel:
         engine = self.engine
         if len(text) > engine.context:
             return None
-        held = np.array(engine.tokens[: len(text) - 1], np.int64)
-        differences = np.flatnonzero(held != text[: len(held)])
-        engine.truncate(int(differences[0]) if len(differences) else len(held))
+        engine.truncate(common_prefix(engine.tokens, text[:-1]))  # the last is always run, for its logits
         new = [token if token < self._vocabulary else 0 for token in text[len(engine.tokens) :]]
         start = perf_counter()
         logits = engine.extend(new)[0, : self._vocabulary]

@@ -46,3 +46,8 @@ class Engine(Protocol):
         """Forget all but the first `length` tokens."""
 
     def close(self) -> None: ...
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))

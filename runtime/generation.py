@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.drafting import DraftModel
-from edge_rag.runtime.engine import Engine
+from edge_rag.runtime.engine import Engine, common_prefix
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
 from edge_rag.runtime.sampling import Sampler, Sampling
 from edge_rag.runtime.speculation import Speculator
@@ -215,11 +215,6 @@ class Generation:
 
     def _must_stop(self) -> bool:
         return self._generator.running is not self or bool(self._cancelled and self._cancelled())
-
-
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
 
 
 def _restore(engine: Engine, tokens: Sequence[int]) -> int:

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.generation import common_prefix
 from edge_rag.runtime.kv.compression import Recipe, read_document
 from edge_rag.runtime.kv.scoring import Repetition
 from edge_rag.runtime.kv.store import VERSION, Damaged, Header, KvStore, Reader

@@ -6,7 +6,7 @@ Adapters are trained on these words, so a change here calls for training them ag
 from collections.abc import Sequence
 from functools import cached_property
 
-from edge_rag.runtime.generation import common_prefix
+from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.text import ChatTemplate, Message, Tokenizer
 
 _SYSTEM = "You answer questions about the user's document, briefly and accurately."

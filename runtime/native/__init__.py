@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.engine import Engine
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.head import DenseHead, Head
+from edge_rag.runtime.native.head import DenseHead, HeadMaker
 from edge_rag.runtime.native.kv_cache import CpuKvCache
 from edge_rag.runtime.native.loading import load_experts, load_weights
 from edge_rag.runtime.native.machine import selected_kernels, start_machine
@@ -33,7 +32,7 @@ def load_engine(
     quantize: str = "q4",
     kv_type: str = "f16",
     pack: bool = True,
-    head: Callable[[_engine.Machine], Head] | None = None,
+    head: HeadMaker | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> NativeEngine:
     """With no `plan`, everything is resident. With a `head`, the checkpoint's own is never loaded.

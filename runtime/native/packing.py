@@ -44,11 +44,11 @@ def pack(
         path.unlink(missing_ok=True)
         if not (saved := _saved_bytes(partial, header)):
             partial.unlink(missing_ok=True)
-        if not has_room(path, checkpoint, layout):
+        if (free := _free(path)) < pack_size(layout) + (SPARE_BYTES if checkpoint.format == "gguf" else 0):
             if checkpoint.format == "gguf":
                 partial.unlink(missing_ok=True)
                 return None
-            needs = f"the model needs {pack_size(layout) / 1e6:,.0f} MB, and {_free(path) / 1e6:,.0f} MB are free"
+            needs = f"the model needs {pack_size(layout) / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
             raise OSError(errno.ENOSPC, needs, path.parent)
         try:
             with partial.open("r+b" if saved else "w+b") as file:
@@ -68,10 +68,6 @@ def pack(
     raise ModelFault(f"{path} changed while it was being written. Check the disk, and try again.")
 
 
-def has_room(path: Path, checkpoint: Checkpoint, layout: Layout) -> bool:
-    return _free(path) >= pack_size(layout) + (SPARE_BYTES if checkpoint.format == "gguf" else 0)
-
-
 def unpacked(tensor: StoredTensor, machine: _engine.Machine) -> NDArray[np.float32]:
     """A whole tensor as floats."""
     rows, columns = tensor.rows, tensor.shape[-1]
@@ -84,7 +80,7 @@ def unpacked(tensor: StoredTensor, machine: _engine.Machine) -> NDArray[np.float
 def _free(path: Path) -> int:
     """With what the packed file's earlier and unfinished forms take."""
     own = sum(file.stat().st_size for file in (path, path.with_suffix(".partial")) if file.exists())
-    return own + shutil.disk_usage(next(folder for folder in path.parents if folder.exists())).free
+    return own + shutil.disk_usage(path.parent).free
 
 
 def _saved_bytes(partial: Path, header: bytes) -> int:

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_rag.runtime.generation import common_prefix
+from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.kv.store import MAGIC, Damaged, Header, KvStore
 from tests.support.kv_models import document, open_session, random_tokens
 
