@@ -76,6 +76,8 @@ def test_a_python_example_runs(name, notes, real_model_folder, tmp_path, tmp_pat
 def test_the_readmes_question_is_answered_from_the_docs(real_model):
     [question] = re.findall(r'edge-rag ask --docs docs "(.+)"', read("README.md"))
     with edge_rag.Library() as library:
-        library.ingest(ROOT / "docs")
+        report = library.ingest(ROOT / "docs")
+        # A picture there would need OCR, and the first command that a user runs would end in a fault.
+        assert list(report.failed) == [], "Pictures go in docs/.pictures, which ingesting passes over."
         best = edge_rag.Chat(library, real_model).stream(question).sources[0]
     assert "GGUF" in best.text and "safetensors" in best.text
