@@ -3,8 +3,8 @@
     python -m benchmarks.soak [--quick] [--threads N] [--report]
 
 The turns fall into ten rounds with the same kinds of work, and the model is loaded again for each. The library stays
-open throughout. The first two rounds fill caches and fit the output head, so growth is counted from the third. Each
-turn is saved as it ends, but a run cannot resume: what it measures is the life of one process.
+open throughout. The first two rounds fill caches, so growth is counted from the third. Each turn
+is saved as it ends, but a run cannot resume: what it measures is the life of one process.
 """
 
 import argparse
@@ -127,7 +127,7 @@ def soak(folder: Path, turns: int, threads: int | None, log: ResultsLog) -> None
     notes, each = Notes(folder / "notes"), turns // ROUNDS
     with Library(folder / "library.db") as library:
         for first in range(0, turns, each):
-            with Model(MODEL, threads=threads, max_tokens=MAX_TOKENS) as model:
+            with Model(MODEL, threads=threads, head="arc", max_tokens=MAX_TOKENS) as model:
                 for turn in range(first, first + each):
                     if turn % len(KINDS) == 0:
                         notes.change()
@@ -144,7 +144,8 @@ def soak(folder: Path, turns: int, threads: int | None, log: ResultsLog) -> None
 def summary(rows: list[Row]) -> Row:
     """The medians of the times of whole answers, and the largest of the rest."""
     asked = [row for row in rows if row["kind"] == "ask"]
-    times = {name: median(row[name] for row in asked) for name in ("cpu_s", "wall_s", "yardstick_s")}
+    times = {name: median(row[name] for row in asked) for name in ("cpu_s", "wall_s")}
+    times["yardsticks"] = median(row["cpu_s"] / row["yardstick_s"] for row in asked)
     return times | {name: max(row[name] for row in rows) for name in ALLOWED}
 
 
@@ -154,16 +155,16 @@ def failures(rows: list[Row]) -> Iterator[str]:
     for name, allowed in ALLOWED.items():
         if late[name] > early[name] + allowed:
             yield f"{name} grew from {early[name]:.0f} to {late[name]:.0f}"
-    if late["cpu_s"] > ALLOWED_SLOWDOWN * early["cpu_s"]:
-        yield f"an answer's CPU time grew from {early['cpu_s']:.3f} s to {late['cpu_s']:.3f} s"
+    if late["yardsticks"] > ALLOWED_SLOWDOWN * early["yardsticks"]:
+        yield f"an answer's CPU time grew from {early['yardsticks']:.1f} yardsticks to {late['yardsticks']:.1f}"
 
 
 def report(rows: list[Row]) -> None:
     each = len(rows) // ROUNDS
-    print("|Turns|CPU s|Wall s|Yardstick ms|Memory MB|Threads|Handles|Children|\n" + "|---" * 8 + "|")
+    print("|Turns|CPU s|Wall s|CPU, in yardsticks|Memory MB|Threads|Handles|Children|\n" + "|---" * 8 + "|")
     for first in range(0, each * ROUNDS, each):
         row = summary(rows[first : first + each])
-        times = f"{row['cpu_s']:.3f}|{row['wall_s']:.3f}|{1000 * row['yardstick_s']:.2f}"
+        times = f"{row['cpu_s']:.3f}|{row['wall_s']:.3f}|{row['yardsticks']:.1f}"
         print(f"|{first + 1}-{first + each}|{times}|" + "|".join(f"{row[name]:.0f}" for name in ALLOWED) + "|")
     endings = [row["ended"] for row in rows]
     print("Endings:", ", ".join(f"{endings.count(name)} {name}" for name in sorted(set(endings))))

@@ -73,6 +73,12 @@ class Searcher:
                 return _joined_hits(db, ranked, k)
             return [to_hit(_fetch(db, one.id)[0], one) for one in ranked]
 
+    def forget(self) -> None:
+        """Give back the memory of the codes and of the recomputed embeddings."""
+        with self._lock:
+            self._vectors, self._space = Vectors(), None
+            self.recompute.cache_clear()
+
     def _by_vector(self, db: Connection, space: Space, query: str, k: int, mode: Mode, allowed: bytes) -> list[Ranked]:
         vector = self._embedder_for(space).embed_query(query)
         probe = space.quantizer.probe(vector)

@@ -78,6 +78,9 @@ class Store:
         for workers in (self._ingestion_workers, self._search_workers):
             workers.shutdown(cancel_futures=True)
         self._database.close()
+        # A store is in reference cycles, so what is large would otherwise wait for a full garbage collection.
+        self._verified = None
+        self.searcher.forget()
 
     def search(
         self,

@@ -46,7 +46,8 @@ class Generator:
         self.engine = engine
         self.tokenizer = tokenizer
         self.speculator = Speculator(tokenizer.stop_tokens, engine.streams, draft)
-        self.running: Generation | None = None
+        # A run is known by its stats. To hold the run itself would make a cycle, which outlives a closed model.
+        self.running: GenerationStats | None = None
 
     def generate(
         self,
@@ -111,7 +112,8 @@ class Generation:
         self._sampler = sampler
         self._progress = progress
         self._cancelled = cancelled
-        self._pieces = self._stream()
+        self._text = TextStream(generator.tokenizer, after=self._history[-1])
+        self._decoding_s = 0.0
 
     @property
     def tokens(self) -> list[int]:
@@ -121,56 +123,54 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        while not self.stop_reason:
+            try:
+                tokens = self._later_pass() if self.stats.generated_tokens else self._first_pass()
+            except _Abandoned:
+                self.close()
+                break
+            except BaseException:
+                self.close()
+                raise
+            piece = "".join(map(self._text.push, tokens))
+            if self.stop_reason == "stop":  # a character that a limit cut in two is left out instead
+                piece += self._text.finish()
+            if piece:
+                self.text += piece
+                return piece
+        raise StopIteration
 
     def close(self) -> None:
         """Abandon the run. What it has computed stays in the KV cache."""
         self.stop_reason = self.stop_reason or "cancelled"
-        self._pieces = iter(())
 
-    def _stream(self) -> Iterator[str]:
-        stream = TextStream(self._generator.tokenizer, after=self._history[-1])
-        for tokens in self._passes():
-            piece = "".join(map(stream.push, tokens))
-            if self.stop_reason == "stop":  # a character that a limit cut in two is left out instead
-                piece += stream.finish()
-            if piece:
-                self.text += piece
-                yield piece
-
-    def _passes(self) -> Iterator[list[int]]:
-        """The new tokens of each pass. The last token is never in the KV cache: it opens the next pass."""
+    def _first_pass(self) -> list[int]:
+        """Each pass gives its new tokens. The last is never in the KV cache: it opens the next pass."""
         stats = self.stats
-        self._generator.running = self
+        self._generator.running = stats
         start = perf_counter()
         # The prompt's last token is run again even if it is cached, for its logits.
         stats.restored_tokens = _restore(self._engine, self._history[:-1])
         logits = _feed(self._engine, self._history, stats.restored_tokens, 1, self._progress, self._must_stop)
         if logits is None:
-            self.close()
-            return
+            raise _Abandoned
         stats.prefill_tokens_per_s = (stats.prompt_tokens - stats.restored_tokens) / (perf_counter() - start)
         if self._speculator:
             self._speculator.begin(self._history, self._ask_draft_model)
         tokens = self._take(logits, [])
         stats.first_token_s = perf_counter() - start
-        yield tokens
+        return tokens
 
-        seconds = 0.0
-        while not self.stop_reason:
-            if self._must_stop():
-                self.close()
-                return
-            start = perf_counter()
-            try:
-                tokens = self._decode()
-            except _Abandoned:
-                self.close()
-                return
-            seconds += perf_counter() - start
-            # The first token came from the prefill, and a stop token costs as much as any other.
-            stats.decode_tokens_per_s = (stats.generated_tokens - 1 + (self.stop_reason == "stop")) / seconds
-            yield tokens
+    def _later_pass(self) -> list[int]:
+        if self._must_stop():
+            raise _Abandoned
+        start = perf_counter()
+        tokens = self._decode()
+        self._decoding_s += perf_counter() - start
+        # The first token came from the prefill, and a stop token costs as much as any other.
+        decoded = self.stats.generated_tokens - 1 + (self.stop_reason == "stop")
+        self.stats.decode_tokens_per_s = decoded / self._decoding_s
+        return tokens
 
     def _decode(self) -> list[int]:
         engine, speculator = self._engine, self._speculator
@@ -214,7 +214,7 @@ class Generation:
             raise _Abandoned
 
     def _must_stop(self) -> bool:
-        return self._generator.running is not self or bool(self._cancelled and self._cancelled())
+        return self._generator.running is not self.stats or bool(self._cancelled and self._cancelled())
 
 
 def _restore(engine: Engine, tokens: Sequence[int]) -> int:

@@ -6,7 +6,6 @@ several times as long as loading these and encoding a prompt, and that time woul
 
 import heapq
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +19,7 @@ from edge_rag.runtime.text.tokenizer import STOP_NAMES, AddedToken, Tokenizer, V
 
 _PREFIX = "tokenizer.ggml."
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+_CACHED_WORDS = 1 << 14
 _BYTE_SYMBOLS = [character.encode() for character in spelling.BYTE_CHARACTERS]
 
 
@@ -61,10 +61,18 @@ class BytePairVocabulary:
         self._splitter = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
         )
-        self._encode_word = lru_cache(1 << 14)(self._merge_word)
+        self._words: dict[str, list[int]] = {}
 
     def encode(self, text: str, first: bool) -> list[int]:
         return [token for word, _ in self._splitter.pre_tokenize_str(text) for token in self._encode_word(word)]
+
+    def _encode_word(self, word: str) -> list[int]:
+        """An lru_cache of a method would make a cycle, and the vocabulary would outlive its model."""
+        if (tokens := self._words.get(word)) is None:
+            if len(self._words) >= _CACHED_WORDS:
+                self._words.clear()
+            tokens = self._words[word] = self._merge_word(word)
+        return tokens
 
     def _merge_word(self, word: str) -> list[int]:
         symbols = [_BYTE_SYMBOLS[byte] for byte in word.encode()]
