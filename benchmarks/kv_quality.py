@@ -120,12 +120,14 @@ def measure(model: edge_rag.Model, paragraphs: Sequence[Paragraph], seed: int, q
     scores = {"recent": scoring.recency_scores(backend, 0, count), "keys": scoring.key_scores(backend, 0, count)}
     scores |= {"kvzip": kvzip[0], "kvzip+": kvzip[1]}
     append_restore_rows(backend, adapter, count)
-    whole, results = list(cache.heads), {FULL: judged(teacher)}
+    length, results = count + len(adapter.embeddings), {FULL: judged(teacher)}
+    whole = [cache.read(head, 0, length) for head in range(cache.count)]
     for scorer, variants in SCORERS.items():
         for share, restoring in ((share, each * len(adapter.embeddings)) for share in SHARES for each in variants):
             kept = scoring.best_rows(list(scores[scorer]), cache.count * (round(share * count) - restoring))
             rows = [np.concatenate([some, span(count, count + restoring)]) for some in kept]
-            cache.rebase(zip(whole, rows, strict=True), list(map(len, rows)), count, restoring)
+            cache.load(whole, [length] * cache.count, length, 0)
+            cache.evict(rows, count, restoring)
             engine.assume(opening)
             outputs = [log_probabilities(engine, probe) for probe in probes]
             results[condition(scorer, bool(restoring), share)] = judged(outputs)

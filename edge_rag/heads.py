@@ -12,12 +12,11 @@ from edge_rag.memory import release_freed
 from edge_rag.progress import ProgressCallback, notify
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.head import gathering
-from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
+from edge_rag.runtime.head.arc_head import ArcWeights
 from edge_rag.runtime.head.check import LEAST_AGREEMENT, MOST_DIVERGENCE
-from edge_rag.runtime.head.factors import Factors, resident_bytes
+from edge_rag.runtime.head.factors import resident_bytes
 from edge_rag.runtime.head.store import DamagedHead, HeadFile, NewerHead, Record
 from edge_rag.runtime.native import architecture, packed_path
-from edge_rag.runtime.native.head import HeadMaker
 from edge_rag.runtime.native.layout import plan_layout
 from edge_rag.sizes import format_size
 
@@ -31,7 +30,7 @@ HEADS = ("auto", "arc", "arc-pure", "dense")
 class Choice:
     kind: str  # one of HEADS, but never "auto"
     reason: str
-    head: HeadMaker | None = None
+    head: ArcWeights | None = None
     gathered: gathering.Gathered | None = None  # to be shown the states that the model computes
 
 
@@ -139,10 +138,7 @@ class Heads:
         if not (stored := self.file.load()):
             return None
         choice = self.judged(stored[0])
-        return Choice(choice.kind, choice.reason, self._head(stored[1], rescoring=choice.kind == "arc"))
-
-    def _head(self, factors: Factors, rescoring: bool) -> HeadMaker:
-        return lambda machine: ArcHead(factors, machine, exact_rows(self._checkpoint, machine) if rescoring else None)
+        return Choice(choice.kind, choice.reason, ArcWeights(stored[1], self._checkpoint, choice.kind == "arc"))
 
     def _waiting(self, fitter: Fitter) -> Choice | None:
         """None if an unasked fit is due now."""

@@ -50,7 +50,8 @@ class Recall:
         store = KvStore(stored_kv.folder(), limit) if limit else None
         self.session = KvSession(engine, store, checkpoint.name, identity)
         self._context = engine.context
-        self._spare_bytes = setup.placement.spare_bytes * may_widen
+        on_card = setup.placement.plan.spare_kv_bytes
+        self._spare_bytes = (setup.placement.spare_bytes if on_card is None else on_card) * may_widen
 
     def restore(
         self, tokens: Sequence[int], basis: Basis, progress: ProgressCallback | None, stop: Callable[[], bool]

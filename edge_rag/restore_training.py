@@ -19,9 +19,9 @@ from edge_rag.progress import ProgressCallback, counter
 from edge_rag.readers.source import Skipped, Source, Unreadable
 from edge_rag.runtime import native
 from edge_rag.runtime.kv import adapter
-from edge_rag.runtime.kv.session import cpu_backend
 from edge_rag.runtime.kv.training import examples
 from edge_rag.runtime.kv.wording import Wording
+from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.text import ChatTemplate, load_tokenizer
 
 _HELD_OUT = 7  # one context in so many is never trained on
@@ -103,15 +103,17 @@ def train(
         raise EdgeRagError(f"Another process is training an adapter for {setup.name}. Wait for it to end.") from error
     options = {"context": context, "threads": setup.threads, "quantize": quantize, "progress": preparing}
     with lock, closing(native.load_engine(checkpoint, paths.packed_folder(), **options)) as engine:  # type: ignore[arg-type]
+        backend = engine.backend
+        assert isinstance(backend, CpuBackend)
         files = [work / f"{_digest(wording.opening(each.text), each.questions)}.example" for each in contexts]
         report = counter(progress, "examples", "Asking the model", "contexts")
         for done, (path, each) in enumerate(zip(files, contexts, strict=True)):
             report(done, len(files))
             if not path.exists():
-                examples.write_example(path, engine, cpu_backend(engine), wording, each)
+                examples.write_example(path, engine, backend, wording, each)
         report(len(files), len(files))
 
-        student = Student(checkpoint, cpu_backend(engine), device, on_kernels=device == "cpu")
+        student = Student(checkpoint, backend, device, on_kernels=device == "cpu")
         learner = trainer.Trainer(student, course.seed)
         held_out, state = max(len(files) // _HELD_OUT, 1), work / f"{_digest(files, course)}.state"
         learner.start(files[held_out:], state, counter(progress, "start", "Fitting the first rows", "steps"))

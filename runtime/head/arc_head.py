@@ -1,5 +1,7 @@
 """Logits from a compressed head, with the best few computed again from the checkpoint's own rows."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,7 +23,6 @@ class ArcHead:
         self._scales = factors.scales
         vocabulary, width, columns = factors.vocabulary, factors.width, padded_width(factors.width) + RANK
         self._extended = np.zeros((HEAD_BATCH, columns), np.float32)
-        self._exact = np.empty((RESCORED, width), np.float32)
         self._projection = Product(_engine.matrix("F16", RANK, width, factors.projection), RANK, width, machine)
         self._panels = Product(_engine.matrix("ARC", vocabulary, columns, factors.panels), vocabulary, columns, machine)
 
@@ -31,15 +32,39 @@ class ArcHead:
         extended[:, -RANK:] = self._projection.of(states)
         output[:] = self._panels.of(extended * self._scales)
         if self._rows:
-            for state, logits in zip(states, output, strict=True):
-                tokens = best_tokens(logits, RESCORED)
-                self._rows.read(tokens.tolist(), self._exact)
-                # Not BLAS, whose order of summing may depend on its threads.
-                logits[tokens] = np.einsum("ij,j->i", self._exact[: len(tokens)], state)
+            rescore(self._rows, states, output)
 
     def close(self) -> None:
         if self._rows:
             self._rows.close()
+
+
+@dataclass
+class ArcWeights:
+    """A compressed head as any back end is given it. Called, it makes the CPU's."""
+
+    factors: Factors
+    checkpoint: Checkpoint
+    rescoring: bool
+
+    def __call__(self, machine: _engine.Machine) -> ArcHead:
+        return ArcHead(self.factors, machine, exact_rows(self.checkpoint, machine) if self.rescoring else None)
+
+    def take(self) -> Factors:
+        """For a device that makes its own copy: the host's then goes with the caller's last reference."""
+        factors = self.factors
+        del self.factors
+        return factors
+
+
+def rescore(rows: TensorRows, states: NDArray[np.float32], output: NDArray[np.float32]) -> None:
+    """Replace each state's best logits in `output` with exact ones."""
+    exact = np.empty((RESCORED, rows.shape[1]), np.float32)
+    for state, logits in zip(states, output, strict=True):
+        tokens = best_tokens(logits, RESCORED)
+        rows.read(tokens.tolist(), exact)
+        # Not BLAS, whose order of summing may depend on its threads.
+        logits[tokens] = np.einsum("ij,j->i", exact[: len(tokens)], state)
 
 
 def exact_rows(checkpoint: Checkpoint, machine: _engine.Machine) -> TensorRows:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.native.engine import NativeEngine
 from edge_rag.runtime.text import ChatTemplate, Message, Tokenizer
 
@@ -54,8 +53,7 @@ def final_states(
     engine: NativeEngine, passages: Iterable[Passage], progress: Callable[[int, int], None] = lambda done, total: None
 ) -> NDArray[np.float32]:
     """A row for each token. `progress` counts them. No logits are computed."""
-    backend, passages = engine.backend, list(passages)
-    assert isinstance(backend, CpuBackend)
+    backend, passages = engine.kv_backend, list(passages)
     states, done = np.empty((sum(map(len, passages)), backend.config.width), np.float32), 0
 
     def keep(some: NDArray[np.float32]) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.native.engine import NativeEngine
 
 VERSION = 1
@@ -42,8 +41,7 @@ class Gathered:
 
     def watch(self, engine: NativeEngine) -> None:
         """Add the state of every token that the engine runs, until this load has given its share."""
-        backend = engine.backend
-        assert isinstance(backend, CpuBackend)
+        backend = engine.kv_backend
         watched = weakref.proxy(backend)  # no cycle, so that a closed model's memory goes at once
 
         def add(states: NDArray[np.float32]) -> None:

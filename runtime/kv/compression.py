@@ -10,7 +10,7 @@ from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.kv import scoring
 from edge_rag.runtime.kv.adapter import Adapter
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
-from edge_rag.runtime.native.cpu_backend import CpuBackend
+from edge_rag.runtime.native.backend import KvBackend
 from edge_rag.runtime.native.engine import NativeEngine
 from edge_rag.runtime.native.kv_cache import span
 
@@ -73,7 +73,7 @@ def plan(tokens: int, rows: int, budget: int, scorer: str, adapters: Sequence[Ad
 
 def read_document(
     engine: NativeEngine,
-    backend: CpuBackend,
+    backend: KvBackend,
     tokens: Sequence[int],
     recipe: Recipe,
     repetition: scoring.Repetition,
@@ -116,7 +116,7 @@ def read_document(
 
 
 def score(
-    backend: CpuBackend,
+    backend: KvBackend,
     tokens: Sequence[int],
     first: int,
     recipe: Recipe,
@@ -128,11 +128,9 @@ def score(
     return (scoring.key_scores if recipe.scorer == "keys" else scoring.recency_scores)(backend, first, len(tokens))
 
 
-def evict(backend: CpuBackend, kept: Sequence[np.typing.NDArray[np.int32]], tokens: int, restored: int = 0) -> None:
+def evict(backend: KvBackend, kept: Sequence[np.typing.NDArray[np.int32]], tokens: int, restored: int = 0) -> None:
     """Make a base of the first `tokens`, from each head's `kept` rows and the `restored` ones that follow them all."""
     cache = backend.cache
     ends = cache.lengths(tokens).ravel().tolist()
     rows = [np.concatenate([some, span(end, end + restored)]) for some, end in zip(kept, ends, strict=True)]
-    cache.rebase(
-        ((cache.heads[index], some) for index, some in enumerate(rows)), list(map(len, rows)), tokens, restored
-    )
+    cache.evict(rows, tokens, restored)

@@ -7,10 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.engine import Watch
-from edge_rag.runtime.native import architecture
-from edge_rag.runtime.native.cpu_backend import CpuBackend
+from edge_rag.runtime.native.backend import Attention, KvBackend
 from edge_rag.runtime.native.engine import part_of
-from edge_rag.runtime.native.recorder import Recorder
 
 Floats = NDArray[np.float32]
 Repetition = Callable[[Sequence[int], range], list[int]]  # see Wording.repetition
@@ -19,29 +17,15 @@ SINKS = 4  # the first rows, which every head keeps
 _WEIGHT_ROWS = 128  # read at once
 
 
-class _Exposing(Recorder):
-    """Keeps hold of the buffers in which a layer leaves its attention's input and its queries."""
-
-    def norm(self, x: Floats, weight: str) -> Floats:
-        normed = super().norm(x, weight)
-        if weight == "attn_norm.weight":
-            self.attention_input = normed
-        return normed
-
-    def attend(self, queries: Floats, keys: Floats, values: Floats) -> Floats:
-        self.queries = queries
-        return super().attend(queries, keys, values)
-
-
-def recency_scores(backend: CpuBackend, first: int, end: int) -> Floats:
+def recency_scores(backend: KvBackend, first: int, end: int) -> Floats:
     return np.tile(np.arange(first, end, dtype=np.float32), (backend.cache.count, 1))
 
 
-def key_scores(backend: CpuBackend, first: int, end: int) -> Floats:
+def key_scores(backend: KvBackend, first: int, end: int) -> Floats:
     """A key that points away from its head's others is hard to do without (KeyDiff). No token is run again."""
     scores = np.empty((backend.cache.count, end - first), np.float32)
     for index, row in enumerate(backend.cache.lengths(first).ravel().tolist()):
-        keys = backend.cache.floats(backend.machine, index, row, end - first)[0]
+        keys = backend.cache.floats(index, row, end - first)[0]
         keys /= np.linalg.norm(keys, axis=1, keepdims=True) + 1e-20
         centre = keys.mean(axis=0)
         scores[index] = -(keys @ centre) / (np.linalg.norm(centre) + 1e-20)
@@ -49,7 +33,7 @@ def key_scores(backend: CpuBackend, first: int, end: int) -> Floats:
 
 
 def kvzip_scores(
-    backend: CpuBackend,
+    backend: KvBackend,
     tokens: Sequence[int],
     first: int,
     repetition: Repetition,
@@ -74,53 +58,45 @@ def kvzip_scores(
 
 
 def _score_chunk(
-    backend: CpuBackend,
+    backend: KvBackend,
     position: int,
     chunk: range,
     repeated: list[int],
     outputs: dict[str, Floats],
     watch: Watch | None,
 ) -> None:
-    config, cache = backend.config, backend.cache
-    cache.reserve(position, len(repeated))
-    backend.drop_steps()  # their buffers make way for ours
-    recorder = _Exposing(config, backend.outputs, backend.rotations)
+    config = backend.config
     largest = {kind: np.zeros((config.heads, len(chunk)), np.float32) for kind in outputs}
 
-    def after_layer(layer: int, batch: range) -> None:
-        lengths, window_back = cache.lengths(position + batch.start)[layer], position + batch.start - chunk.start
+    def see(attention: Attention) -> None:
+        layer, batch = attention.layer, attention.tokens
         for kind, scores in largest.items():
             weights = np.ones(len(batch), np.float32)
             if kind == "kvzip+":
-                weights /= np.linalg.norm(recorder.attention_input[: len(batch)], axis=1) + 1e-20
-            backend.machine.score(
-                cache.layers[layer], lengths, recorder.queries, weights, SINKS, window_back, batch.start, scores
-            )
+                weights /= np.linalg.norm(attention.inputs, axis=1) + 1e-20
+            attention.score(weights, SINKS, position + batch.start - chunk.start, batch.start, scores)
             if batch.stop == len(repeated):
                 if kind == "kvzip+":
-                    scores *= _projected_norms(backend, layer, chunk)
+                    scores *= _projected_norms(backend, attention, chunk)
                 heads = slice(layer * config.kv_heads, (layer + 1) * config.kv_heads)
                 outputs[kind][heads] = scores.reshape(config.kv_heads, -1, len(chunk)).max(axis=1)
                 scores.fill(0)
 
-    backend.sweep(backend.record(recorder), backend.embed(repeated), position, 0, watch=watch, after_layer=after_layer)
+    backend.rehearse(repeated, position, see, watch)
 
 
-def _projected_norms(backend: CpuBackend, layer: int, chunk: range) -> Floats:
+def _projected_norms(backend: KvBackend, attention: Attention, chunk: range) -> Floats:
     """|W v| for each query head's part W of the output projection, as the root of v (W'W) v."""
-    config = backend.config
-    projection = backend.weights[architecture.layer_prefix(layer) + "attn_output.weight"]
+    config, layer = backend.config, attention.layer
     products = np.zeros((config.heads, config.head_size, config.head_size), np.float32)
-    rows = np.empty((_WEIGHT_ROWS, config.heads * config.head_size), np.float32)
     for start in range(0, config.width, _WEIGHT_ROWS):
-        some = range(start, min(start + _WEIGHT_ROWS, config.width))
-        backend.machine.read_rows(projection, some, rows)
-        parts = rows[: len(some)].reshape(len(some), config.heads, -1).transpose(1, 0, 2)
+        rows = attention.matrix("attn_output.weight", range(start, min(start + _WEIGHT_ROWS, config.width)))
+        parts = rows.reshape(len(rows), config.heads, -1).transpose(1, 0, 2)
         products += parts.transpose(0, 2, 1) @ parts
 
     norms = np.empty((config.kv_heads, config.heads // config.kv_heads, len(chunk)), np.float32)
     for head, row in enumerate(backend.cache.lengths(chunk.start)[layer].tolist()):
-        values = backend.cache.floats(backend.machine, layer * config.kv_heads + head, row, len(chunk))[1]
+        values = backend.cache.floats(layer * config.kv_heads + head, row, len(chunk))[1]
         squares = (values @ products.reshape(*norms.shape[:2], -1, config.head_size)[head] * values).sum(axis=-1)
         norms[head] = np.sqrt(np.maximum(squares, 0))
     return norms.reshape(config.heads, -1)

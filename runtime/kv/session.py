@@ -12,15 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.engine import common_prefix
-from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.kv.compression import Recipe, read_document
 from edge_rag.runtime.kv.scoring import Repetition
 from edge_rag.runtime.kv.store import VERSION, Damaged, Header, KvStore, Reader
-from edge_rag.runtime.native.cpu_backend import CpuBackend
+from edge_rag.runtime.native.backend import KvBackend
 from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.kv_cache import span
+from edge_rag.runtime.native.kv_cache import Bytes
 
 Progress = Callable[[int, int], None]
 
@@ -57,15 +55,18 @@ class KvSession:
         self.engine = engine
         self.store = store
         self._model = model
-        self._cache = self.backend.cache
-        self._identity = _digest(VERSION, identity, self.backend.config, self._cache.kv_type, "cpu", engine.kernels)
+        backend = self.backend
+        self._cache = backend.cache
+        # An entry's name starts from this, so no back end finds one that it would read or continue differently.
+        reader = backend.config, self._cache.kv_type, backend.device, backend.kernels + backend.identity
+        self._identity = _digest(VERSION, identity, *reader)
         self._context = engine.context
         self._base_name = ""
         self.unstored = ""  # why the last document that was read could not be stored
 
     @property
-    def backend(self) -> CpuBackend:
-        return cpu_backend(self.engine)
+    def backend(self) -> KvBackend:
+        return self.engine.kv_backend
 
     def stored(self, tokens: Sequence[int]) -> list[tuple[str, Header]]:
         """The name and header of each entry for a document, the most recently used first."""
@@ -158,10 +159,10 @@ class KvSession:
             start = len(reader.tokens) - reader.rows[0]
             if len(reader.rows) != cache.count or set(reader.rows) != {reader.rows[0]} or not 0 <= start <= link.first:
                 raise Damaged
-            rows = span(link.first - start, link.end - start)
+            rows = range(link.first - start, link.end - start)
             firsts = cache.lengths(cache.base + link.first).ravel().tolist()
-            for source, head, first in zip(self._heads(reader), cache.heads, firsts, strict=True):
-                _engine.copy_kv(source, rows, head, first)
+            for head, stored in enumerate(self._heads(reader)):
+                cache.write(head, firsts[head], stored, reader.rows[head], rows)
 
     def _load_base(self, path: Path | None, document: Document) -> bool:
         if not (self.store and path and path.exists()):
@@ -174,8 +175,7 @@ class KvSession:
                 sound = len(reader.rows) == self._cache.count and min(reader.rows) > 0
                 if not sound or reader.tokens != tokens or sum(reader.rows) > recipe.rows * self._cache.count:
                     raise Damaged
-                parts = zip(self._heads(reader), (span(0, rows) for rows in reader.rows), strict=True)
-                self._cache.rebase(parts, reader.rows, len(tokens), recipe.shift)
+                self._cache.load(self._heads(reader), reader.rows, len(tokens), recipe.shift)
         except Damaged:
             return False
         self.engine.assume(tokens)
@@ -193,31 +193,20 @@ class KvSession:
         except OSError as error:
             self.unstored = f"{self.store.folder}: {error.strerror}"
 
-    def _heads(self, reader: Reader) -> Iterator[_engine.KvCache]:
+    def _heads(self, reader: Reader) -> Iterator[Bytes]:
         """Each head of an entry, in one buffer that the next overwrites. The checksum is checked after the last."""
         buffer = np.empty(max(map(self._cache.head_bytes, set(reader.rows))), np.uint8)
         for rows in reader.rows:
             memory = buffer[: self._cache.head_bytes(rows)]
             reader.read_into(memory.data)
-            yield self._cache.head_in(memory, rows)
+            yield memory
         reader.finish()
 
     def _write(
         self, store: KvStore, name: str, header: Header, tokens: Sequence[int], firsts: list[int], rows: list[int]
     ) -> Path | None:
-        def heads() -> Iterator[memoryview]:
-            for head, first, count in zip(self._cache.heads, firsts, rows, strict=True):
-                memory = np.zeros(self._cache.head_bytes(count), np.uint8)
-                _engine.copy_kv(head, span(first, first + count), self._cache.head_in(memory, count), 0)
-                yield memory.data
-
-        return store.write(name, header, tokens, rows, heads(), sum(map(self._cache.head_bytes, rows)))
-
-
-def cpu_backend(engine: NativeEngine) -> CpuBackend:
-    if not isinstance(engine.backend, CpuBackend):
-        raise ModelFault("This back end cannot store or compress its KV cache. Use the CPU.")
-    return engine.backend
+        heads = (self._cache.read(head, *place).data for head, place in enumerate(zip(firsts, rows, strict=True)))
+        return store.write(name, header, tokens, rows, heads, sum(map(self._cache.head_bytes, rows)))
 
 
 def _digest(*parts: object) -> str:

@@ -8,9 +8,9 @@ from edge_rag.runtime.engine import Engine
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.cpu_backend import CpuBackend
+from edge_rag.runtime.native.cpu_kv_cache import CpuKvCache
 from edge_rag.runtime.native.engine import NativeEngine
 from edge_rag.runtime.native.head import DenseHead, HeadMaker
-from edge_rag.runtime.native.kv_cache import CpuKvCache
 from edge_rag.runtime.native.loading import load_experts, load_weights
 from edge_rag.runtime.native.machine import selected_kernels, start_machine
 from edge_rag.runtime.native.pack_file import packed_path
@@ -41,7 +41,7 @@ def load_engine(
     """
     _check_limits(checkpoint, context, kv_type)
     config, machine = checkpoint.config, start_machine(threads)
-    cache = CpuKvCache(config, context, kv_type)
+    cache = CpuKvCache(config, context, kv_type, machine)
     weights = load_weights(
         checkpoint, cache_folder, machine, plan, quantize=quantize, dense_head=not head, pack=pack, progress=progress
     )

@@ -10,6 +10,7 @@ from edge_rag.runtime.config import Latent, ModelConfig
 Rows = TypeVar("Rows")
 
 EMBEDDING = "token_embd.weight"
+ATTENTION_NORM = "attn_norm.weight"
 FINAL_NORM = "output_norm.weight"
 ROUTER = "ffn_gate_inp.weight"
 ROUTER_BIAS = "exp_probs_b.bias"
@@ -56,7 +57,7 @@ class MixtureOperations(Operations[Rows], Protocol[Rows]):
 
 
 def layer(ops: MixtureOperations[Rows], config: ModelConfig, x: Rows, sparse: bool = False) -> Rows:
-    normed = ops.norm(x, "attn_norm.weight")
+    normed = ops.norm(x, ATTENTION_NORM)
     attended = _latent_attention(ops, config.latent, normed) if config.latent else _attention(ops, config, normed)
     x = ops.add(x, *ops.linear(attended, "attn_output.weight"))
 

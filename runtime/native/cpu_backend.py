@@ -1,6 +1,6 @@
 """The CPU back end: layers are recorded once and replayed natively, without the GIL."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +12,12 @@ from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native.backend import Attention, KvBackend
+from edge_rag.runtime.native.cpu_kv_cache import CpuKvCache
+from edge_rag.runtime.native.cpu_layer import CpuLayer
 from edge_rag.runtime.native.engine import BATCH
 from edge_rag.runtime.native.experts import Experts, expert_scratch_bytes
 from edge_rag.runtime.native.head import HEAD_BATCH, Head
-from edge_rag.runtime.native.kv_cache import CpuKvCache
 from edge_rag.runtime.native.layout import group_of, is_expert
 from edge_rag.runtime.native.memory import allocate_rows
 from edge_rag.runtime.native.pager import Pager
@@ -44,7 +46,24 @@ def scratch_bytes(config: ModelConfig, pass_tokens: int) -> int:
     return 4 * floats + expert_scratch_bytes(config, pass_tokens)
 
 
-class CpuBackend:
+class _Exposing(Recorder):
+    """Keeps hold of the buffers in which a layer leaves its attention's input and its queries."""
+
+    def norm(self, x: Rows, weight: str) -> Rows:
+        normed = super().norm(x, weight)
+        if weight == architecture.ATTENTION_NORM:
+            self.attention_input = normed
+        return normed
+
+    def attend(self, queries: Rows, keys: Rows, values: Rows) -> Rows:
+        self.queries = queries
+        return super().attend(queries, keys, values)
+
+
+class CpuBackend(KvBackend):
+    device = "cpu"
+    cache: CpuKvCache
+
     def __init__(
         self,
         config: ModelConfig,
@@ -60,7 +79,6 @@ class CpuBackend:
         self.weights = weights
         self.embedding = embedding
         self.head = head
-        self.observer: Callable[[Rows], None] | None = None  # is shown the head's input for every token
         self.cache = cache
         self.machine = machine
         self.kernels = kernels
@@ -109,6 +127,25 @@ class CpuBackend:
         states = np.empty((len(tokens), self.config.width), np.float32)
         self.embedding.read(tokens, states)
         return states
+
+    def layers(self, position: int, count: int) -> Generator[CpuLayer, None, None]:
+        with closing(self.weights.sweep()) as indices:
+            for index in indices:
+                yield self._layer(index, position, count)
+
+    def rehearse(
+        self, tokens: Sequence[int], position: int, see: Callable[[Attention], None], watch: Watch | None = None
+    ) -> None:
+        """From a record and a batch at a time, so that it takes no more memory or reading than `forward`."""
+        self.cache.reserve(position, len(tokens))
+        self.drop_steps()  # their buffers make way for ours
+        recorder = _Exposing(self.config, self.outputs, self.rotations)
+
+        def after_layer(index: int, batch: range) -> None:
+            layer, inputs = self._layer(index, position + batch.start, 1), recorder.attention_input[: len(batch)]
+            see(Attention(index, batch, inputs, partial(layer.score, recorder.queries), layer.matrix))
+
+        self.sweep(self.record(recorder), self.embed(tokens), position, 0, watch=watch, after_layer=after_layer)
 
     def sweep(
         self,
@@ -164,6 +201,10 @@ class CpuBackend:
             self.experts.close()
         self.embedding.close()
         self.head.close()
+
+    def _layer(self, index: int, position: int, count: int) -> CpuLayer:
+        rotations = architecture.rotations(self.config, position + self.cache.shift, count)
+        return CpuLayer(index, position, rotations, self.outputs, self.weights, self.cache, self.machine, self.experts)
 
     def _normed(self, states: Rows) -> Rows:
         self.hidden[: len(states)] = states

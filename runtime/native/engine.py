@@ -1,7 +1,6 @@
 """The native engine: one sequence of tokens on a back end."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,27 +8,11 @@ from numpy.typing import NDArray
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
-from edge_rag.runtime.native.kv_cache import CpuKvCache
+from edge_rag.runtime.native.backend import Backend, KvBackend
+from edge_rag.runtime.native.kv_cache import KvCache
 
 # Large enough that unpacking the weights costs little, small enough that the buffers do too.
 BATCH = 256
-
-
-class Backend(Protocol):
-    """Runs the architecture, and holds its weights and KV cache."""
-
-    @property
-    def kernels(self) -> str: ...
-
-    @property
-    def streams(self) -> bool: ...
-
-    def forward(
-        self, tokens: Sequence[int], position: int, logits: NDArray[np.float32], watch: Watch | None = None
-    ) -> None:
-        """Run tokens that follow the first `position` cached ones. Fill `logits` for the last."""
-
-    def close(self) -> None: ...
 
 
 class NativeEngine:
@@ -37,7 +20,7 @@ class NativeEngine:
 
     name = "native"
 
-    def __init__(self, config: ModelConfig, backend: Backend, context: int, cache: CpuKvCache | None = None) -> None:
+    def __init__(self, config: ModelConfig, backend: Backend, context: int, cache: KvCache | None = None) -> None:
         """With a `cache`, the backend's, its first tokens may be compressed."""
         self._context = context
         self._cache = cache
@@ -62,6 +45,12 @@ class NativeEngine:
         if self._backend is None:
             raise ModelFault("This model has been closed. Open it again to use it.")
         return self._backend
+
+    @property
+    def kv_backend(self) -> KvBackend:
+        if not isinstance(backend := self.backend, KvBackend):
+            raise ModelFault("This back end cannot store or compress its KV cache. Use another device.")
+        return backend
 
     def extend(self, tokens: Sequence[int], logits: int = 1, watch: Watch | None = None) -> NDArray[np.float32]:
         backend, tokens = self.backend, list(tokens)

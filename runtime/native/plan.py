@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.devices import Part
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.cpu_backend import scratch_bytes
+from edge_rag.runtime.native.cpu_kv_cache import kv_bytes
 from edge_rag.runtime.native.disk import whole_pages
 from edge_rag.runtime.native.engine import BATCH
-from edge_rag.runtime.native.kv_cache import kv_bytes
 from edge_rag.runtime.native.layout import group_extents, group_of, is_expert, layer_group, plan_layout
 from edge_rag.runtime.native.memory import LARGE_PAGE
 from edge_rag.runtime.native.readers import READERS
@@ -41,6 +42,7 @@ class Plan:
     absent_expert_bytes: int = 0  # on the disk alone
     routed_share: float = 0.0  # of the experts, for one token
     draft_bytes: int = 0
+    spare_kv_bytes: int | None = None  # see DevicePlan
 
     @property
     def all_experts(self) -> bool:
@@ -54,6 +56,19 @@ class Plan:
     def total_bytes(self) -> int:
         weights = self.head_bytes + self.pinned_bytes + self.slot_bytes + self.expert_bytes
         return weights + self.kv_bytes + self.scratch_bytes + self.draft_bytes
+
+    def parts(self) -> list[Part]:
+        return [
+            Part(f"KV cache, {self.context:,} tokens", self.kv_bytes),
+            Part("Scratch", self.scratch_bytes),
+            Part("Output head", self.head_bytes),
+            Part(f"Pinned layers, {self.pinned_layers}", self.pinned_bytes),
+            Part(f"Staging slots, {len(self.slots)}", self.slot_bytes),
+            Part("Experts", self.expert_bytes),
+            Part("Draft model", self.draft_bytes),
+            Part("Layers, read in each pass", self.streamed_bytes, "disk"),
+            Part("Experts, read when needed", self.absent_expert_bytes, "disk"),
+        ]
 
 
 class Planner:

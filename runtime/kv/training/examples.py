@@ -112,7 +112,7 @@ def write_example(path: Path, engine: NativeEngine, backend: CpuBackend, wording
     engine.extend(opening, 0)
     scores = kvzip_scores(backend, opening, 0, wording.repetition, CHUNK_TOKENS, SCORERS)
     heads = range(backend.cache.count)
-    rows = np.stack([backend.cache.floats(backend.machine, head, 0, len(opening)).astype(np.float16) for head in heads])
+    rows = np.stack([backend.cache.floats(head, 0, len(opening)).astype(np.float16) for head in heads])
     arrays: dict[str, NDArray[np.generic]] = {"rows": rows, "scores": np.stack(scores)}
     for number, (question, answer) in enumerate(context.questions):
         engine.truncate(len(opening))

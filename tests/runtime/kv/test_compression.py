@@ -13,7 +13,7 @@ from edge_rag.runtime.kv import compression
 from edge_rag.runtime.kv.adapter import Adapter
 from edge_rag.runtime.kv.scoring import SINKS, best_rows, key_scores
 from edge_rag.runtime.native import Planner
-from edge_rag.runtime.native.kv_cache import kv_bytes
+from edge_rag.runtime.native.cpu_kv_cache import kv_bytes
 from tests.support.kv_models import document, open_session, random_tokens, write_adapter
 from tests.support.small_gguf import write_small_qwen3
 
@@ -74,7 +74,7 @@ def test_a_tenth_in_eight_bits_takes_a_sixteenth_of_the_bytes(random_model, tmp_
 def test_key_scores_are_the_distance_from_the_mean_direction(random_model, tmp_path):
     session = open_session(random_model, tmp_path)
     session.engine.extend(random_tokens(50), 0)
-    keys = session.backend.cache.floats(session.backend.machine, 3, 10, 40)[0]
+    keys = session.backend.cache.floats(3, 10, 40)[0]
     centre = np.mean([key / np.linalg.norm(key) for key in keys], axis=0)
     expected = [-key @ centre / np.linalg.norm(key) / np.linalg.norm(centre) for key in keys]
     np.testing.assert_allclose(key_scores(session.backend, 10, 50)[3], expected, atol=1e-5)

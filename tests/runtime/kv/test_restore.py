@@ -78,7 +78,7 @@ def test_answers_after_restoring_and_evicting_are_those_of_transformers_and_of_t
     checkpoint, session = load(name, form, tmp_path)
     backend, config, rng = session.backend, checkpoint.config, np.random.default_rng(0)
     embeddings, pairs = write_adapter(tmp_path / "adapter", checkpoint)
-    rows = np.stack([backend.cache.floats(backend.machine, head, 0, 90) for head in range(backend.cache.count)])
+    rows = np.stack([backend.cache.floats(head, 0, 90) for head in range(backend.cache.count)])
     kept = [np.flatnonzero(rng.random(90) < rng.random()).astype(np.int32) for _ in rows]
     append_restore_rows(backend, adapter.Adapter(tmp_path / "adapter", checkpoint), 90)
     compression.evict(backend, kept, 90, 8)
