@@ -5,9 +5,10 @@ that packing can go on from there after an interruption.
 """
 
 import errno
+import functools
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +20,7 @@ from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native.disk import PAGE, whole_pages
-from edge_rag.runtime.native.layout import ROW_MULTIPLE, Layout, file_size, group_extents
+from edge_rag.runtime.native.layout import ROW_MULTIPLE, Layout, PackedTensor, file_size, group_extents
 from edge_rag.runtime.native.pack_file import CHECKSUM, Pack, checksum, header_for, open_pack, pack_size, pieces
 from edge_rag.runtime.tensors import StoredTensor
 
@@ -29,12 +30,20 @@ _MARK = PAGE - 8  # where the count of saved bytes is
 SPARE_BYTES = 1_000_000_000  # a copy that we can do without never takes the last of a disk
 
 Progress = Callable[[int, int], None]
+# A tensor's bytes in the file, a piece at a time.
+Encoder = Callable[[StoredTensor, PackedTensor], Iterable[NDArray[np.generic]]]
 
 
 def pack(
-    path: Path, checkpoint: Checkpoint, layout: Layout, machine: _engine.Machine, progress: Progress | None
+    path: Path,
+    checkpoint: Checkpoint,
+    layout: Layout,
+    machine: _engine.Machine,
+    progress: Progress | None,
+    encode: Encoder | None = None,
 ) -> Pack | None:
-    """None for a GGUF file that there is no room to copy: that can be read as it is."""
+    """For the CPU, without `encode`. None for a GGUF file that there is no room to copy: that can be read as it is."""
+    encode = encode or functools.partial(_for_kernels, machine)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Whoever holds the lock owns the partial file.
     with FileLock(path.with_suffix(".lock")):
@@ -53,7 +62,7 @@ def pack(
         try:
             with partial.open("r+b" if saved else "w+b") as file:
                 file.write(b"" if saved else header)
-                _write_tensors(file, saved or PAGE, checkpoint, layout, machine, progress or (lambda done, total: None))
+                _write_tensors(file, saved or PAGE, checkpoint, layout, encode, progress or (lambda done, total: None))
                 _write_checksums(file, layout)
                 _mark(file, 0)
                 os.fsync(file.fileno())
@@ -75,6 +84,10 @@ def unpacked(tensor: StoredTensor, machine: _engine.Machine) -> NDArray[np.float
     values = np.empty((rows, columns), np.float32)
     machine.read_rows(_engine.matrix(tensor.type.name, rows, columns, packed), range(rows), values)
     return values.reshape(tensor.shape)
+
+
+def _for_kernels(machine: _engine.Machine, tensor: StoredTensor, place: PackedTensor) -> Iterable[NDArray[np.generic]]:
+    return [unpacked(tensor, machine)] if len(place.shape) == 1 else _packed_pieces(tensor, place.type, machine)
 
 
 def _free(path: Path) -> int:
@@ -105,7 +118,7 @@ def _mark(file: BinaryIO, saved: int) -> None:
 
 
 def _write_tensors(
-    file: BinaryIO, saved: int, checkpoint: Checkpoint, layout: Layout, machine: _engine.Machine, progress: Progress
+    file: BinaryIO, saved: int, checkpoint: Checkpoint, layout: Layout, encode: Encoder, progress: Progress
 ) -> None:
     total = file_size(layout)
     file.truncate(file.seek(saved))
@@ -113,10 +126,8 @@ def _write_tensors(
     for name, place in layout.items():
         if place.offset < saved:
             continue
-        tensor = checkpoint.tensors[name]
         file.write(bytes(place.offset - file.tell()))
-        is_vector = len(place.shape) == 1
-        for piece in [unpacked(tensor, machine)] if is_vector else _packed_pieces(tensor, place.type, machine):
+        for piece in encode(checkpoint.tensors[name], place):
             file.write(piece.data)
             progress(file.tell(), total)
         if file.tell() - saved >= SAVED_EVERY:

@@ -81,7 +81,7 @@ class ReadingPager(Pager):
         turns = sorted([*shared, *([index] for index in range(layers) if index not in streamed)], key=min)
         # The groups that take turns in each slot. A pinned group has one to itself.
         runs = [*([group] for group in fixed), *([layer_group(index) for index in indices] for indices in turns)]
-        self._turns = {self._slot(groups): groups for groups in runs}
+        self._turns = {self._slot(max(len(source.extents[each]) for each in groups)): groups for groups in runs}
         self._slot_of = {group: slot for slot, groups in self._turns.items() for group in groups}
         super().__init__(source.layout, layers, {group: slot.buffer for group, slot in self._slot_of.items()})
         try:
@@ -115,6 +115,6 @@ class ReadingPager(Pager):
         self._turns, self._slot_of = {}, {}
         super().close()
 
-    def _slot(self, groups: Sequence[str]) -> Slot:
-        size = whole_pages(max(len(self.source.extents[group]) for group in groups))
-        return Slot(allocate(size, large_pages=True))
+    def _slot(self, size: int) -> Slot:
+        """A subclass may have memory of another kind."""
+        return Slot(allocate(whole_pages(size), large_pages=True))
