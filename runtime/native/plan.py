@@ -10,7 +10,7 @@ from edge_rag.runtime.native.cpu_backend import scratch_bytes
 from edge_rag.runtime.native.cpu_kv_cache import kv_bytes
 from edge_rag.runtime.native.disk import whole_pages
 from edge_rag.runtime.native.engine import BATCH
-from edge_rag.runtime.native.layout import group_extents, group_of, is_expert, layer_group, plan_layout
+from edge_rag.runtime.native.layout import Layout, group_extents, group_of, is_expert, layer_group, plan_layout
 from edge_rag.runtime.native.memory import LARGE_PAGE
 from edge_rag.runtime.native.readers import READERS
 from edge_rag.runtime.native.sources import staging_bytes
@@ -91,9 +91,8 @@ class Planner:
         self._draft = draft
         self._config = config = checkpoint.config
         self._kv_type = kv_type
-        sizes = {
-            name: whole_pages(len(extent)) for name, extent in group_extents(plan_layout(checkpoint, quantize)).items()
-        }
+        extents = group_extents(self._layout(checkpoint, quantize))
+        sizes = {name: whole_pages(len(extent)) for name, extent in extents.items()}
         dense_head = sizes[group_of(architecture.head_weight(config))]
         self._head = (dense_head if head_bytes is None else head_bytes) + sizes[group_of(architecture.FINAL_NORM)]
         self._layers = [sizes[layer_group(index)] for index in range(config.layers)]
@@ -121,6 +120,16 @@ class Planner:
             *(self._fullest(room, each, slots) for each in modest for slots in (SLOTS, 1)),
         )
         return next((plan for plan in plans if plan and plan.total_bytes <= room), None)
+
+    def _layout(self, checkpoint: Checkpoint, quantize: str) -> Layout:
+        """This and the next two are what differ on another device that shares the host's memory."""
+        return plan_layout(checkpoint, quantize)
+
+    def _kv_bytes(self, context: int) -> int:
+        return kv_bytes(self._config, context, self._kv_type)
+
+    def _scratch_bytes(self, context: int, pass_tokens: int) -> int:
+        return scratch_bytes(self._config, pass_tokens) + self._fixed_scratch + self._staging
 
     def _contexts(self, max_tokens: int) -> list[int]:
         longest = min(max(DEFAULT_CONTEXT, max_tokens + PROMPT_TOKENS), self.longest_context)
@@ -154,8 +163,8 @@ class Planner:
         pass_tokens = context if slots or self._config.mixture else BATCH
         return Plan(
             context=context,
-            kv_bytes=kv_bytes(self._config, context, self._kv_type),
-            scratch_bytes=scratch_bytes(self._config, min(pass_tokens, context)) + self._fixed_scratch + self._staging,
+            kv_bytes=self._kv_bytes(context),
+            scratch_bytes=self._scratch_bytes(context, min(pass_tokens, context)),
             head_bytes=self._head,
             pinned_layers=len(self._layers) - len(shared),
             pinned_bytes=sum(self._layers) - sum(shared),
