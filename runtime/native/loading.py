@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
@@ -16,6 +17,8 @@ from edge_rag.runtime.native.plan import Plan
 from edge_rag.runtime.native.readers import READERS
 from edge_rag.runtime.native.sources import GgufSource, PackSource
 
+Loaded = TypeVar("Loaded")
+
 
 def load_weights(
     checkpoint: Checkpoint,
@@ -28,16 +31,34 @@ def load_weights(
     pack: bool,
     progress: Callable[[int, int], None] | None,
 ) -> Pager:
-    """With no `plan`, everything is resident. Without `pack`, no copy is made of a GGUF file."""
+    """With no `plan`, everything is resident."""
+
+    def load(layout: Layout, packed: Pack | None) -> Pager:
+        return _pager(checkpoint, layout, packed, plan, dense_head)
+
+    return from_pack(load, checkpoint, cache_folder, machine, quantize=quantize, pack=pack, progress=progress)
+
+
+def from_pack(
+    load: Callable[[Layout, Pack | None], Loaded],
+    checkpoint: Checkpoint,
+    cache_folder: Path,
+    machine: _engine.Machine,
+    *,
+    quantize: str,
+    pack: bool,
+    progress: Callable[[int, int], None] | None,
+) -> Loaded:
+    """`load` is called once more if it finds the pack damaged. Without `pack`, no copy is made of a GGUF file."""
     layout, path = plan_layout(checkpoint, quantize), packed_path(checkpoint, cache_folder, quantize)
 
-    def attempt() -> Pager:
+    def attempt() -> Loaded:
         packed = open_pack(path, checkpoint, layout)
         if packed is None and (pack or checkpoint.format != "gguf"):
             from edge_rag.runtime.native import packing
 
             packed = packing.pack(path, checkpoint, layout, machine, progress)
-        return _pager(checkpoint, layout, packed, plan, dense_head)
+        return load(layout, packed)
 
     try:
         return attempt()

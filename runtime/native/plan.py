@@ -71,6 +71,18 @@ class Plan:
         ]
 
 
+def contexts_to_try(limit: int, max_tokens: int) -> list[int]:
+    """The longest first."""
+    longest = min(max(DEFAULT_CONTEXT, max_tokens + PROMPT_TOKENS), limit)
+    shorter = {DEFAULT_CONTEXT >> halvings for halvings in range(5)} | {max_tokens + PROMPT_TOKENS}
+    return sorted({longest, *(each for each in shorter if SHORTEST_CONTEXT <= each < longest)}, reverse=True)
+
+
+def evenly(count: int, total: int) -> list[int]:
+    """Streamed layers are spread evenly, so that the pinned ones between them are run while they are on their way."""
+    return [(2 * turn + 1) * total // (2 * count) for turn in range(count)]
+
+
 class Planner:
     """`head_bytes` stands for a head other than the checkpoint's own, which then is never loaded.
 
@@ -111,7 +123,7 @@ class Planner:
 
     def within(self, room: int, context: int | None = None, max_tokens: int = 0) -> Plan | None:
         """The fastest plan that fits, if any does. Without a `context`, one is chosen too."""
-        contexts = [context] if context else self._contexts(max_tokens)
+        contexts = [context] if context else contexts_to_try(self.longest_context, max_tokens)
         roomy = [each for each in contexts if each >= COMFORTABLE_CONTEXT] or contexts[:1]
         # Once weights are streamed, every byte of cache is one more byte to read for each token.
         modest = [each for each in contexts if each <= roomy[-1] or self.resident(each).kv_bytes <= room // 8]
@@ -131,11 +143,6 @@ class Planner:
     def _scratch_bytes(self, context: int, pass_tokens: int) -> int:
         return scratch_bytes(self._config, pass_tokens) + self._fixed_scratch + self._staging
 
-    def _contexts(self, max_tokens: int) -> list[int]:
-        longest = min(max(DEFAULT_CONTEXT, max_tokens + PROMPT_TOKENS), self.longest_context)
-        shorter = {DEFAULT_CONTEXT >> halvings for halvings in range(5)} | {max_tokens + PROMPT_TOKENS}
-        return sorted({longest, *(each for each in shorter if SHORTEST_CONTEXT <= each < longest)}, reverse=True)
-
     def _fullest(self, room: int, context: int, slots: int) -> Plan | None:
         """A layer serves every token and an expert only some, so layers are pinned before more experts are kept."""
         for turns in self._ever_more_streamed(slots):
@@ -150,8 +157,7 @@ class Planner:
             yield self._turns(count, slots)
 
     def _turns(self, count: int, slots: int) -> tuple[tuple[int, ...], ...]:
-        """Streamed layers are spread evenly, so that the pinned ones between them are run while the disk works."""
-        streamed = [(2 * turn + 1) * len(self._layers) // (2 * count) for turn in range(count)]
+        streamed = evenly(count, len(self._layers))
         return tuple(tuple(streamed[slot::slots]) for slot in range(slots))
 
     @property
