@@ -8,8 +8,9 @@ from pathlib import Path
 
 from edge_rag import hub, model_files, paths
 from edge_rag.errors import ModelError
-from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.checkpoint import is_gguf, open_checkpoint
+from edge_rag.runtime.errors import ModelFault, UnsupportedModel
+from edge_rag.runtime.llama.model_file import open_model_file
 from edge_rag.runtime.native.pack_file import prepared_files
 
 _WEIGHTS = (".gguf", ".safetensors", ".bin", ".onnx", ".pt", ".pth", ".h5", ".msgpack")
@@ -25,8 +26,8 @@ class StoredModel:
 def downloaded() -> list[StoredModel]:
     """Those in the Hugging Face caches that are whole and can run here."""
     return [
-        StoredModel(name, _size(checkpoint.files), _size(prepared_files(checkpoint, paths.packed_folder())))
-        for name, checkpoint in _downloads()
+        StoredModel(name, _size(files), _size(prepared_files(files[0], paths.packed_folder())))
+        for name, files in _downloads()
     ]
 
 
@@ -37,7 +38,7 @@ def prepared_bytes() -> int:
 
 def delete_prepared(model: str | None) -> int:
     """For one model, or with None for all. Returns the bytes freed."""
-    files = _all_prepared() if model is None else prepared_files(_find(model), paths.packed_folder())
+    files = _all_prepared() if model is None else prepared_files(_find(model)[0], paths.packed_folder())
     freed = _size(files)
     for file in files:
         file.unlink(missing_ok=True)
@@ -48,10 +49,10 @@ def delete_download(model: str) -> int:
     """With what was prepared from it. Returns the bytes freed."""
     if os.path.exists(os.path.expanduser(model)):
         raise ModelError(f"{model} is your own file, not a download. Leave out --download, and delete it yourself.")
-    checkpoint = _find(model)
-    snapshot = next(folder for folder in checkpoint.files[0].parents if folder.parent.name == "snapshots")
-    repository, freed = snapshot.parents[1], delete_prepared(model) + _size(checkpoint.files)
-    stored = {file.resolve() for file in checkpoint.files}
+    files = _find(model)
+    snapshot = next(folder for folder in files[0].parents if folder.parent.name == "snapshots")
+    repository, freed = snapshot.parents[1], delete_prepared(model) + _size(files)
+    stored = {file.resolve() for file in files}
     for link in list(repository.glob("snapshots/**/*")):  # other revisions may share the same stored files
         if link.resolve() in stored:
             link.unlink()
@@ -63,16 +64,26 @@ def delete_download(model: str) -> int:
     return freed
 
 
-def _find(model: str) -> Checkpoint:
+def _find(model: str) -> tuple[Path, ...]:
+    """The files of its weights."""
     local = Path(os.path.expanduser(model))
     if model and local.exists():
-        return open_checkpoint(local)
+        return _weight_files(local)
     if path := hub.is_repository_name(model.partition(":")[0]) and model_files.on_disk(model):
-        return open_checkpoint(path)
+        return _weight_files(path)
     raise ModelError(f"{model} is not on this machine. `edge-rag models list` shows what is.")
 
 
-def _downloads() -> Iterator[tuple[str, Checkpoint]]:
+def _weight_files(path: Path) -> tuple[Path, ...]:
+    try:
+        return open_checkpoint(path).files
+    except UnsupportedModel:
+        if not is_gguf(path):
+            raise
+        return open_model_file(path).files
+
+
+def _downloads() -> Iterator[tuple[str, tuple[Path, ...]]]:
     folders = (folder for cache in paths.hub_folders() for folder in cache.glob("models--*--*"))
     for repository in sorted({folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders}):
         for name in model_files.names_on_disk(repository):

@@ -5,5 +5,13 @@ class ModelFault(Exception):
     """A model that cannot be read, prepared or run."""
 
 
+class UnsupportedModel(ModelFault):
+    """A sound model that needs a `feature` which the native engine lacks."""
+
+    def __init__(self, message: str, feature: str = "an unusual shape") -> None:
+        super().__init__(message)
+        self.feature = feature
+
+
 class ContextOverflow(ModelFault):
     """More tokens than the context holds."""

@@ -5,7 +5,12 @@ from pathlib import Path
 from edge_rag.runtime.checkpoint.layout import Checkpoint
 from edge_rag.runtime.errors import ModelFault
 
-__all__ = ["Checkpoint", "open_checkpoint"]
+__all__ = ["Checkpoint", "is_gguf", "open_checkpoint"]
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether it would be read as one."""
+    return not (path.is_dir() or (path.suffix == ".safetensors" and path.is_file()))
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -13,7 +18,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     # Links are not followed: in a Hugging Face cache, a file's siblings lie beside the link.
     path = path.absolute()
     try:
-        if path.is_dir() or (path.suffix == ".safetensors" and path.is_file()):
+        if not is_gguf(path):
             from edge_rag.runtime.checkpoint.hugging_face import open_folder
 
             return open_folder(path if path.is_dir() else path.parent)

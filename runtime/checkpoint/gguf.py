@@ -76,7 +76,7 @@ _PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
 def open_gguf(path: Path) -> Checkpoint:
-    name, headers = _read_parts(path)
+    name, headers = read_parts(path)
     settings = headers[0].settings
     architecture = settings.get("general.architecture", str)
     if architecture not in ARCHITECTURES:
@@ -103,7 +103,7 @@ def open_gguf(path: Path) -> Checkpoint:
     return Checkpoint(name, "gguf", files, config, match_tensors(path, config, tensors), identity, settings)
 
 
-def _read_parts(path: Path) -> tuple[str, list[Header]]:
+def read_parts(path: Path) -> tuple[str, list[Header]]:
     given = read_header(path)
     count = given.settings.get("split.count", int, 1)
     if count <= 1:

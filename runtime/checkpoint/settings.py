@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.errors import ModelFault, UnsupportedModel
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def truncated(path: Path) -> ModelFault:
 
 
 def unsupported(path: Path, feature: str, remedy: str = "Choose another model.") -> ModelFault:
-    return ModelFault(f"{path} uses {feature}, which edge-rag does not support. {remedy}")
+    return UnsupportedModel(f"{path} uses {feature}, which edge-rag does not support. {remedy}", feature)
 
 
 def require_file(path: Path) -> Path:

@@ -22,8 +22,8 @@ from edge_rag.runtime.native.kv_cache import Bytes
 
 Progress = Callable[[int, int], None]
 
-_FEWEST_TOKENS = 8  # that are worth a file
-_READ_FOR_ONE = 50  # tokens' rows that take no longer to read than one token takes to compute
+FEWEST_TOKENS = 8  # that are worth a file
+READ_FOR_ONE = 50  # tokens' rows that take no longer to read than one token takes to compute
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class KvSession:
         self._cache = backend.cache
         # An entry's name starts from this, so no back end finds one that it would read or continue differently.
         reader = backend.config, self._cache.kv_type, backend.device, backend.kernels + backend.identity
-        self._identity = _digest(VERSION, identity, *reader)
+        self._identity = digest(VERSION, identity, *reader)
         self._context = engine.context
         self._base_name = ""
         self.unstored = ""  # why the last document that was read could not be stored
@@ -74,7 +74,7 @@ class KvSession:
         return [(entry.path.stem, entry.header) for entry in entries if entry.header]
 
     def name(self, tokens: Sequence[int], recipe: Recipe) -> str:
-        return self._family(tokens) + _digest(recipe.key)
+        return self._family(tokens) + digest(recipe.key)
 
     def hold(self, document: Document | None, progress: Progress | None = None) -> bool:
         """Make `document` the cache's base, or with None, have no base. False if it had to be read by the model."""
@@ -114,11 +114,11 @@ class KvSession:
         tokens = self.engine.tokens[self._cache.base :]
         chain = self._chain(tokens, 0)
         start = chain[-1].end if chain else 0
-        if self.store and len(tokens) - start >= _FEWEST_TOKENS:
+        if self.store and len(tokens) - start >= FEWEST_TOKENS:
             header = Header(self._model, len(tokens), self._cache.count, start, sorted(set(sources)))
             firsts = self._cache.lengths(self._cache.base + start).ravel().tolist()
             with contextlib.suppress(OSError):
-                name = self._prompt_family + _digest(tokens, start)
+                name = self._prompt_family + digest(tokens, start)
                 self._write(self.store, name, header, tokens, firsts, [len(tokens) - start] * len(firsts))
         for link in reversed(chain):  # an entry is of no use without those before it, so they must outlast it
             assert self.store
@@ -126,14 +126,14 @@ class KvSession:
 
     @property
     def _prompt_family(self) -> str:
-        return _digest("prompt", self._identity, self._base_name if self._cache.base else "") + "-"
+        return digest("prompt", self._identity, self._base_name if self._cache.base else "") + "-"
 
     def _family(self, tokens: Sequence[int]) -> str:
-        return _digest("document", self._identity, list(tokens)) + "-"
+        return digest("document", self._identity, list(tokens)) + "-"
 
     def _chain(self, tokens: Sequence[int], have: int) -> list[_Link]:
         """The entries that continue the first `have` of `tokens` furthest."""
-        if not self.store or len(tokens) - have < _FEWEST_TOKENS:
+        if not self.store or len(tokens) - have < FEWEST_TOKENS:
             return []
         matches = []
         for entry in self.store.entries(self._prompt_family):
@@ -144,7 +144,7 @@ class KvSession:
         while useful := [
             (end, header.start - header.tokens, path)
             for end, header, path in matches
-            if header.start <= have and (end - have) * _READ_FOR_ONE >= header.tokens - header.start
+            if header.start <= have and (end - have) * READ_FOR_ONE >= header.tokens - header.start
         ]:
             end, _, path = max(useful)
             chain.append(_Link(path, have, end))
@@ -209,5 +209,5 @@ class KvSession:
         return store.write(name, header, tokens, rows, heads, sum(map(self._cache.head_bytes, rows)))
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.engine import Engine
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.errors import ModelFault, UnsupportedModel
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.native.cpu_kv_cache import CpuKvCache
@@ -66,14 +66,14 @@ def check_shape(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     largest = max(max(tensor.shape) for tensor in checkpoint.tensors.values())
     if config.width % 16 or config.head_size % 16 or config.head_size > 512 or largest > LARGEST_DIMENSION:
-        raise ModelFault(
+        raise UnsupportedModel(
             f"{checkpoint.name} has a width of {config.width} and heads of {config.head_size}. The kernels need "
             f"multiples of 16, heads of at most 512 and no dimension above {LARGEST_DIMENSION}. Use another model."
         )
     if (latent := config.latent) and (
         latent.rank % 16 or latent.rank > 512 or latent.query_rank % 16 or latent.value_size % 16
     ):
-        raise ModelFault(
+        raise UnsupportedModel(
             f"{checkpoint.name} has latents of {latent.rank}, query latents of {latent.query_rank} and values of "
             f"{latent.value_size}. The kernels need multiples of 16, and latents of at most 512. Use another model."
         )

@@ -48,16 +48,16 @@ def pack_size(layout: Layout) -> int:
 def packed_path(checkpoint: Checkpoint, cache_folder: Path, quantize: str = "q4") -> Path:
     """The name follows where the checkpoint is and not its contents, so a changed one replaces its old pack."""
     label = re.sub(r"[^A-Za-z0-9._-]+", "-", checkpoint.name)[:64].lstrip(".-") or "model"
-    return cache_folder / f"{label}-{_place(checkpoint)}-{effective_quantization(checkpoint, quantize)}.pack"
+    return cache_folder / f"{label}-{place_of(checkpoint.files[0])}-{effective_quantization(checkpoint, quantize)}.pack"
 
 
-def prepared_files(checkpoint: Checkpoint, cache_folder: Path) -> list[Path]:
-    """Its packs, finished or not, and whatever is named after them."""
-    return [file for file in cache_folder.glob(f"*-{_place(checkpoint)}[-.]*") if file.suffix != ".lock"]
+def prepared_files(first_file: Path, cache_folder: Path) -> list[Path]:
+    """A model's packs, finished or not, and whatever is named after them."""
+    return [file for file in cache_folder.glob(f"*-{place_of(first_file)}[-.]*") if file.suffix != ".lock"]
 
 
-def _place(checkpoint: Checkpoint) -> str:
-    return hashlib.sha256(os.fsencode(os.path.abspath(checkpoint.files[0]))).hexdigest()[:12]
+def place_of(first_file: Path) -> str:
+    return hashlib.sha256(os.fsencode(os.path.abspath(first_file))).hexdigest()[:12]
 
 
 def header_for(checkpoint: Checkpoint, layout: Layout, version: int = VERSION) -> bytes:
