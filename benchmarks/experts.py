@@ -24,6 +24,7 @@ import numpy as np
 
 from benchmarks import experts_shapes, llama_cpp_peer
 from benchmarks.engine_runners import OURS, PEER_SETTINGS, our_engine, peer_engines
+from benchmarks.inside import setup_of
 from benchmarks.results_log import ResultsLog
 from edge_rag import Model, memory
 from edge_rag.runtime.native import machine
@@ -86,8 +87,12 @@ def _within_budget(path: Path, size: str) -> dict[str, Any]:
     """The tokens are random too, since a random model's own would repeat, and so would its routes."""
     random = np.random.default_rng(0)
     with Model(path, memory=size, pack=False, head="dense", kv_store=False, with_library=False) as model:
-        engine: Any = model._open_generator().engine
-        experts, source, plan = engine.backend.experts, engine.backend.weights.source, model._setup.placement.plan
+        engine: Any = model._loaded.engine
+        experts, source, plan = (
+            engine.backend.experts,
+            engine.backend.weights.source,
+            setup_of(model).placement.cpu_plan,
+        )
 
         def totals() -> Counter[str]:
             disk = int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"])

@@ -23,6 +23,7 @@ import numpy as np
 
 from benchmarks.engine_models import model_file
 from benchmarks.engine_runners import packed_folder
+from benchmarks.inside import recall_of, setup_of
 from benchmarks.kv_data import articles
 from benchmarks.results_log import FOLDER, ResultsLog
 from benchmarks.streaming_budgets import evict
@@ -46,19 +47,21 @@ def open_chat(name: str, **options: Any) -> tuple[Chat, Model]:
     if not FILE.exists():
         text = "\n\n".join(paragraph.text for paragraph in articles(held_out=True)["Apollo program"])
         around = len(wording_of(model).opening("a")) - 1
-        FILE.write_text(model._tokenizer.decode(model._tokenizer.encode(text)[: TOKENS - around]), "utf-8")
+        FILE.write_text(
+            model._loaded.tokenizer.decode(model._loaded.tokenizer.encode(text)[: TOKENS - around]), "utf-8"
+        )
     library = Library(WORK / "library.db")
     library.ingest(FILE)
     return Chat(library, model), model
 
 
 def wording_of(model: Model) -> Wording:
-    return Wording(model._tokenizer, model._template)
+    return Wording(model._loaded.tokenizer, model._template)
 
 
 def question_again(model: Model, tokens: int) -> Figures:
     """The time to read the question with the document in memory, and a digest of the logits."""
-    engine = model._recall.session.engine
+    engine = recall_of(model).session.engine
     question = list(engine.tokens[tokens:])
     engine.truncate(tokens)
     started = perf_counter()
@@ -69,7 +72,7 @@ def question_again(model: Model, tokens: int) -> Figures:
 def prefill(name: str) -> Figures:
     """Read the whole prompt, as with no store. Then store the document whole, and a fifth of it."""
     _, model = open_chat(name)
-    recall, wording, text = model._recall, wording_of(model), FILE.read_text("utf-8").strip()
+    recall, wording, text = recall_of(model), wording_of(model), FILE.read_text("utf-8").strip()
     session, started = recall.session, perf_counter()
     session.engine.extend(wording.prompt(text, (), QUESTION))
     seconds, count = perf_counter() - started, len(wording.opening(text))
@@ -106,8 +109,8 @@ def restore(name: str, keep: float, cold: bool) -> Figures:
 
 def sizes() -> Figures:
     chat, model = open_chat(SMALL, kv_type="q8")
-    pin, cache = chat.pin(FILE, keep=0.1), model._recall.session.backend.cache
-    config = model._setup.checkpoint.config
+    pin, cache = chat.pin(FILE, keep=0.1), recall_of(model).session.backend.cache
+    config = setup_of(model).checkpoint.config
     full = pin.tokens * config.layers * config.kv_heads * config.head_size * 2 * 2
     pages = sum(-(-cache.head_bytes(rows) // 4096) * 4096 for rows in cache.lengths(pin.tokens).ravel().tolist())
     entry = KvStore(stored_kv.folder()).entries()[0]
@@ -117,10 +120,10 @@ def sizes() -> Figures:
 
 def long_document(path: Path, tokens: int) -> Figures:
     with Model(path, context=1024, kv_store=False, with_library=False) as model:
-        wording, session, allocated = wording_of(model), model._recall.session, [0]
+        wording, session, allocated = wording_of(model), recall_of(model).session, [0]
         text = " ".join(paragraph.text for each in articles(held_out=False).values() for paragraph in each)
-        text = model._tokenizer.decode(model._tokenizer.encode(text[: 3 * tokens])[:tokens])
-        document, started = model._recall.plan(wording, text, "", None, None), perf_counter()
+        text = model._loaded.tokenizer.decode(model._loaded.tokenizer.encode(text[: 3 * tokens])[:tokens])
+        document, started = recall_of(model).plan(wording, text, "", None, None), perf_counter()
         assert document
         before, budget = peak_bytes(), session.backend.cache.allocated_bytes
         session.hold(document, lambda *_: allocated.append(session.backend.cache.allocated_bytes))

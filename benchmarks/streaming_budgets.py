@@ -49,7 +49,9 @@ def budgets(log: ResultsLog, quick: bool, plot: Path | None) -> None:
     model, rows = model_file("Q8_0"), []
     print("|Budget, MB|Peak, MB|Pinned layers|Read for a token, MB|Prompt, tokens/s|Decode, tokens/s|")
     for budget in BUDGETS_MB[::3] if quick else BUDGETS_MB:
-        plan = set_up(model, memory=f"{budget}MB", context=CONTEXT, head="dense", with_library=False).placement.plan
+        plan = set_up(
+            model, memory=f"{budget}MB", context=CONTEXT, head="dense", device="cpu", with_library=False
+        ).placement.cpu_plan
         options = ("--memory", f"{budget}MB", "--context", str(CONTEXT))
         stats = log.measure(str(budget), partial(generate, model, LONG_PROMPT, CONTEXT, *options))
         peak, speed = stats["peak_memory_bytes"] / 1e6, stats["decode_tokens_per_s"]
@@ -82,8 +84,10 @@ def disk_share(log: ResultsLog, quick: bool) -> None:
 
 
 def _disk_rounds(budget: int, rounds: int) -> list[tuple[float, float]]:
-    setup = set_up(model_file("Q8_0"), memory=f"{budget}MB", context=CONTEXT, head="dense", with_library=False)
-    folder, plan, results = packed_folder(), setup.placement.plan, []
+    setup = set_up(
+        model_file("Q8_0"), memory=f"{budget}MB", context=CONTEXT, head="dense", device="cpu", with_library=False
+    )
+    folder, plan, results = packed_folder(), setup.placement.cpu_plan, []
     with closing(load_engine(setup.checkpoint, folder, context=CONTEXT, plan=plan)) as engine:
         evict(pack := packed_path(setup.checkpoint, folder))
         readers = max((1, 2, 4, 8), key=lambda count: disk_bytes_per_second(pack, 0.5, count))

@@ -34,6 +34,11 @@ class StorageError(EdgeRagError):
     """A disk that is full, or a file that the system will not read or write."""
 
 
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise InputError(complaint)
+
+
 def storage_error(error: OSError, place: os.PathLike[str] | str | None = None) -> StorageError:
     """`place` is named where the system's error names no file, as a failed write does not."""
     where = error.filename or place

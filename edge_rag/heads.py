@@ -23,12 +23,10 @@ from edge_rag.sizes import format_size
 if TYPE_CHECKING:
     from edge_rag.head_fitting import Fitter
 
-HEADS = ("auto", "arc", "arc-pure", "dense")
-
 
 @dataclass(frozen=True)
 class Choice:
-    kind: str  # one of HEADS, but never "auto"
+    kind: str  # "arc", "arc-pure" or "dense"
     reason: str
     head: ArcWeights | None = None
     gathered: gathering.Gathered | None = None  # to be shown the states that the model computes

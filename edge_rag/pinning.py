@@ -14,11 +14,10 @@ from edge_rag.answering import intent
 from edge_rag.answering.finder import Finder
 from edge_rag.answering.planning import Request, plan_answer
 from edge_rag.answering.results import Plan
-from edge_rag.errors import ContextError, InputError
+from edge_rag.errors import ContextError, InputError, require
 from edge_rag.ingest.names import absolute, key_of, path_of
-from edge_rag.model_setup import require
 from edge_rag.progress import Progress, ProgressCallback
-from edge_rag.recall import Basis, Cancelled, Recall, reading
+from edge_rag.recall import Basis, Cancelled, Recall
 from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.kv.compression import SCORERS
 from edge_rag.runtime.kv.session import Document
@@ -50,7 +49,7 @@ class Pinned:
         require(keep is None or 0 < keep <= 1, f"keep must be a share above 0 and up to 1, not {keep}.")
         require(scorer in (None, *SCORERS), f"scorer must be one of {', '.join(SCORERS)}, not {scorer!r}.")
         self._library, self._model, self._keep, self._scorer = library, model, keep, scorer
-        self._wording = Wording(model._tokenizer, model._template)
+        self._wording = Wording(model._loaded.tokenizer, model._template)
         self._text = ""
         self._stamp: tuple[int, int] | None = None
         self.document: Document | None = None
@@ -69,8 +68,7 @@ class Pinned:
             raise InputError(f"{path} {problem}. {'Unpin it' if self._text else 'Pin another file'}.")
         text = self._library.text(path).strip() if touched or not self._text else self._text
         if changed := text != self._text:
-            with self._model._turns.alone():
-                recall = self._model._take_cache()
+            with self._model._runner.cache() as recall:
                 document = recall.plan(self._wording, text, path, self._keep, self._scorer)
                 self.pin = self._hold(recall, document, progress)
             self.document, self._text = document, text
@@ -93,7 +91,7 @@ class Pinned:
         if request.deep:
             notices.append("The whole of the pinned file was read, so there was no deep search.")
         # Older turns give way, so that the document, the question and an answer always fit.
-        context = self.document.longest(self._model._longest_context)
+        context = self.document.longest(self._model._loaded.longest_context)
         if len(bare := self._encode((), request.question)) >= context:
             room = context - len(self.document.tokens)
             raise ContextError(
@@ -114,12 +112,12 @@ class Pinned:
         if not self.document or self.pin.path not in self._library.files():
             return
         one, other = (self._encode(history, question) for question in "A?")
-        fits = len(one) < self.document.longest(self._model._longest_context)
+        fits = len(one) < self.document.longest(self._model._loaded.longest_context)
         tokens = one[: common_prefix(one, other)] if fits else self.document.tokens
         self._model._prefill(tokens, self._basis(basis), progress, cancelled)
 
     def _encode(self, history: Sequence[prompt.Turn], question: str) -> list[int]:
-        return self._wording.prompt(self._text, history, question, self._model._think)
+        return self._wording.prompt(self._text, history, question, self._model._request.think)
 
     def _basis(self, earlier: Basis) -> Basis:
         return replace(earlier.citing([self.pin.path]), document=self.document)
@@ -129,9 +127,9 @@ class Pinned:
         if document is None:
             notice = f"{path} is too long for {name} to hold whole, so questions are answered from passages of it."
             return Pin(path, held=False, notices=(notice,))
-        restored = recall.session.hold(document, reading(progress))
+        held = recall.hold(document, progress)
         recipe, notices = document.recipe, []
-        if (self._keep or not restored) and recipe.rows < round((self._keep or 1) * len(document.tokens)):
+        if (self._keep or not held.restored) and recipe.rows < round((self._keep or 1) * len(document.tokens)):
             notices.append(f"Only {recipe.kept:.0%} of its KV fits. Raise --context, --memory or --kv-limit for more.")
         if recipe.scorer and not recall.adapters:
             notices.append(
@@ -139,12 +137,11 @@ class Pinned:
             )
         elif recipe.scorer and not recipe.adapter:
             notices.append("Eviction ran alone: the RestoreKV adapter is not meant for this share or scorer.")
-        if recall.session.unstored:
-            notices.append(f"It was not stored ({recall.session.unstored}), so the next process must read it again.")
+        if held.unstored:
+            notices.append(f"It was not stored ({held.unstored}), so the next process must read it again.")
         adapter = str(recipe.adapter.folder) if recipe.adapter else None
-        size = recall.session.backend.cache.allocated_bytes
-        counts = len(document.tokens), recipe.kept, size
-        return Pin(path, True, *counts, recipe.scorer or None, adapter, restored, tuple(notices))
+        counts = len(document.tokens), recipe.kept, held.bytes
+        return Pin(path, True, *counts, recipe.scorer or None, adapter, held.restored, tuple(notices))
 
 
 def _nothing(model: Model) -> Generator[str, None, Generation]:

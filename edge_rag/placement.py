@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from edge_rag import library_memory, memory
 from edge_rag.errors import InputError, ModelError
+from edge_rag.model_request import ModelRequest
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.native import Plan, Planner
+from edge_rag.runtime.devices import DevicePlan, DevicePlanner
+from edge_rag.runtime.native import Plan
 from edge_rag.sizes import format_size
 
 # Peaks, measured on Linux and rounded up.
@@ -18,7 +20,12 @@ class Placement:
     budget: int
     process_bytes: int
     library_bytes: int
-    plan: Plan
+    plan: DevicePlan
+
+    @property
+    def cpu_plan(self) -> Plan:
+        assert isinstance(self.plan, Plan)
+        return self.plan
 
     @property
     def total_bytes(self) -> int:
@@ -38,23 +45,16 @@ def process_bytes(vocabulary: int) -> int:
     return INTERPRETER_BYTES + TOKEN_BYTES * vocabulary
 
 
-def place(
-    name: str,
-    checkpoint: Checkpoint,
-    planner: Planner,
-    *,
-    budget: int | None,
-    context: int | None,
-    max_tokens: int,
-    with_library: bool,
-) -> Placement:
-    """With no `budget`, it is what is free now, or the least that works if that is more."""
+def place(name: str, checkpoint: Checkpoint, planner: DevicePlanner, request: ModelRequest) -> Placement:
+    """With no budget, it is what is free now, or the least that works if that is more."""
+    budget, context = request.budget, request.context
     if context and context > planner.longest_context:
         raise InputError(f"{name} allows a context of at most {planner.longest_context:,} tokens. Lower --context.")
-    process, library = process_bytes(checkpoint.config.vocabulary), library_memory.needed() if with_library else 0
+    process = process_bytes(checkpoint.config.vocabulary)
+    library = library_memory.needed() if request.with_library else 0
     least = process + library + planner.smallest(context).total_bytes
     room = min(budget or max(memory.usable_bytes(), least), memory.installed_bytes())
-    if plan := planner.within(room - process - library, context, max_tokens):
+    if plan := planner.within(room - process - library, context, request.max_tokens):
         return Placement(room, process, library, plan)
 
     limit = "--memory allows" if room == budget else "this machine has"

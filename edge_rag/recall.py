@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
-import edge_rag
-from edge_rag import restore_adapters, stored_kv
+from edge_rag import __version__, restore_adapters, stored_kv
 from edge_rag.errors import InputError
+from edge_rag.model_request import ModelRequest
 from edge_rag.model_setup import Setup
 from edge_rag.progress import ProgressCallback, counter
 from edge_rag.runtime.kv import compression
@@ -41,22 +42,47 @@ class Cancelled(Exception):
     """Raised by a progress callback, to stop the reading of a document."""
 
 
-class Recall:
-    """Call it with the model's lock held. With `may_widen`, a pinned document may use the budget's spare memory."""
+@dataclass(frozen=True)
+class Held:
+    restored: bool  # False if the model had to read the document
+    bytes: int  # of its KV
+    unstored: str  # why it could not be stored, if so
 
-    def __init__(self, engine: NativeEngine, setup: Setup, quantize: str, limit: int | None, may_widen: bool) -> None:
-        self._checkpoint = checkpoint = setup.checkpoint
-        identity = checkpoint.fingerprint, effective_quantization(checkpoint, quantize), edge_rag.__version__
-        store = KvStore(stored_kv.folder(), limit) if limit else None
-        self.session = KvSession(engine, store, checkpoint.name, identity)
-        self._context = engine.context
-        on_card = setup.placement.plan.spare_kv_bytes
-        self._spare_bytes = (setup.placement.spare_bytes if on_card is None else on_card) * may_widen
+
+class Recall(Protocol):
+    """Each engine has its own. Call it with the model's lock held."""
 
     def restore(
         self, tokens: Sequence[int], basis: Basis, progress: ProgressCallback | None, stop: Callable[[], bool]
     ) -> bool:
         """Put in the KV cache what is known of `tokens`. False if `stop` came true while a document was read again."""
+
+    def save(self, sources: Sequence[str]) -> None:
+        """Store what the KV cache holds, tied to these files. It never fails."""
+
+    def plan(self, wording: Wording, text: str, source: str, keep: float | None, scorer: str | None) -> Document | None:
+        """How to hold a text, or None if the model's positions or the memory will not allow it."""
+
+    def hold(self, document: Document, progress: ProgressCallback | None) -> Held: ...
+
+    @property
+    def adapters(self) -> Sequence[Adapter]: ...
+
+
+class NativeRecall:
+    def __init__(self, engine: NativeEngine, setup: Setup, request: ModelRequest) -> None:
+        self._checkpoint = checkpoint = setup.checkpoint
+        identity = checkpoint.fingerprint, effective_quantization(checkpoint, request.quantize), __version__
+        store = KvStore(stored_kv.folder(), request.store_limit) if request.store_limit else None
+        self.session = KvSession(engine, store, checkpoint.name, identity)
+        self._context = engine.context
+        # Unless a context was asked for, a pinned document may use the memory that the plan leaves spare.
+        on_card = setup.placement.plan.spare_kv_bytes
+        self._spare_bytes = (setup.placement.spare_bytes if on_card is None else on_card) * (request.context is None)
+
+    def restore(
+        self, tokens: Sequence[int], basis: Basis, progress: ProgressCallback | None, stop: Callable[[], bool]
+    ) -> bool:
         report = reading(progress)
 
         def watch(done: int, total: int) -> None:
@@ -71,8 +97,14 @@ class Recall:
         self.session.restore(tokens)
         return True
 
+    def save(self, sources: Sequence[str]) -> None:
+        self.session.save(sources)
+
+    def hold(self, document: Document, progress: ProgressCallback | None) -> Held:
+        restored = self.session.hold(document, reading(progress))
+        return Held(restored, self.session.backend.cache.allocated_bytes, self.session.unstored)
+
     def plan(self, wording: Wording, text: str, source: str, keep: float | None, scorer: str | None) -> Document | None:
-        """How to hold a text, or None if the model's positions or the memory will not allow it."""
         config = self._checkpoint.config
         longest = config.max_context - compression.conversation_room(config.max_context // 2)
         if _exceeds(wording, text, longest) or len(tokens := wording.opening(text)) > longest:

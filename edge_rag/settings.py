@@ -1,6 +1,6 @@
 """Defaults for the arguments of `Model` and `Library`: the environment first, then a TOML file.
 
-A setting is any of their keyword arguments that has a plain type, so a new argument needs no word here.
+Every field of `ModelRequest` or `GenerationOptions` that has a plain type is a setting, with no word here.
 """
 
 import inspect
@@ -14,6 +14,7 @@ from typing import Any, Literal, ParamSpec, Union, get_args, get_origin, get_typ
 
 from edge_rag import paths
 from edge_rag.errors import InputError, storage_error
+from edge_rag.model_request import GenerationOptions, ModelRequest
 
 Arguments = ParamSpec("Arguments")
 
@@ -51,9 +52,7 @@ def configured(initializer: Callable[Arguments, None]) -> Callable[Arguments, No
 
 @cache
 def _of_the_model() -> dict[str, Any]:
-    from edge_rag.model import GenerationOptions, Model
-
-    kinds = get_type_hints(Model.__init__) | get_type_hints(GenerationOptions)
+    kinds = get_type_hints(ModelRequest) | get_type_hints(GenerationOptions)
     return {name: kind for name, kind in kinds.items() if _forms(kind) and name != "with_library"}
 
 

@@ -23,6 +23,7 @@ class Stats:
     model: str
     engine: str
     kernels: str
+    device: str = field(default="cpu", kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,3 @@
 """Tokens in, tokens out."""
+
+MOST_THREADS = 1024

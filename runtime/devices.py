@@ -5,8 +5,9 @@ Importing one loads no heavy library.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from edge_rag.runtime.errors import ModelFault
 
@@ -93,7 +94,7 @@ class Device(Protocol):
         cache_folder: Path,
         *,
         context: int,
-        plan: DevicePlan | None = None,
+        plan: Any = None,
         threads: int | None = None,
         quantize: str = "q4",
         kv_type: str = "f16",
@@ -102,3 +103,7 @@ class Device(Protocol):
         progress: Callable[[int, int], None] | None = None,
     ) -> "NativeEngine":
         """On a `KvBackend`. The `plan` is one of its planner's; with none, everything is resident."""
+
+
+def package_of(device: str) -> Device:
+    return cast(Device, import_module(f"edge_rag.runtime.{'native' if device == 'cpu' else device}"))

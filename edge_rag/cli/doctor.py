@@ -11,7 +11,9 @@ from edge_rag import paths
 from edge_rag.cli import FAILED
 from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json
+from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import EdgeRagError, translated
+from edge_rag.progress import ProgressCallback
 from edge_rag.sizes import format_size
 
 
@@ -20,8 +22,8 @@ from edge_rag.sizes import format_size
 @json_option
 def doctor(library_file: Path | None, as_json: bool) -> None:
     """Say what this machine can do, and check the library."""
-    with translated():
-        findings = _examine_machine()
+    with ProgressDisplay() as progress, translated():
+        findings = _examine_machine() | _examine_devices(progress)
     library = paths.library_path(library_file)
     findings["library"] = {"path": library, "exists": library.exists()}
     findings["problems"] = []
@@ -74,6 +76,24 @@ def _examine_machine() -> dict[str, Any]:
     }
 
 
+def _examine_devices(progress: ProgressCallback) -> dict[str, Any]:
+    from edge_rag import devices
+
+    findings = [devices.examine(device, progress, retry=True) for device in devices.EXTRAS]
+    return {
+        "device": next((each.device for each in findings if each.checked), "cpu"),
+        "devices": {
+            each.device: {
+                "found": each.found and each.found.description,
+                "memory_bytes": each.found and each.found.memory_bytes,
+                "self_check_passed": each.checked,
+                "reason": each.reason,
+            }
+            for each in findings
+        },
+    }
+
+
 def _print(findings: dict[str, Any]) -> None:
     memory, library = findings["memory_bytes"], findings["library"]
     health = "has problems" if findings["problems"] else "sound" if library["exists"] else "not made yet"
@@ -82,6 +102,8 @@ def _print(findings: dict[str, Any]) -> None:
         "Kernels": f"{findings['kernels']} (this CPU has: {', '.join(findings['kernel_levels'])})",
         "Speed": f"{findings['prefill_operations_per_s'] / 1e9:.0f} GOP/s on {findings['threads']} threads",
         "Memory": f"{format_size(memory['usable'])} usable of {format_size(memory['installed'])}",
+        "Device": f"{findings['device']} is what --device auto picks",
+        **{name.upper(): _in_words(**device) for name, device in findings["devices"].items()},
         **{name.capitalize(): folder for name, folder in findings["folders"].items()},
         "Model": findings["default_model"] or "not chosen yet",
         "Library": f"{library['path']} ({health})",
@@ -95,3 +117,7 @@ def _print(findings: dict[str, Any]) -> None:
         say(f"{model['model']:<38}{figures}  {', '.join(remarks)}".rstrip())
     for problem in findings["problems"]:
         say(f"\nProblem: {problem}")
+
+
+def _in_words(found: str | None, reason: str, **_: object) -> str:
+    return f"{found}. {reason}" if found and not reason.startswith(found) else reason

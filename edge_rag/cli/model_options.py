@@ -31,7 +31,13 @@ _PLACEMENT = (
         type=click.Choice(["auto", "arc", "arc-pure", "dense"]),
         help="The output head: compressed (arc; arc-pure never reads the disk) or not. Default: arc once it is ready.",
     ),
+    click.option(
+        "--device", type=click.Choice(["auto", "cpu", "cuda", "mlx"]), help="Default: auto, the best that works."
+    ),
     click.option("--memory", type=parse_size, metavar="SIZE", help="The most that the process may use, such as 2GB."),
+    click.option(
+        "--gpu-memory", type=parse_size, metavar="SIZE", help="The most to use of a CUDA card (default: what is free)."
+    ),
     _count("--threads", 1, "Default: the cores that this process may use."),
     _count("--context", 2, "Tokens of prompt and answer together (default 4096, or less to suit the memory)."),
     _count("--max-tokens", 1, "The longest answer (default 512)."),

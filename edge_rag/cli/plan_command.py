@@ -1,6 +1,8 @@
 """`edge-rag models plan`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +13,11 @@ from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import translated
 from edge_rag.sizes import format_size
 
+if TYPE_CHECKING:
+    from edge_rag.model_setup import Setup
+
+_PLACES = {"gpu": "On the card", "memory": "In memory", "disk": "Left on the disk"}
+
 
 @click.command()
 @click.argument("model", required=False)
@@ -20,37 +27,26 @@ from edge_rag.sizes import format_size
 def plan(no_library: bool, as_json: bool, **options: Any) -> None:
     """Show where a model's memory would go, and the speed to expect. Nothing is loaded."""
     from edge_rag.model_setup import set_up
-    from edge_rag.runtime.native.estimate import estimate
+    from edge_rag.runtime.devices import Part
 
     with ProgressDisplay() as progress, translated():
         setup = set_up(**model_arguments(**options), with_library=not no_library, progress=progress)
-        placement, chosen = setup.placement, setup.placement.plan
-        speed = estimate(setup.checkpoint, chosen, setup.threads)
-        head = setup.heads.foreseen(placement.model_room)
+        placement, head = setup.placement, setup.heads.foreseen(setup.placement.model_room)
+        parts = [
+            Part("Python and the tokenizer", placement.process_bytes),
+            Part("Embedder, reranker and library", placement.library_bytes),
+            *placement.plan.parts(),
+        ]
         findings: dict[str, Any] = {
             "model": setup.name,
+            "device": setup.device,
             "budget_bytes": placement.budget,
-            "context": chosen.context,
+            "context": placement.plan.context,
             "head": head.kind,
             "head_reason": head.reason,
             "layers": setup.checkpoint.config.layers,
-            "pinned_layers": chosen.pinned_layers,
-            "slots": len(chosen.slots),
-            "streamed_bytes_per_pass": chosen.streamed_bytes,
-            "absent_expert_bytes": chosen.absent_expert_bytes,
-            "bytes": {
-                "process": placement.process_bytes,
-                "library": placement.library_bytes,
-                "kv": chosen.kv_bytes,
-                "scratch": chosen.scratch_bytes,
-                "head": chosen.head_bytes,
-                "layers": chosen.pinned_bytes,
-                "slots": chosen.slot_bytes,
-                "experts": chosen.expert_bytes,
-                "draft": chosen.draft_bytes,
-                "total": placement.total_bytes,
-            },
-            "expected": vars(speed),
+            "parts": [vars(part) for part in parts if part.bytes],
+            **(_on_the_cpu(setup) if setup.device == "cpu" else {}),
         }
     if as_json:
         say_json(findings)
@@ -58,30 +54,43 @@ def plan(no_library: bool, as_json: bool, **options: Any) -> None:
         _print(findings)
 
 
-def _print(findings: dict[str, Any]) -> None:
-    labels = {
-        "process": "Python and the tokenizer",
-        "library": "Embedder, reranker and library",
-        "kv": f"KV cache, {findings['context']:,} tokens",
-        "scratch": "Scratch",
-        "head": f"Output head, {findings['head']}",
-        "layers": f"Pinned layers, {findings['pinned_layers']} of {findings['layers']}",
-        "slots": f"Staging slots, {findings['slots']}",
-        "experts": "Experts",
-        "draft": "Draft model",
-        "total": "Total",
+def _on_the_cpu(setup: Setup) -> dict[str, Any]:
+    from edge_rag.runtime.native.estimate import estimate
+
+    placement, chosen = setup.placement, setup.placement.cpu_plan
+    return {
+        "pinned_layers": chosen.pinned_layers,
+        "slots": len(chosen.slots),
+        "streamed_bytes_per_pass": chosen.streamed_bytes,
+        "absent_expert_bytes": chosen.absent_expert_bytes,
+        "bytes": {
+            "process": placement.process_bytes,
+            "library": placement.library_bytes,
+            "kv": chosen.kv_bytes,
+            "scratch": chosen.scratch_bytes,
+            "head": chosen.head_bytes,
+            "layers": chosen.pinned_bytes,
+            "slots": chosen.slot_bytes,
+            "experts": chosen.expert_bytes,
+            "draft": chosen.draft_bytes,
+            "total": placement.total_bytes,
+        },
+        "expected": vars(estimate(setup.checkpoint, chosen, setup.threads)),
     }
-    say(f"{findings['model']} within {format_size(findings['budget_bytes'])}\n")
-    for part, size in findings["bytes"].items():
-        if size:
-            say(f"  {labels[part]:<34}{format_size(size):>8}")
-    say()
-    say(f"The output head is {findings['head']}. {findings['head_reason']}")
-    expected = findings["expected"]
-    if streamed := findings["streamed_bytes_per_pass"]:
-        say(f"Each pass reads {format_size(streamed)} of layers from the disk.")
-    if absent := findings["absent_expert_bytes"]:
-        say(f"{format_size(absent)} of experts stay on the disk, and are read when a token needs them.")
+
+
+def _print(findings: dict[str, Any]) -> None:
+    budget = format_size(findings["budget_bytes"])
+    say(f"{findings['model']} on {findings['device']}, {findings['layers']} layers, within {budget}")
+    for place, heading in _PLACES.items():
+        if sizes := [(part["label"], part["bytes"]) for part in findings["parts"] if part["place"] == place]:
+            say(f"\n{heading}")
+            for label, size in (*sizes, ("Total", sum(size for _, size in sizes))):
+                say(f"  {label:<34}{format_size(size):>8}")
+    say(f"\nThe output head is {findings['head']}. {findings['head_reason']}")
+    if not (expected := findings.get("expected")):
+        say("Speed is estimated only for the CPU.")
+        return
     disk = expected["disk_bytes_per_s"]
     say(f"The disk gives {format_size(disk)} a second." if disk else "Everything stays in memory.")
     say(

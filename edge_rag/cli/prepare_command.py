@@ -41,8 +41,8 @@ def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, 
         with translated():
             texts = calibration_text.excerpts(sources, library_file, progress) if sources else None
         with translated(paths.packed_folder()):
-            # Planned as if the compressed head were there already, since the dense one might not fit.
-            planned: dict[str, Any] = arguments | {"head": "dense" if wanted == "dense" else "arc"}
+            # Planned as if the compressed head were there already, since the dense one might not fit. The CPU fits it.
+            planned: dict[str, Any] = arguments | {"head": "dense" if wanted == "dense" else "arc", "device": "cpu"}
             setup, record = set_up(**planned, with_library=False, progress=progress), None
             heads = Heads(setup.name, setup.checkpoint, wanted, quantize=quantize, threads=setup.threads)
             if not heads.ruled_out():

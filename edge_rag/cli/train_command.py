@@ -53,6 +53,7 @@ def train_restore(
             model or settings.get("model"),
             quantize=quantize,
             head="dense",
+            device="cpu",
             threads=threads or settings.get("threads"),
             context=course.context_tokens + ROOM,
             with_library=False,

@@ -18,7 +18,7 @@ OTHER_ARCHITECTURE = "Choose a Llama, Mistral, Qwen2, Qwen3 or DeepSeek-V2 or V3
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str
     format: Literal["gguf", "safetensors"]

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.devices import Found
 from edge_rag.runtime.engine import Engine
 from edge_rag.runtime.errors import ModelFault, UnsupportedModel
 from edge_rag.runtime.native import architecture
@@ -17,9 +19,18 @@ from edge_rag.runtime.native.pack_file import packed_path
 from edge_rag.runtime.native.plan import LARGEST_DIMENSION, Plan, Planner
 from edge_rag.runtime.native.rows import TensorRows
 
-__all__ = ["Plan", "Planner", "check_shape", "load_engine", "packed_path", "reference_engine"]
+__all__ = ["Plan", "Planner", "check_shape", "load_engine", "packed_path", "planner", "probe", "reference_engine"]
 
 KV_TYPES = ("f16", "q8")
+
+
+def probe() -> Found:
+    kernels = selected_kernels()
+    return Found(f"the CPU, with {kernels} kernels", kernels)
+
+
+def planner(checkpoint: Checkpoint, *, gpu_memory: int | None = None, **options: Any) -> Planner:
+    return Planner(checkpoint, **options)
 
 
 def load_engine(

@@ -1,6 +1,7 @@
 """Which type each tensor is packed in, and where it lies in the packed file."""
 
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
@@ -34,6 +35,8 @@ class PackedTensor:
 
 Layout = dict[str, PackedTensor]
 
+_planned: WeakKeyDictionary[Checkpoint, dict[str, Layout]] = WeakKeyDictionary()
+
 
 def effective_quantization(checkpoint: Checkpoint, quantize: str) -> str:
     """A GGUF file keeps the types that it has."""
@@ -43,8 +46,17 @@ def effective_quantization(checkpoint: Checkpoint, quantize: str) -> str:
 
 
 def plan_layout(checkpoint: Checkpoint, quantize: str) -> Layout:
-    """The tensors in the order that a token meets them, after a page of header. Each group starts on a page."""
-    quantize = effective_quantization(checkpoint, quantize)
+    """The tensors in the order that a token meets them, after a page of header. Each group starts on a page.
+
+    It is worked out once for a checkpoint, and shared: do not change it.
+    """
+    known, quantize = _planned.setdefault(checkpoint, {}), effective_quantization(checkpoint, quantize)
+    if quantize not in known:
+        known[quantize] = _lay_out(checkpoint, quantize)
+    return known[quantize]
+
+
+def _lay_out(checkpoint: Checkpoint, quantize: str) -> Layout:
     layout: Layout = {}
     offset, previous_group = PAGE, ""
     for name, tensor in checkpoint.tensors.items():

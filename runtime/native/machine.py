@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime import MOST_THREADS
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native.memory import allocate, allocate_rows
 
-MOST_THREADS = 1024
 SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2
 
 

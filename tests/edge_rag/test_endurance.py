@@ -18,7 +18,7 @@ def _no_collection():
 @pytest.mark.parametrize("ending", ["finished", "cancelled", "abandoned"])
 def test_a_dropped_model_takes_its_vocabulary_with_it(random_model, ending):
     with Model(random_model, max_tokens=20, threads=1) as model:
-        vocabulary = weakref.ref(model._tokenizer.vocabulary)
+        vocabulary = weakref.ref(model._loaded.tokenizer.vocabulary)
         stream = model.stream("Who keeps the lighthouse?")
         next(stream)
         if ending == "cancelled":

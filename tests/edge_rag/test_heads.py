@@ -150,7 +150,7 @@ def test_only_rescoring_reads_a_separate_head_from_the_checkpoint(tmp_path):
     logits = {}
     for head in ("dense", "arc", "arc-pure"):
         with load(path, head=head) as model:
-            logits[head] = model._generator.engine.extend([5, 6, 7])[0]
+            logits[head] = model._loaded.engine.extend([5, 6, 7])[0]
     best = np.argsort(-logits["dense"])[:5]
     np.testing.assert_allclose(logits["arc"][best], logits["dense"][best], atol=1e-4)
     assert 1e-2 < np.abs(logits["arc-pure"] - logits["dense"])[best].max() < 2

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from edge_rag import Generation, Model, Stream
 from edge_rag.reasoning import set_apart
+from edge_rag.runner import Runner
 
 PROMPTS = [f"Prompt {number}" for number in range(4)]
 
@@ -91,11 +92,11 @@ def test_reasoning_never_reaches_the_stream_however_it_is_cut(reply, begun, reas
 def test_thinking_is_off_in_the_prompt_unless_asked_for_and_raw_text_is_left_alone(random_model, monkeypatch):
     prompts = []
 
-    def think_aloud(model, tokens, *_):
-        prompts.append(model._tokenizer.decode(tokens))
+    def think_aloud(runner, tokens, *_):
+        prompts.append(runner._loaded.tokenizer.decode(tokens))
         return scripted("<think>Hmm.</think>Blue.", [3])
 
-    monkeypatch.setattr(Model, "_run", think_aloud)
+    monkeypatch.setattr(Runner, "_run", think_aloud)
     with Model(random_model) as plain, Model(random_model, think=True) as thinking:
         assert plain.generate("Why?").text == thinking.generate("Why?").text == "Blue."
         assert plain.generate("Why?", raw=True).text == "<think>Hmm.</think>Blue."

@@ -140,7 +140,7 @@ def test_paths_limit_questions_and_summaries(library, model):
 
 def test_a_summary_reads_the_named_file_and_stores_no_kv(library, model, monkeypatch):
     saved = []
-    monkeypatch.setattr(model._recall.session, "save", saved.append)
+    monkeypatch.setattr(model._loaded.recall.session, "save", saved.append)
     answer = Chat(library, model).ask("Summarize garden.txt")
     assert saved == []
     assert [source.text for source in answer.sources] == [NOTES["garden.txt"]] and not answer.declined

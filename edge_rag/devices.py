@@ -1,0 +1,142 @@
+"""Which device runs a model, and why. A machine without the extras pays only for finding that they are absent."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from edge_rag import __version__, paths
+from edge_rag.model_request import ModelRequest
+from edge_rag.progress import Progress, ProgressCallback, notify
+from edge_rag.runtime.devices import Found, Unavailable, package_of
+
+LABELS = {"cuda": "CUDA", "mlx": "MLX", "cpu": "the CPU"}
+EXTRAS = {"cuda": ("triton", "torch"), "mlx": ("mlx",)}  # best first; each extra's modules
+CHECK_TIMEOUT_S = 300  # it compiles kernels
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    device: str
+    found: Found | None  # None if it cannot run at all
+    reason: str
+    checked: bool | None = None  # whether its self-check passed, if there was one
+
+
+def check_request(request: ModelRequest) -> None:
+    """Refuse a device that is asked for and absent, before a model is downloaded for it."""
+    if request.device in EXTRAS:
+        probe(request.device)
+
+
+def choose(request: ModelRequest) -> str:
+    """The device that was asked for, or for `auto`, the best that has passed its self-check."""
+    if request.device in EXTRAS:
+        found = probe(request.device)
+        if failure := _remembered(request.device, found):
+            notify(request.progress, f"{_failed(found, failure)} Its answers may be wrong.")
+    if request.device != "auto":
+        return request.device
+    # MLX has no memory of its own to bound.
+    for device in EXTRAS if request.gpu_memory is None else ["cuda"]:
+        finding = examine(device, request.progress)
+        if finding.checked:
+            return device
+        if finding.checked is False:
+            notify(request.progress, f"{LABELS[device]} is not used. {finding.reason}")
+        elif request.gpu_memory is not None:
+            notify(request.progress, f"--gpu-memory has no effect, since the CPU is used. {finding.reason}")
+    return "cpu"
+
+
+def examine(device: str, progress: ProgressCallback | None, retry: bool = False) -> Finding:
+    """It runs the self-check if none is remembered, or with `retry`, if the last one failed."""
+    try:
+        found = probe(device)
+    except Unavailable as absence:
+        return Finding(device, None, str(absence))
+    if not found.automatic:
+        return Finding(device, found, f"It is slower than the CPU, so it runs only with --device {device}.")
+    failure = _remembered(device, found)
+    if failure is None or (failure and retry):
+        if progress:
+            progress(Progress("prepare", f"Checking {found.description} against the CPU (once)"))
+        _remember(device, found, failure := _self_check(device))
+    reason = _failed(found, failure) if failure else "It passed its self-check against the CPU."
+    return Finding(device, found, reason, checked=not failure)
+
+
+def probe(device: str) -> Found:
+    if not all(map(_is_installed, EXTRAS[device])):
+        raise Unavailable(
+            f'{LABELS[device]} needs the {device} extra. In a clone of edge-rag, run: pip install ".[{device}]"'
+        )
+    try:
+        return package_of(device).probe()
+    except Unavailable:
+        raise
+    except Exception as error:  # a broken driver or library must not keep the CPU from running
+        raise Unavailable(f"{LABELS[device]} could not be examined ({error}). Reinstall the {device} extra.") from error
+
+
+def _is_installed(module: str) -> bool:
+    return find_spec(module) is not None
+
+
+def _failed(found: Found, failure: str) -> str:
+    return f"{found.description} failed its self-check: {failure.rstrip('.')}. `edge-rag doctor` checks it again."
+
+
+def _self_check(device: str) -> str:
+    """What went wrong, if anything. It has a process of its own, so that a crash or a hang is only a failure."""
+    import subprocess
+
+    from edge_rag.runtime.self_check import PASSED
+
+    # -P: a file in the working folder must not stand in for a module.
+    command = [sys.executable, "-P", "-m", "edge_rag.runtime.self_check", device]
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=CHECK_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        return f"it did not finish in {CHECK_TIMEOUT_S} s"
+    except OSError as error:
+        return f"it could not be started ({error.strerror})"
+    if result.returncode == 0 and PASSED in result.stdout.splitlines():
+        return ""
+    last_words = result.stderr.strip().rpartition("\n")[2][:300]
+    return last_words if result.returncode == 1 and last_words else f"it crashed, with status {result.returncode}"
+
+
+def _check_file(device: str, found: Found) -> Path:
+    """{"version": 1, "failure": "" or why}. Another card, driver, library or edge-rag has another name."""
+    digest = hashlib.sha256(repr((_FORMAT_VERSION, __version__, found.identity)).encode()).hexdigest()
+    return paths.cache_folder() / "devices" / f"{device}-{digest[:24]}.json"
+
+
+def _remembered(device: str, found: Found) -> str | None:
+    """The self-check's failure, "" if it passed, or None if it is still to be run."""
+    try:
+        stored = json.loads(_check_file(device, found).read_bytes())
+        return stored["failure"] if stored["version"] == _FORMAT_VERSION and type(stored["failure"]) is str else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _remember(device: str, found: Found, failure: str) -> None:
+    """It never fails: at worst the check is run again."""
+    path = _check_file(device, found)
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(json.dumps({"version": _FORMAT_VERSION, "failure": failure}) + "\n")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
