@@ -1,0 +1,69 @@
+"""Writes MLX's packed file, once, a few megabytes at a time."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.devices import Unsupported
+from edge_rag.runtime.mlx import affine
+from edge_rag.runtime.mlx.layout import KEPT_BITS, MlxTensor
+from edge_rag.runtime.native import packing
+from edge_rag.runtime.native.layout import LINE, ROW_MULTIPLE, Layout, PackedTensor
+from edge_rag.runtime.native.pack_file import Pack, pack_size
+from edge_rag.runtime.tensors import StoredTensor
+
+_PIECE_VALUES = 1 << 18
+
+
+def convert(
+    path: Path,
+    checkpoint: Checkpoint,
+    layout: Layout,
+    machine: _engine.Machine,
+    progress: Callable[[int, int], None] | None,
+) -> Pack:
+    if packed := packing.pack(path, checkpoint, layout, machine, progress, partial(encoded, machine)):
+        return packed
+    needed = (pack_size(layout) + packing.SPARE_BYTES) / 1e6
+    raise Unsupported(
+        f"MLX needs its own copy of {checkpoint.name}, and so {needed:,.0f} MB free in {path.parent}. "
+        "Make room, or use --device cpu."
+    )
+
+
+def encoded(machine: _engine.Machine, tensor: StoredTensor, place: PackedTensor) -> Iterator[NDArray[np.generic]]:
+    """Scales and offsets follow all the codes, so those of one tensor are held until then."""
+    assert isinstance(place, MlxTensor)
+    form, columns = place.form, tensor.shape[-1]
+    kind = place.type if form.bits else tensor.type.name
+    scales, offsets = np.empty((2, tensor.rows, columns // form.group if form.bits else 0), form.precision)
+    step = max(_PIECE_VALUES // columns // ROW_MULTIPLE, 1) * ROW_MULTIPLE
+    for start in range(0, tensor.rows, step):
+        source = tensor.read_rows(start, min(start + step, tensor.rows))
+        count = len(source)
+        panels = np.empty(_engine.packed_bytes(kind, count, columns), np.uint8)
+        machine.pack(tensor.type.name, kind, columns, source, panels)
+        # Damaged weights are reported when they give no numbers.
+        with np.errstate(all="ignore"):
+            if form.bits and kind in KEPT_BITS:
+                rows = affine.kept(kind, panels, columns)
+            else:
+                values = np.empty((count, columns), np.float32)
+                machine.read_rows(_engine.matrix(kind, count, columns, panels), range(count), values)
+                rows = affine.rounded(values, form.bits, form.precision) if form.bits else None
+            if rows:
+                scales[start : start + count], offsets[start : start + count] = (
+                    rows.scales[:count],
+                    rows.offsets[:count],
+                )
+            piece = affine.bit_stream(rows.codes[:count], form.bits) if rows else values.astype(form.precision)
+        yield piece
+
+    for (*_, size), part in zip(form.parts, (np.empty(0), scales, offsets), strict=False):
+        yield part.ravel()
+        yield np.zeros(-size % LINE, np.uint8)
