@@ -38,13 +38,17 @@ def write_small_qwen3(path, seed=0, context=8192, metadata=None, tensors=None, l
     `metadata` and `tensors` replace or add entries by name, and None removes one. A tensor is an array, or raw blocks
     with their type.
     """
-    settings = _metadata(context) | {"qwen3.block_count": layers} | (metadata or {})
-    writer = gguf.GGUFWriter(path, settings.pop("general.architecture"))
-    for key, value in settings.items():
+    metadata = settings(context) | {"qwen3.block_count": layers} | (metadata or {})
+    return write(path, metadata, _tensors(np.random.default_rng(seed), layers) | (tensors or {}))
+
+
+def write(path, metadata, tensors):
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"))
+    for key, value in metadata.items():
         if value is not None:
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else kind)
-    for name, tensor in (_tensors(np.random.default_rng(seed), layers) | (tensors or {})).items():
+    for name, tensor in tensors.items():
         if tensor is not None:
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, data, raw_dtype=kind)
@@ -104,7 +108,7 @@ def _byte_pairs():
     return sorted(model["vocab"], key=model["vocab"].get), [" ".join(pair) for pair in model["merges"]]
 
 
-def _metadata(context):
+def settings(context):
     ordinary, merges = _byte_pairs()
     tokens = [*ordinary, *CONTROL_TOKENS, *USER_DEFINED_TOKENS]
     types = [1] * len(ordinary) + [3] * len(CONTROL_TOKENS) + [4] * len(USER_DEFINED_TOKENS)

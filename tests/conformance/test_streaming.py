@@ -1,0 +1,50 @@
+"""A budget that the weights do not fit."""
+
+from bisect import bisect_left
+
+import numpy as np
+import pytest
+
+from edge_rag import ModelError, placement
+from edge_rag.runtime.checkpoint import open_checkpoint
+from edge_rag.runtime.devices import Unsupported, package_of
+from tests.conformance.conftest import CONTEXT
+from tests.conformance.oracle import EIGHT_BITS, assert_close
+from tests.conformance.targets import every_model, having
+
+
+def least_budgets(target, case):
+    checkpoint = open_checkpoint(case.path)
+
+    def smallest(gpu_memory):
+        options = {"quantize": "q4", "kv_type": "f16", "threads": 1, "head_bytes": None, "draft": None}
+        try:
+            return package_of(target.device).planner(checkpoint, **options, gpu_memory=gpu_memory).smallest(CONTEXT)
+        except Unsupported:
+            return None
+
+    sizes = range(4096, 1 << 32, 4096)
+    on_card = (
+        sizes[bisect_left(sizes, True, key=lambda size: bool(smallest(size)))] if target.device == "cuda" else None
+    )
+    memory = placement.process_bytes(checkpoint.config.vocabulary) + smallest(on_card).total_bytes
+    return {"memory": memory, "gpu_memory": on_card}
+
+
+@having("streaming")
+@pytest.mark.parametrize("kind", ["qk-norm", "experts"])
+def test_the_least_memory_streams_and_gives_the_same_logits(target, start, case_of, kind):
+    case = case_of(kind)
+    engine = start(case, **least_budgets(target, case))
+    assert engine.streams
+    found = np.vstack([engine.extend(case.tokens[:20], 2), *(engine.extend([token]) for token in case.tokens[20:22])])
+    # A card may leave what it cannot hold to the CPU.
+    assert_close(found, case.logits[18:22], EIGHT_BITS)
+    if target.exact_cuts:
+        np.testing.assert_array_equal(found, start(case).extend(case.tokens[:22], 4))
+
+
+@every_model
+def test_a_budget_that_cannot_be_kept_is_refused_with_one_that_can(load, case):
+    with pytest.raises(ModelError, match=r"--memory \d+MB"):
+        load(case, memory="30MB")
