@@ -19,7 +19,17 @@ from edge_rag.runtime.native.pack_file import packed_path
 from edge_rag.runtime.native.plan import LARGEST_DIMENSION, Plan, Planner
 from edge_rag.runtime.native.rows import TensorRows
 
-__all__ = ["Plan", "Planner", "check_shape", "load_engine", "packed_path", "planner", "probe", "reference_engine"]
+__all__ = [
+    "Plan",
+    "Planner",
+    "check_limits",
+    "check_shape",
+    "load_engine",
+    "packed_path",
+    "planner",
+    "probe",
+    "reference_engine",
+]
 
 KV_TYPES = ("f16", "q8")
 
@@ -50,7 +60,7 @@ def load_engine(
 
     `progress` counts bytes, and is called only if the weights have to be packed.
     """
-    _check_limits(checkpoint, context, kv_type)
+    check_limits(checkpoint, context, kv_type)
     config, machine = checkpoint.config, start_machine(threads)
     cache = CpuKvCache(config, context, kv_type, machine)
     weights = load_weights(
@@ -90,7 +100,7 @@ def check_shape(checkpoint: Checkpoint) -> None:
         )
 
 
-def _check_limits(checkpoint: Checkpoint, context: int, kv_type: str) -> None:
+def check_limits(checkpoint: Checkpoint, context: int, kv_type: str) -> None:
     if kv_type not in KV_TYPES:
         raise ModelFault(f"There is no KV cache type {kv_type!r}. Choose from {', '.join(KV_TYPES)}.")
     if not 1 <= context <= LARGEST_DIMENSION:
