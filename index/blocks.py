@@ -9,19 +9,20 @@ There is no trained dictionary: it would save an eighth, but it is made of piece
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, get_type_hints
 
 import zstandard
 
 from edge_rag.index.chunking import Chunk
-from edge_rag.index.errors import Damage, decoding
+from edge_rag.index.database import MOST_CHUNKS
+from edge_rag.index.errors import Damage, decoding, expect
 from edge_rag.index.records import Locator, Section
 
 _BLOCK_CHARACTERS = 60_000
 _LEVEL = 12
-_LOCATOR_FIELDS = [field.name for field in fields(Locator)]
+_LOCATOR_FIELDS = get_type_hints(Locator) | {"headings": list}
+_PLACES = range(1 << 48)
 
 
 class Block:
@@ -39,13 +40,17 @@ class Block:
                 raise Damage(self._what)
             self.text = text.decode()
             self._start, self._sections, self._chunks = json.loads(header)
-        self.ids = range(first_chunk, first_chunk + len(self._chunks))
+            self.ids = range(first_chunk, first_chunk + len(self._chunks))
 
     def chunk(self, id: int) -> tuple[Chunk, str]:
         """A chunk and its text."""
         with decoding(self._what):
             number, start, length, lines, context = self._chunks[id - self.first_chunk]
             offset, size, title, places = self._sections[number]
+            expect(self._what, (start, length, lines, context), *[_PLACES] * 4)
+            expect(self._what, (self._start, offset, size, title), _PLACES, int, _PLACES, str)
+            expect(self._what, list(places.values()), *(_LOCATOR_FIELDS[name] for name in places))
+            "".join((title, *places.get("headings", ()))).encode()  # raises unless all are valid text
             locator = Locator(**places | {"headings": tuple(places.get("headings", ()))})
         section = Section(self._start + offset, self._start + offset + size, locator, title)
         chunk = Chunk(section, self._start + start, self._start + start + length, lines, context)
@@ -62,6 +67,12 @@ def block_of(db: Connection, chunk: int) -> Block:
     if row := db.execute(query, (chunk,)).fetchone():
         return Block(*row)
     raise Damage(f"the text of chunk {chunk}")
+
+
+def id_limit(db: Connection) -> int:
+    """No sound document has an id beyond this, since every chunk has a character. It bounds what is allocated."""
+    last_block: int = db.execute("SELECT max(first_chunk) FROM blocks").fetchone()[0] or 0
+    return min(last_block + _BLOCK_CHARACTERS, MOST_CHUNKS)
 
 
 def read_blocks(db: Connection, ids: range) -> Iterator[Block]:

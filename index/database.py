@@ -10,7 +10,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
-from edge_rag.index.errors import Damage, IndexFault
+from edge_rag.index.errors import Damage, IndexFault, expect
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"eRAG")
@@ -18,6 +18,8 @@ _PATIENCE_S = 60
 # SQLite's own wait cannot be interrupted, so a long wait is made of short ones.
 _WAIT_S = 1
 MOST_CHUNKS = 1 << 28
+IDS = range(MOST_CHUNKS + 1)  # and counts of them
+_COUNTERS = range(-1, 1 << 62)
 
 _PAGES: dict[str, Any] = {"page": int, "generation": int, "checksum": int, "data": bytes}
 _RANGES: dict[str, Any] = {"first": int, "count": int}
@@ -60,6 +62,8 @@ _OTHER_SCHEMA = (
 
 def setting(db: Connection, name: str, default: Any = None) -> Any:
     row = db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
+    if row and isinstance(default, int):
+        expect(f"its setting {name}", row, _COUNTERS)
     return row[0] if row else default
 
 
@@ -73,6 +77,14 @@ def increase(db: Connection, name: str, amount: int = 1) -> int:
     return value
 
 
+def id_ranges(db: Connection, query: str, *parameters: int) -> list[range]:
+    """`query` selects first ids and counts."""
+    rows = db.execute(query, parameters).fetchall()
+    for row in rows:
+        expect("a range of chunk ids", row, IDS, IDS)
+    return [range(first, first + count) for first, count in rows]
+
+
 def to_column(text: str) -> str | bytes:
     """A file name need not be valid Unicode. One that is not is stored as a blob."""
     try:
@@ -83,7 +95,11 @@ def to_column(text: str) -> str | bytes:
 
 
 def from_column(value: str | bytes) -> str:
-    return value if isinstance(value, str) else value.decode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogatepass")
+    if not isinstance(value, str):
+        raise Damage("the name of a file")
+    return value
 
 
 class Database:

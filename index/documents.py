@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from edge_rag.index import terms
-from edge_rag.index.blocks import read_blocks, write_blocks
+from edge_rag.index.blocks import id_limit, read_blocks, write_blocks
 from edge_rag.index.chunking import Chunk
 from edge_rag.index.code_pages import Codes, read_codes, write_codes
-from edge_rag.index.database import MOST_CHUNKS, from_column, increase, set_setting, setting, to_column
-from edge_rag.index.errors import Damage, IndexFault
+from edge_rag.index.database import IDS, MOST_CHUNKS, from_column, id_ranges, increase, set_setting, setting, to_column
+from edge_rag.index.errors import Damage, IndexFault, expect
 from edge_rag.index.languages import is_foreign
 from edge_rag.index.records import Document, Passage, Stamp
 from edge_rag.index.space import Space
@@ -65,6 +65,7 @@ class Entry:
 
 
 def to_stamp(row: Sequence[Any]) -> Stamp:
+    expect("the record of a file", row[1:], str, int, int, str)
     return Stamp(from_column(row[0]), *row[1:])
 
 
@@ -73,8 +74,7 @@ def stamp_values(stamp: Stamp) -> tuple[Any, ...]:
 
 
 def _entry(row: Sequence[Any]) -> Entry:
-    if not (isinstance(row[1], int) and 0 <= row[1] <= MOST_CHUNKS and isinstance(row[3], str | bytes)):
-        raise Damage(f"the document of chunk {row[0]}")
+    expect(f"the document of chunk {row[0]}", row[:3], IDS, IDS, str)
     return Entry(row[0], row[1], row[2], from_column(row[3]))
 
 
@@ -94,11 +94,20 @@ def entry_of(db: Connection, chunk: int) -> Entry:
     return entry
 
 
+def check_ids(db: Connection, end: int) -> None:
+    """Before memory is taken for each id up to `end`."""
+    if end > id_limit(db):
+        raise Damage(f"chunk {end - 1} has no text")
+
+
 def known_code(db: Connection, space: Space, hash: int) -> bytes | None:
     """The code of a text that has been embedded before, in any document."""
     if row := db.execute("SELECT code FROM spare_codes WHERE hash = ?", (hash,)).fetchone():
-        return bytes(row[0])
+        if not (isinstance(row[0], bytes) and len(row[0]) == space.code_bytes and row[0][-1]):
+            raise Damage("a spare code")
+        return row[0]
     if row := db.execute("SELECT chunk FROM hashes WHERE hash = ? LIMIT 1", (hash,)).fetchone():
+        expect("the hash of a chunk", row, IDS)
         return read_codes(db, row[0], 1, space.code_bytes).tobytes()
     return None
 
@@ -127,6 +136,7 @@ def erase(db: Connection, space: Space, entry: Entry) -> None:
     """The codes are kept as spares, in case the text turns up in another file before the library is tidied."""
     _keep_keywords_current(db)
     ids = entry.ids
+    check_ids(db, ids.stop)
     codes = read_codes(db, ids.start, entry.chunk_count, space.code_bytes)
     for id, chunk, text in entry.chunks(db):
         hash = space.hash(chunk.reading(entry.title, text))
@@ -160,20 +170,20 @@ def _keep_keywords_current(db: Connection) -> None:
 
 def _take_ids(db: Connection, count: int) -> int:
     """Ids are used again, so that they stay dense however often files change."""
-    row = db.execute("SELECT first, count FROM free_ids WHERE count >= ? ORDER BY count LIMIT 1", (count,)).fetchone()
-    if not row:
+    found = id_ranges(db, "SELECT first, count FROM free_ids WHERE count >= ? ORDER BY count LIMIT 1", count)
+    if not found:
         raise IndexFault(f"A library holds at most {MOST_CHUNKS:,} chunks. Start another with --library.")
-    first, available = row
+    first, available = found[0].start, len(found[0])
     db.execute("DELETE FROM free_ids WHERE first = ?", (first,))
     if available > count:
         db.execute("INSERT INTO free_ids VALUES (?, ?)", (first + count, available - count))
-    return int(first)
+    return first
 
 
 def _free_ids(db: Connection, start: int, end: int) -> None:
-    query = "SELECT first, first + count FROM free_ids WHERE first <= ? ORDER BY first DESC LIMIT 2"
-    for first, stop in db.execute(query, (end,)).fetchall():
-        if first == end or stop == start:
-            db.execute("DELETE FROM free_ids WHERE first = ?", (first,))
-            start, end = min(start, first), max(end, stop)
+    query = "SELECT first, count FROM free_ids WHERE first <= ? ORDER BY first DESC LIMIT 2"
+    for free in id_ranges(db, query, end):
+        if free.start == end or free.stop == start:
+            db.execute("DELETE FROM free_ids WHERE first = ?", (free.start,))
+            start, end = min(start, free.start), max(end, free.stop)
     db.execute("INSERT INTO free_ids VALUES (?, ?)", (start, end - start))

@@ -1,7 +1,8 @@
 """What the index raises. Each message names the cause and the remedy, and is fit to show as it is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class IndexFault(Exception):
@@ -25,5 +26,12 @@ def decoding(what: str) -> Iterator[None]:
     """Stored data of the wrong shape is damage."""
     try:
         yield
-    except (ValueError, TypeError, LookupError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise Damage(what) from error
+
+
+def expect(what: str, values: Sequence[Any], *kinds: Any) -> None:
+    """SQLite and JSON hold any value anywhere. Each kind is a type, or the range of an integer."""
+    for value, kind in zip(values, kinds, strict=True):
+        if not (type(value) is int and value in kind if isinstance(kind, range) else isinstance(value, kind)):
+            raise Damage(what)

@@ -6,7 +6,7 @@ from zlib import crc32
 
 from edge_rag.index.code_pages import read_codes
 from edge_rag.index.database import MOST_CHUNKS
-from edge_rag.index.documents import Entry, entries
+from edge_rag.index.documents import Entry, check_ids, entries
 from edge_rag.index.errors import Damage
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import Vectors, graph_is_current
@@ -43,6 +43,7 @@ def problems(db: Connection) -> Iterator[str]:
     if not _ids_add_up(db, documents):
         yield "Some chunk ids are lost or used twice."
     if graph_is_current(db) and chunks > 1:
+        check_ids(db, max(entry.ids.stop for entry in documents))
         ids = (id for entry in documents if entry.chunk_count for id in entry.ids)
         if alone := sum(not vectors.native.neighbours(id) for id in ids):
             yield f"The graph lacks {alone} chunks."

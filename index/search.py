@@ -11,7 +11,8 @@ import numpy as np
 
 from edge_rag.index.blocks import block_of
 from edge_rag.index.database import Database, from_column
-from edge_rag.index.documents import entry_of
+from edge_rag.index.documents import check_ids, entry_of
+from edge_rag.index.errors import decoding
 from edge_rag.index.filters import matcher
 from edge_rag.index.languages import is_foreign
 from edge_rag.index.quantizer import Floats, Probe
@@ -107,10 +108,12 @@ def _allowed(db: Connection, where: Filter | None) -> bytes | None:
         return b""
     allows = matcher(where)
     rows = db.execute("SELECT path, format, mtime_ns, first_chunk, first_chunk + chunks FROM documents")
-    spans = [(start, end) for path, format, ns, start, end in rows if allows(from_column(path), format, ns / 1e9)]
-    mask = np.zeros(max((end for _, end in spans), default=0), np.uint8)
-    for start, end in spans:
-        mask[start:end] = 1
+    with decoding("the record of a file"):
+        spans = [(start, end) for path, format, ns, start, end in rows if allows(from_column(path), format, ns / 1e9)]
+        check_ids(db, length := max((end for _, end in spans), default=0))
+        mask = np.zeros(length, np.uint8)
+        for start, end in spans:
+            mask[start:end] = 1
     return mask.tobytes() if mask.any() else None
 
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from edge_rag.index.database import set_setting, setting
-from edge_rag.index.errors import EmbedderMismatch, decoding
+from edge_rag.index.errors import Damage, EmbedderMismatch, decoding, expect
 from edge_rag.index.quantizer import Floats, Quantizer, code_bits
 from edge_rag.index.records import Embedder
 
@@ -62,9 +62,13 @@ class Space:
     def read(cls, db: Connection) -> Self | None:
         if (stored := setting(db, "embedder")) is None:
             return None
-        with decoding("the record of its embedder"):
+        with decoding(what := "the record of its embedder"):
             fields = json.loads(stored)
-            return cls(**fields | {name: bytes.fromhex(fields[name]) for name in ("axis", "witness")})
+            space = cls(**fields | {name: bytes.fromhex(fields[name]) for name in ("axis", "witness")})
+        expect(what, (space.name, space.window, space.english_only), str, range(1, 1 << 31), bool)
+        if not (len(space.axis) == len(space.witness) and any(space.axis) and any(space.witness)):
+            raise Damage(what)
+        return space
 
     def write(self, db: Connection) -> None:
         set_setting(db, "embedder", json.dumps(asdict(self), default=bytes.hex))

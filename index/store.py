@@ -11,8 +11,8 @@ from typing import Self
 
 from edge_rag.index import documents, integrity
 from edge_rag.index.coding import Coder, valid_unicode
-from edge_rag.index.database import Database, from_column, increase, set_setting, setting, to_column
-from edge_rag.index.errors import Damage, IndexFault, decoding
+from edge_rag.index.database import MOST_CHUNKS, Database, from_column, increase, set_setting, setting, to_column
+from edge_rag.index.errors import Damage, IndexFault, decoding, expect
 from edge_rag.index.ranking import checked_query, reranked
 from edge_rag.index.records import (
     Added,
@@ -210,8 +210,10 @@ class Store:
 
     def problems(self) -> dict[str, Problem]:
         with self._database.reading() as db:
-            found = (Problem(from_column(path), *rest) for path, *rest in db.execute("SELECT * FROM problems"))
-            return {problem.path: problem for problem in found}
+            found = [Problem(from_column(path), *rest) for path, *rest in db.execute("SELECT * FROM problems")]
+        for problem in found:
+            expect("the record of a file", (problem.kind, problem.reason, problem.mark), str, str, str)
+        return {problem.path: problem for problem in found}
 
     @property
     def embedder_name(self) -> str | None:
@@ -290,6 +292,8 @@ def _chained(held: list[Document], rest: Iterable[Document]) -> Iterator[Documen
 
 def _counts(db: Connection) -> tuple[int, int]:
     count, chunks = db.execute("SELECT count(*), total(chunks) FROM documents").fetchone()
+    if not 0 <= chunks <= MOST_CHUNKS:
+        raise Damage("the count of its chunks")
     return count, int(chunks)
 
 

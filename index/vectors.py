@@ -5,7 +5,8 @@ from sqlite3 import Connection
 import numpy as np
 
 from edge_rag.index.code_pages import write_page
-from edge_rag.index.database import Database, increase, set_setting, setting
+from edge_rag.index.database import Database, id_ranges, increase, set_setting, setting
+from edge_rag.index.documents import check_ids
 from edge_rag.index.errors import decoding
 from edge_rag.index.quantizer import Probe
 from edge_rag.index.records import Progress
@@ -72,10 +73,11 @@ class Vectors:
     def link(self, db: Connection, space: Space, first: int, limit: int) -> int:
         """Mends and extends the graph from the id `first` on. Returns the id to go on from."""
         self.refresh(db, space, linking=True)
-        if vacated := db.execute("SELECT first, first + count FROM vacated_ids").fetchall():
-            gone = np.zeros(max(end for _, end in vacated), np.uint8)
-            for start, end in vacated:
-                gone[start:end] = 1
+        if vacated := id_ranges(db, "SELECT first, count FROM vacated_ids"):
+            pages = db.execute("SELECT max(page) + 1 FROM edges").fetchone()[0] or 0
+            gone = np.zeros(min(max(pages, 0) * _search.PAGE_SIZE, max(ids.stop for ids in vacated)), np.uint8)
+            for ids in vacated:
+                gone[ids.start : ids.stop] = 1
             self.native.unlink(gone.tobytes())
             db.execute("DELETE FROM vacated_ids")
         following = self.native.link(first, limit)
@@ -96,7 +98,8 @@ def update_graph(database: Database, progress: Progress | None) -> None:
     while True:
         with database.writing() as db:
             space = Space.read(db)
-            chunks, end = db.execute("SELECT total(chunks), max(first_chunk + chunks) FROM documents").fetchone()
+            query = "SELECT total(chunks), max(CAST(first_chunk + chunks AS INTEGER)) FROM documents"
+            chunks, end = db.execute(query).fetchone()
             exists = bool(db.execute("SELECT 1 FROM edges").fetchone()) or graph_is_current(db)
             choice = setting(db, "index", "auto")
             wanted = choice == "graph" or (choice == "auto" and chunks >= GRAPH_FROM / (2 if exists else 1))
@@ -106,9 +109,11 @@ def update_graph(database: Database, progress: Progress | None) -> None:
                 return
             if graph_is_current(db):
                 return
+            check_ids(db, end)
             if setting(db, "generation") != generation:
                 position = 0  # another writer has had a turn
-            position = min(vectors.link(db, space, position, _NODES_A_COMMIT), end)
+            reached = min(vectors.link(db, space, position, _NODES_A_COMMIT), end)
+            position = reached if reached > position else end  # the codes may end first
             generation = setting(db, "generation")
             if position == end:
                 set_setting(db, "graph_generation", generation)

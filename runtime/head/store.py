@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from edge_rag.runtime import stored_json
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.check import Check
@@ -40,6 +41,12 @@ class Record:
     tokens: int  # that it was fitted to
     text: str  # where they came from, in words
     check: Check
+
+
+@dataclass(frozen=True)
+class _Facts(Record):
+    fingerprint: str
+    checksum: int
 
 
 class HeadFile:
@@ -99,12 +106,13 @@ class HeadFile:
             raise NewerHead(f"{self.path} was made by a newer edge-rag. Upgrade, or delete the file.")
         if (magic, version, checksum) != (MAGIC, VERSION, xxh3_64_intdigest(text)):
             raise self._damaged()
-        facts = json.loads(text)
-        if facts["fingerprint"] != self._fingerprint:
+        if not (facts := stored_json.parse(_Facts, text)):
+            raise self._damaged()
+        if facts.fingerprint != self._fingerprint:
             return None
         if file.size != PAGE + resident_bytes(*self._shape):
             raise self._damaged()
-        return Record(facts["tokens"], facts["text"], Check(**facts["check"])), facts["checksum"]
+        return Record(facts.tokens, facts.text, facts.check), facts.checksum
 
     def _damaged(self) -> DamagedHead:
         return DamagedHead(f"The compressed output head in {self.path} is damaged.")

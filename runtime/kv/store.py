@@ -22,6 +22,8 @@ from typing import BinaryIO
 
 import xxhash
 
+from edge_rag.runtime import stored_json
+
 MAGIC = b"edge-rag kv\0"
 VERSION = 1
 MOST_ENTRIES = 1000  # a look-up reads the header of each one of its model
@@ -199,7 +201,8 @@ def _read_header(file: BinaryIO) -> tuple[Header | None, bool]:
     if magic != MAGIC or version != VERSION or length > _LARGEST_HEADER:
         return None, magic == MAGIC and version > VERSION
     text = file.read(length)
-    return (Header(**json.loads(text)) if xxhash.xxh3_64_digest(text) == checksum else None), False
+    header = stored_json.parse(Header, text) if xxhash.xxh3_64_digest(text) == checksum else None
+    return (header if header and header.start < header.tokens and 0 <= header.kept <= 1 else None), False
 
 
 def _delete(path: Path) -> bool:

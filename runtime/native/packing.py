@@ -1,13 +1,14 @@
 """Writes a checkpoint's packed file, a few megabytes at a time. The file appears whole or not at all.
 
-Until then it has another name, and the end of its header says how many bytes are surely on the disk, so
-that packing can go on from there after an interruption.
+Until then it has another name, and the end of its header says how many bytes are surely on the disk, and
+gives their checksum, so that packing can go on from there after an interruption.
 """
 
 import errno
 import functools
 import os
 import shutil
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +16,7 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+from xxhash import xxh3_64
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
@@ -26,7 +28,7 @@ from edge_rag.runtime.tensors import StoredTensor
 
 PIECE_BYTES = 4 << 20
 SAVED_EVERY = 128 << 20
-_MARK = PAGE - 8  # where the count of saved bytes is
+_MARK = struct.Struct("<QQ")  # ends the header: an XXH3-64 of the saved tensors, and where they end
 SPARE_BYTES = 1_000_000_000  # a copy that we can do without never takes the last of a disk
 
 Progress = Callable[[int, int], None]
@@ -51,7 +53,8 @@ def pack(
             return packed_meanwhile
         partial, header = path.with_suffix(".partial"), header_for(checkpoint, layout)
         path.unlink(missing_ok=True)
-        if not (saved := _saved_bytes(partial, header)):
+        saved, digest = _resumption(partial, header)
+        if not saved:
             partial.unlink(missing_ok=True)
         if (free := _free(path)) < pack_size(layout) + (SPARE_BYTES if checkpoint.format == "gguf" else 0):
             if checkpoint.format == "gguf":
@@ -62,14 +65,14 @@ def pack(
         try:
             with partial.open("r+b" if saved else "w+b") as file:
                 file.write(b"" if saved else header)
-                _write_tensors(file, saved or PAGE, checkpoint, layout, encode, progress or (lambda done, total: None))
+                _write_tensors(file, saved or PAGE, digest, checkpoint, layout, encode, progress or (lambda *_: None))
                 _write_checksums(file, layout)
-                _mark(file, 0)
+                _mark(file, 0, 0)
                 os.fsync(file.fileno())
             partial.replace(path)
         except BaseException as error:
             # What is saved is kept for the next try, unless it is what filled the disk.
-            if isinstance(error, OSError) or not _saved_bytes(partial, header):
+            if isinstance(error, OSError) or not _read_mark(partial, header)[1]:
                 partial.unlink(missing_ok=True)
             raise
         if packed := open_pack(path, checkpoint, layout):
@@ -96,29 +99,46 @@ def _free(path: Path) -> int:
     return own + shutil.disk_usage(path.parent).free
 
 
-def _saved_bytes(partial: Path, header: bytes) -> int:
+def _read_mark(partial: Path, header: bytes) -> tuple[int, int]:
     try:
         with partial.open("rb") as file:
             found, size = file.read(PAGE), os.fstat(file.fileno()).st_size
     except FileNotFoundError:
-        return 0
-    saved = int.from_bytes(found[_MARK:], "little")
-    return saved if found[:_MARK] == header[:_MARK] and PAGE < saved <= size else 0
+        return 0, 0
+    expected, saved = _MARK.unpack(found.ljust(PAGE, b"\0")[-_MARK.size :])
+    return (expected, saved) if found.startswith(header[: -_MARK.size]) and PAGE < saved <= size else (0, 0)
 
 
-def _mark(file: BinaryIO, saved: int) -> None:
+def _resumption(partial: Path, header: bytes) -> tuple[int, xxh3_64]:
+    """How many bytes can be kept, and their checksum so far. The finished file's checksums will vouch for them."""
+    expected, saved = _read_mark(partial, header)
+    digest = xxh3_64()
+    if saved:
+        with partial.open("rb") as file:
+            for start in range(file.seek(PAGE), saved, PIECE_BYTES):
+                digest.update(file.read(min(PIECE_BYTES, saved - start)))
+    return (saved, digest) if digest.intdigest() == expected else (0, xxh3_64())
+
+
+def _mark(file: BinaryIO, digest: int, saved: int) -> None:
     """The bytes reach the disk before the mark that vouches for them."""
     position = file.tell()
     file.flush()
     os.fsync(file.fileno())
-    file.seek(_MARK)
-    file.write(saved.to_bytes(8, "little"))
+    file.seek(PAGE - _MARK.size)
+    file.write(_MARK.pack(digest, saved))
     file.flush()
     file.seek(position)
 
 
 def _write_tensors(
-    file: BinaryIO, saved: int, checkpoint: Checkpoint, layout: Layout, encode: Encoder, progress: Progress
+    file: BinaryIO,
+    saved: int,
+    digest: xxh3_64,
+    checkpoint: Checkpoint,
+    layout: Layout,
+    encode: Encoder,
+    progress: Progress,
 ) -> None:
     total = file_size(layout)
     file.truncate(file.seek(saved))
@@ -126,12 +146,14 @@ def _write_tensors(
     for name, place in layout.items():
         if place.offset < saved:
             continue
-        file.write(bytes(place.offset - file.tell()))
+        file.write(padding := bytes(place.offset - file.tell()))
+        digest.update(padding)
         for piece in encode(checkpoint.tensors[name], place):
             file.write(piece.data)
+            digest.update(piece.data)
             progress(file.tell(), total)
         if file.tell() - saved >= SAVED_EVERY:
-            _mark(file, saved := file.tell())
+            _mark(file, digest.intdigest(), saved := file.tell())
 
 
 def _write_checksums(file: BinaryIO, layout: Layout) -> None:
