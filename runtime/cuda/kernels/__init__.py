@@ -1,0 +1,1 @@
+"""Triton kernels that read the CPU's packed weights. Importing `sizes` or `tiles` needs neither torch nor Triton."""

@@ -1,0 +1,41 @@
+"""The memory that the kernels need beside their operands."""
+
+from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.cuda.kernels.tiles import FEW_TOKENS, SPLIT_HEADS, UNPACKED_BYTES
+
+ALIGNMENT = 256  # of each array in a workspace
+LARGEST_EXPERT_TILE = 128  # tokens
+MOST_SPLITS = 64
+_SLACK = 1 << 16  # for alignment, and padding to whole tiles
+
+
+def workspace_bytes(config: ModelConfig, tokens: int) -> int:
+    """Enough for any one launcher, with up to so many tokens, whatever the tiles."""
+    return max(_product_bytes(config, tokens), _attention_bytes(config, tokens), _expert_bytes(config, tokens)) + _SLACK
+
+
+def _product_bytes(config: ModelConfig, tokens: int) -> int:
+    widths = [config.width, config.feed_forward, config.heads * config.value_size]
+    if latent := config.latent:
+        widths += [latent.query_rank, config.heads * max(latent.key_size, latent.value_size, config.head_size)]
+    if config.mixture:
+        widths.append(config.mixture.shared_feed_forward)
+    widest = max(widths)
+    inputs = 4 * tokens * (widest + 128)  # narrowed, with their scales, or extended for a compressed head
+    if tokens <= FEW_TOKENS:
+        return inputs
+    # For cuBLAS: a slice of weights, and the products of two slices.
+    return inputs + min(UNPACKED_BYTES, 2 * widest * config.width) + 4 * tokens * widest
+
+
+def _attention_bytes(config: ModelConfig, tokens: int) -> int:
+    splits = min(tokens, FEW_TOKENS) * min(SPLIT_HEADS, MOST_SPLITS * config.heads) * (config.value_size + 1)
+    return 4 * max(splits, tokens * config.heads)
+
+
+def _expert_bytes(config: ModelConfig, tokens: int) -> int:
+    if not (mixture := config.mixture):
+        return 0
+    visits = tokens * mixture.used
+    order = 4 * (visits + mixture.experts * LARGEST_EXPERT_TILE)
+    return order + 4 * tokens * (config.width + 1) + 4 * visits * (config.width + 2 * mixture.feed_forward + 1)
