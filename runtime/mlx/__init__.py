@@ -73,7 +73,7 @@ def load_engine(
     from edge_rag.runtime.mlx.loading import load_backend
 
     assert plan is None or isinstance(plan, native.Plan)
-    native._check_limits(checkpoint, context, kv_type)
+    native.check_limits(checkpoint, context, kv_type)
     backend = load_backend(
         checkpoint,
         cache_folder,
