@@ -66,7 +66,7 @@ _SPARSE = replace(
 
 def check(device: Device, folder: Path) -> None:
     """Raises ModelFault, or whatever the device does. `folder` is for the models."""
-    dense, sparse = _random_model(folder / "dense", _DENSE), _random_model(folder / "sparse", _SPARSE)
+    dense, sparse = random_model(folder / "dense", _DENSE), random_model(folder / "sparse", _SPARSE)
     _compare(device, dense, "q4", compressed_head=False)
     for checkpoint, quantize, compressed_head in (dense, "q4", True), (sparse, "q8", False):
         try:
@@ -105,7 +105,7 @@ def _results(
             yield "a compressed cache", np.vstack([engine.extend([token]) for token in tokens[-3:]])
 
 
-def _random_model(path: Path, config: ModelConfig) -> Checkpoint:
+def random_model(path: Path, config: ModelConfig) -> Checkpoint:
     random, tensors = np.random.default_rng(0), {}
     with path.open("wb") as file:
         for name, shape in expected_shapes(config):
