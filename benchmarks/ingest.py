@@ -29,8 +29,7 @@ from numpy.typing import NDArray
 
 from benchmarks.results_log import FOLDER, ResultsLog
 from edge_rag import Library, search_models
-from edge_rag.index import Embedder
-from edge_rag.index.store import usable_cpus
+from edge_rag.index import Embedder, usable_cpus
 
 WORK = FOLDER / "ingest"
 WORDS = re.findall(r"\b[a-z]+\b", " ".join(topics.values()))

@@ -23,6 +23,7 @@ from edge_rag.index.records import (
     Stamp,
     Status,
 )
+from edge_rag.kernels_cpu.cpus import usable_cpus
 
 if TYPE_CHECKING:
     from edge_rag.index.leann.index import LeannIndex
@@ -57,6 +58,7 @@ __all__ = [
     "load_reranker",
     "model_files",
     "resolve_embedder",
+    "usable_cpus",
 ]
 
 _HEAVY = {

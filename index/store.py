@@ -33,14 +33,11 @@ from edge_rag.index.reindexing import reindex
 from edge_rag.index.search import Searcher
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import graph_is_current, update_graph
+from edge_rag.kernels_cpu.cpus import usable_cpus
 
 # Compacting takes time in proportion to the whole library, so it waits for a removal or for this share to change.
 _CHANGE_WORTH_COMPACTING = 0.1
 _FOREIGN_SHARE_WORTH_A_NOTICE = 0.2
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Store:

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from edge_rag.errors import EdgeRagError
-from edge_rag.index import records
+from edge_rag.index import records, usable_cpus
 from edge_rag.ingest.worker import Job, Outcome
 from edge_rag.readers import limits
 from edge_rag.readers.source import Section
@@ -46,7 +46,7 @@ class Parsed:
 def parse_in_order(jobs: Iterable[tuple[Job, int]], waiting: Callable[[], None]) -> Generator[Parsed, None, None]:
     """The result of each job, given with its file's size. `waiting` is called now and then while none is ready."""
     # Parsing is far quicker than embedding: one worker keeps four cores fed.
-    workers = [_Worker() for _ in range(min(4, max(1, (os.cpu_count() or 1) // 4)))]
+    workers = [_Worker() for _ in range(min(4, max(1, usable_cpus() // 4)))]
     idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
     for worker in workers:
         idle.put(worker)

@@ -2,14 +2,12 @@
 
 import math
 import os
-import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.kernels_cpu.cpus import usable_cores
 from edge_rag.runtime import MOST_THREADS
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native.memory import allocate, allocate_rows
@@ -48,35 +46,7 @@ def start_machine(threads: int | None = None) -> _engine.Machine:
 
 def default_threads() -> int:
     """One for each core that the process may use: a core's second thread only contends for its multipliers."""
-    if sys.platform == "linux":
-        return max(1, min([_cores(os.sched_getaffinity(0), Path("/sys")), *_cpu_quotas(Path("/"))]))
-    import psutil
-
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(psutil.Process().cpu_affinity())) if sys.platform == "win32" else cores
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
-def _cores(cpus: set[int], sysfs: Path) -> int:
-    return len({_read(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
-
-
-def _cpu_quotas(root: Path) -> Iterator[int]:
-    """The CPU limits of this process's control group and of those above it, rounded up."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        group = Path(name.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
-            limit = _read(folder / "cpu.max").split()
-            quota, period = limit or (_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us"))
-            if quota.isdigit():
-                yield math.ceil(int(quota) / int(period))
+    return usable_cores()
 
 
 def prefill_operations_per_second(threads: int | None = None) -> float:

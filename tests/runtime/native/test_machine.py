@@ -12,12 +12,6 @@ from edge_rag.runtime.native import machine
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's view of the CPUs")
 
 
-def write_tree(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-
-
 def test_a_level_can_be_forced_and_an_unknown_one_is_refused(monkeypatch):
     monkeypatch.setenv("EDGE_RAG_KERNELS", "Portable")
     assert machine.selected_kernels() == "portable"
@@ -39,26 +33,6 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 from edge_rag.runtime.native.machine import default_threads
 print(default_threads())"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
-
-
-def test_two_threads_of_a_core_count_once(tmp_path):
-    siblings = {0: "0,2", 1: "1,3", 2: "0,2", 3: "1,3"}
-    write_tree(tmp_path, {f"devices/system/cpu/cpu{n}/topology/thread_siblings_list": s for n, s in siblings.items()})
-    assert [machine._cores(cpus, tmp_path) for cpus in ({0, 1, 2, 3}, {0, 2}, {8, 9, 10})] == [2, 1, 3]
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "quotas"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, [3]),
-        ("0::/", {"cpu.max": "50000 100000"}, [1]),
-        ("4:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"}, [4]),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, []),
-    ],
-)
-def test_container_quotas(tmp_path, groups, files, quotas):
-    write_tree(tmp_path, {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()})
-    assert list(machine._cpu_quotas(tmp_path)) == quotas
 
 
 @linux_only
