@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -64,9 +66,8 @@ def examine(device: str, progress: ProgressCallback | None, retry: bool = False)
         return Finding(device, found, f"It is slower than the CPU, so it runs only with --device {device}.")
     failure = _remembered(device, found)
     if failure is None or (failure and retry):
-        if progress:
-            progress(Progress("prepare", f"Checking {found.description} against the CPU (once)"))
-        _remember(device, found, failure := _self_check(device))
+        event = Progress("prepare", f"Checking {found.description} against the CPU (once)")
+        _remember(device, found, failure := _self_check(device, lambda: progress and progress(event)))
     reason = _failed(found, failure) if failure else "It passed its self-check against the CPU."
     return Finding(device, found, reason, checked=not failure)
 
@@ -92,26 +93,34 @@ def _failed(found: Found, failure: str) -> str:
     return f"{found.description} failed its self-check: {failure.rstrip('.')}. `edge-rag doctor` checks it again."
 
 
-def _self_check(device: str) -> str:
-    """What went wrong, if anything. It has a process of its own, so that a crash or a hang is only a failure."""
+def _self_check(device: str, waiting: Callable[[], object]) -> str:
+    """What went wrong, if anything. It has a process of its own, so that a crash or a hang is only a failure.
+
+    `waiting` is called now and then, and may raise to stop it.
+    """
     import subprocess
+    from tempfile import TemporaryFile
 
     from edge_rag.runtime.self_check import PASSED
 
     # -P: a file in the working folder must not stand in for a module.
     command = [sys.executable, "-P", "-m", "edge_rag.runtime.self_check", device]
-    try:
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=CHECK_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        return f"it did not finish in {CHECK_TIMEOUT_S} s"
-    except OSError as error:
-        return f"it could not be started ({error.strerror})"
-    if result.returncode == 0 and PASSED in result.stdout.splitlines():
+    deadline = time.monotonic() + CHECK_TIMEOUT_S
+    with TemporaryFile("w+", errors="replace") as output:
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process:
+            try:
+                while process.poll() is None:
+                    if time.monotonic() > deadline:
+                        return f"it did not finish in {CHECK_TIMEOUT_S} s"
+                    waiting()
+                    time.sleep(0.1)
+            finally:
+                process.kill()
+        output.seek(0)
+        lines = output.read().strip().splitlines()
+    if process.returncode == 0 and PASSED in lines:
         return ""
-    last_words = result.stderr.strip().rpartition("\n")[2][:300]
-    return last_words if result.returncode == 1 and last_words else f"it crashed, with status {result.returncode}"
+    return lines[-1][:300] if process.returncode == 1 and lines else f"it crashed, with status {process.returncode}"
 
 
 def _check_file(device: str, found: Found) -> Path:

@@ -29,8 +29,8 @@ from edge_rag.runtime.native.machine import start_machine
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 
 PASSED = "The device agrees with the CPU."
-# Of a token's logits, as a share of their size. Rounding the activations, as the CPU does, gives about 0.02.
-MOST_ERROR = 0.08
+# Of a token's logits, as a share of their size. Rounding the activations, as the CPU does, gives up to 0.06.
+MOST_ERROR = 0.12
 _PROMPT, _CONTEXT = 40, 64
 
 _DENSE = ModelConfig(

@@ -1,0 +1,206 @@
+"""Choosing a device. The card here is an imitation, which runs on the CPU; tests/conformance runs the real back ends."""
+
+import inspect
+import json
+import sys
+from dataclasses import fields, replace
+from types import SimpleNamespace
+
+import pytest
+
+from edge_rag import InputError, Model, ModelError, devices, paths
+from edge_rag.cli import main
+from edge_rag.model_request import ModelRequest
+from edge_rag.runtime import native, self_check
+from edge_rag.runtime.devices import Found, Unavailable, Unsupported
+from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.native import architecture
+
+
+@pytest.fixture(autouse=True)
+def _auto(monkeypatch):
+    monkeypatch.delenv("EDGE_RAG_DEVICE", raising=False)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def planner(checkpoint, **options):
+        card.gpu_memory = options["gpu_memory"]
+        return native.planner(checkpoint, **options)
+
+    def check(device, waiting):
+        card.checks += 1
+        return card.failure
+
+    card = SimpleNamespace(planner=planner, load_engine=native.load_engine, checks=0, failure="")
+    card.found, card.probe = Found("Card 1", "card 1, driver 1", memory_bytes=12 * 10**9), lambda: card.found
+    monkeypatch.setitem(sys.modules, "edge_rag.runtime.cuda", card)
+    monkeypatch.setattr(devices, "_is_installed", lambda module: module != "mlx")
+    monkeypatch.setattr(devices, "_self_check", check)
+    return card
+
+
+@pytest.fixture
+def run(random_model):
+    """The device that answered, and the notices."""
+
+    def answer(**arguments):
+        events = []
+        with Model(random_model, threads=1, progress=events.append, **arguments) as model:
+            assert model.generate("Hello", max_tokens=1).stats.device == model.device
+            return model.device, " ".join(event.message for event in events if event.stage == "notice")
+
+    return answer
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def test_auto_checks_a_card_once_and_again_when_anything_changes(card, run, monkeypatch):
+    assert (run(), run(gpu_memory="8GB"), card.checks, card.gpu_memory) == (("cuda", ""), ("cuda", ""), 1, 8 * 10**9)
+    card.found = replace(card.found, identity="card 1, driver 2")
+    assert (run(), card.checks) == (("cuda", ""), 2)
+    monkeypatch.setattr(devices, "__version__", "99")
+    assert (run(), card.checks) == (("cuda", ""), 3)
+    for damage in "", "[]", '{"version": 1, "failure": null}', '{"version": 2, "failure": ""}':
+        for file in (paths.cache_folder() / "devices").iterdir():
+            file.write_text(damage)
+        card.checks = 0
+        assert (run(), card.checks) == (("cuda", ""), 1)
+    assert run(device="cpu") == ("cpu", "")
+
+
+def test_a_failed_check_is_remembered_and_told_until_doctor_sees_it_pass(card, run, capsys):
+    card.failure = "its logits differ"
+    for _ in range(2):
+        device, notice = run()
+        assert (device, card.checks) == ("cpu", 1) and "Card 1 failed its self-check: its logits differ." in notice
+    device, notice = run(device="cuda")
+    assert device == "cuda" and "may be wrong" in notice
+
+    assert main(["doctor"]) == 0 and "its logits differ" in capsys.readouterr().out
+    card.failure = ""
+    assert main(["doctor", "--json"]) == 0
+    findings = json.loads(capsys.readouterr().out)
+    assert findings["device"] == "cuda" and findings["devices"]["cuda"]["self_check_passed"]
+    assert 'pip install ".[mlx]"' in findings["devices"]["mlx"]["reason"]
+    assert (run(), card.checks) == (("cuda", ""), 3)
+
+
+def test_an_emulation_runs_only_when_it_is_asked_for(card, run):
+    card.found = replace(card.found, automatic=False)
+    assert (run(), run(device="cuda"), card.checks) == (("cpu", ""), ("cuda", ""), 0)
+
+
+@pytest.mark.parametrize("step", ["planner", "load_engine"])
+def test_auto_falls_back_from_a_refusal_and_a_named_device_does_not(card, run, step):
+    setattr(card, step, raising(Unsupported("The card is full.")))
+    assert run() == ("cpu", "The CPU is used in place of CUDA. The card is full.")
+    with pytest.raises(ModelError, match="The card is full"):
+        run(device="cuda")
+
+
+@pytest.mark.parametrize("error", [Unavailable("There is no driver."), OSError("There is no driver.")])
+def test_an_absent_card_is_passed_over_in_silence_unless_it_is_asked_for(card, run, error):
+    card.probe = raising(error)
+    assert run() == ("cpu", "")
+    assert "--gpu-memory has no effect" in run(gpu_memory="8GB")[1]
+    with pytest.raises(ModelError, match="There is no driver"):
+        run(device="cuda")
+
+
+@pytest.mark.parametrize("device", devices.EXTRAS)
+def test_a_missing_extra_is_named_before_anything_is_downloaded(device, mock_hub, monkeypatch):
+    monkeypatch.setattr(devices, "_is_installed", lambda module: False)
+    with pytest.raises(ModelError, match=rf'pip install "\.\[{device}\]"'):
+        Model(device=device)
+    assert mock_hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"device": "tpu"}, "auto, cpu, cuda or mlx"),
+        ({"gpu_memory": "lots"}, "not a size"),
+        ({"device": "mlx", "gpu_memory": "8GB"}, "--memory bounds it"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, complaint):
+    with pytest.raises(InputError, match=complaint):
+        Model("no/where", **arguments)
+
+
+def test_a_plan_names_its_device_and_its_parts(card, random_model, capsys):
+    assert main(["models", "plan", str(random_model), "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["device"] == "cuda" and "expected" not in plan
+    assert 0 < sum(part["bytes"] for part in plan["parts"]) <= plan["budget_bytes"]
+
+
+def test_a_request_has_models_arguments_and_defaults():
+    parameters = inspect.signature(Model).parameters
+    asked = {field.name: field.default for field in fields(ModelRequest) if field.name != "max_tokens"}
+    assert asked == {name: parameter.default for name, parameter in parameters.items() if name != "options"}
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "failure"),
+    [
+        ("from edge_rag.runtime.native import load_engine", ""),
+        ("def load_engine(*_, **__): raise RuntimeError('no kernel image')", "RuntimeError: no kernel image"),
+        ("import os; os._exit(134)", "it crashed, with status 134"),
+        ("import os; os._exit(0)", "it crashed, with status 0"),
+        ("import time; time.sleep(60)", "it did not finish in 0.5 s"),
+    ],
+)
+def test_the_self_checks_process_may_end_in_any_way(behaviour, failure, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, types\n"
+        "card = sys.modules['edge_rag.runtime.cuda'] = types.ModuleType('card')\n"
+        f"exec({behaviour!r}, vars(card))\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=";" if sys.platform == "win32" else ":")
+    if "sleep" in behaviour:
+        monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.5)
+    assert devices._self_check("cuda", lambda: None) == failure
+
+
+def unrotated(engine, patch):
+    rotations = architecture.rotations
+    patch.setattr(architecture, "rotations", lambda config, start, count: rotations(config, 0, count))
+
+
+def unevicted(engine, patch):
+    patch.setattr(engine.backend.cache, "evict", lambda *_: None)
+
+
+def without_experts(engine, patch):
+    if engine.backend.experts:
+        patch.setattr(engine.backend.experts, "add", lambda *_: None)
+
+
+def wrong_scales(engine, patch):
+    if hasattr(head := engine.backend.head, "_scales"):
+        patch.setattr(head, "_scales", head._scales[::-1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (unrotated, "single tokens"),
+        (unevicted, "a compressed cache"),
+        (without_experts, "a sparse model"),
+        (wrong_scales, "a compressed head"),
+    ],
+)
+def test_the_self_check_sees_a_fault(fault, complaint, tmp_path, monkeypatch):
+    def load_engine(*arguments, **options):
+        fault(engine := native.load_engine(*arguments, **options), monkeypatch)
+        return engine
+
+    with pytest.raises(ModelFault, match=complaint):
+        self_check.check(SimpleNamespace(load_engine=load_engine), tmp_path)
