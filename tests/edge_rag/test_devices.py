@@ -1,4 +1,4 @@
-"""Choosing a device. The card here is an imitation, which runs on the CPU; tests/conformance runs the real back ends."""
+"""Choosing a device. The card here is an imitation on the CPU; tests/conformance runs the real back ends."""
 
 import inspect
 import json
