@@ -1,0 +1,199 @@
+"""The CUDA back end: a pass launches each layer's kernels in turn, and a short one replays them from graphs."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from importlib.metadata import version
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.cuda.card import Card, Event
+from edge_rag.runtime.cuda.experts import CardExperts
+from edge_rag.runtime.cuda.head import ArcHead, DenseHead
+from edge_rag.runtime.cuda.host_layer import HostLayer
+from edge_rag.runtime.cuda.kernels import rowwise
+from edge_rag.runtime.cuda.kv_cache import CudaKvCache
+from edge_rag.runtime.cuda.layer import CardLayer, Pass
+from edge_rag.runtime.cuda.plan import CudaPlan, Tier
+from edge_rag.runtime.cuda.scratch import Scratch, lasting
+from edge_rag.runtime.cuda.weights import Weights
+from edge_rag.runtime.engine import Watch
+from edge_rag.runtime.head.factors import Factors
+from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native.backend import Attention, Floats, KvBackend
+from edge_rag.runtime.native.head import HEAD_BATCH
+from edge_rag.runtime.native.layout import group_of, layer_group
+from edge_rag.runtime.native.rows import TensorRows
+from edge_rag.runtime.native.sources import Source
+
+GRAPH_TOKENS = 16  # a token and its longest draft
+LAYERS_AHEAD = 2  # that are launched before they run, when a pass may be cancelled
+
+LayerAt = Callable[[int], CardLayer]
+
+
+class Embedding(Protocol):
+    def read(self, rows: Sequence[int], output: Floats) -> None: ...
+
+
+class CudaBackend(KvBackend):
+    """It closes `card` and `source`, even if it cannot be made. With `factors`, the head is compressed."""
+
+    device = "cuda"
+    cache: CudaKvCache
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        plan: CudaPlan,
+        card: Card,
+        source: Source,
+        embedding: Embedding,
+        machine: _engine.Machine,
+        *,
+        kv_type: str = "f16",
+        factors: Factors | None = None,
+        exact_rows: TensorRows | None = None,
+    ) -> None:
+        self.config, self.plan, self.card = config, plan, card
+        self.kernels = "sm_{}{}".format(*card.capability) if any(card.capability) else "triton-interpreter"
+        self.identity = f"triton {version('triton')}"
+        # Where the CPU serves short passes from memory, more tokens in one are not free.
+        self.streams = not plan.resident or (Tier.RAM in plan.layers and not plan.cpu_layer_tokens)
+        self._embedding, self._machine = embedding, machine
+        self._graphs: dict[tuple[range, int], Callable[[], None] | None] = {}  # by layers and tokens
+        with ExitStack() as held:
+            held.callback(card.close)
+            held.callback(source.close)
+            with card.active():
+                self._load(held, source, kv_type, factors, exact_rows)
+            self.resources = held.pop_all()
+
+    def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
+        count, launched = len(tokens), deque[Event]()
+        self.cache.reserve(position, count)
+        with self._pass(position, count, count <= self.plan.cpu_layer_tokens) as layer_at:
+            x = self._scratch.upload(self.embed(tokens))
+            for run in self._runs(count):
+                if watch:
+                    launched.append(self.card.compute.record_event())
+                    if len(launched) > LAYERS_AHEAD:
+                        launched.popleft().synchronize()
+                    watch(run.start / self.config.layers)
+                self._run(run, x, layer_at)
+            self._read_out(x, logits)
+
+    def layers(self, position: int, count: int) -> Generator[CardLayer, None, None]:
+        with self._pass(position, count, on_cpu=False) as layer_at:
+            for index in range(self.config.layers):
+                yield (layer := layer_at(index))
+                layer.settle()
+
+    def rehearse(
+        self, tokens: Sequence[int], position: int, see: Callable[[Attention], None], watch: Watch | None = None
+    ) -> None:
+        with self.card.active():  # for its translation of errors, which those of a generator's caller would miss
+            super().rehearse(tokens, position, see, watch)
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        states = np.empty((len(tokens), self.config.width), np.float32)
+        self._embedding.read(tokens, states)
+        return states
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self.resources.close()
+
+    def _load(
+        self, held: ExitStack, source: Source, kv_type: str, factors: Factors | None, exact_rows: TensorRows | None
+    ) -> None:
+        config, plan, card = self.config, self.plan, self.card
+        self._scratch = Scratch(card, config, plan.batch)
+        self._rotations = lasting(card, torch.float32, plan.batch, config.head_size)
+        self.cache = CudaKvCache(config, plan.context, kv_type, card)
+        self.cache.before_moving = self._graphs.clear
+        self.cache.reserve(0, 1)
+        arc = factors and ArcHead(card, factors, exact_rows)
+        norm, head = group_of(architecture.FINAL_NORM), group_of(architecture.head_weight(config))
+        self._weights = weights = Weights(config, card, source, plan, [norm] if arc else [norm, head])
+        held.callback(weights.close)
+        self._final_norm = weights.on_card[norm].vector("weight")
+        self._head = arc or DenseHead(weights.on_card[head].matrix("weight"))
+        self._experts = config.mixture and CardExperts(config, plan, weights, self._scratch, self._machine)
+
+    @contextmanager
+    def _pass(self, position: int, count: int, on_cpu: bool) -> Iterator[LayerAt]:
+        """Layers that are not on the card must be asked for once each, in order."""
+        config, weights, caches = self.config, self._weights, self.cache.layers
+        run = Pass(config, self._scratch, self._rotations[:count], self._experts)
+        absent = [layer_group(index) for index, tier in enumerate(self.plan.layers) if tier is not Tier.CARD]
+        with self.card.active(), ExitStack() as ending:
+            ending.callback(weights.readers.abandon)
+            self._scratch.start_pass()
+            self.cache.point_at(position)
+            self.card.upload(run.rotations, architecture.rotations(config, position + self.cache.shift, count))
+            on_host = ending.enter_context(closing(weights.layer_feed.host.each(absent if on_cpu else [])))
+            on_card = ending.enter_context(
+                closing(weights.layer_feed.each([] if on_cpu else [[name] for name in absent]))
+            )
+
+            def layer_at(index: int) -> CardLayer:
+                if (name := layer_group(index)) in weights.on_card:
+                    return CardLayer(run, index, caches[index], weights.on_card[name])
+                if on_cpu:
+                    return HostLayer(run, index, caches[index], weights, next(on_host), self._machine)
+                return CardLayer(run, index, caches[index], weights.group(name, next(on_card).__getitem__))
+
+            yield layer_at
+
+    def _runs(self, count: int) -> Iterator[range]:
+        """The layers that are launched together. A graph has to end wherever the host is needed."""
+        first, tiers = 0, (*self.plan.layers, None)
+        for index in range(self.config.layers):
+            experts_absent = self.config.is_sparse(index) and index not in self._weights.expert_pools
+            if count > GRAPH_TOKENS or experts_absent or tiers[index : index + 2] != (Tier.CARD, Tier.CARD):
+                yield range(first, first := index + 1)
+
+    def _run(self, run: range, x: Tensor, layer_at: LayerAt) -> None:
+        """The first pass of a length compiles its kernels, and the second captures them."""
+        rest: list[Callable[[], None] | None] = []
+
+        def launch() -> None:
+            for index in run:
+                architecture.layer(layer := layer_at(index), self.config, x, self.config.is_sparse(index))
+            rest.append(layer.absent_experts)
+
+        key = run, len(x)
+        if key not in self._graphs:
+            launch()
+            _call(*rest)
+            if len(x) <= GRAPH_TOKENS and self.plan.layers[run.start] is Tier.CARD:
+                self._graphs[key] = None
+            return
+        if not (replay := self._graphs[key]):
+            graph = self.card.capture(launch)
+            replay = self._graphs[key] = lambda: _call(graph, *rest)
+        replay()
+
+    def _read_out(self, x: Tensor, logits: Floats) -> None:
+        states = x if self.observer else x[len(x) - len(logits) :]
+        if not len(states):
+            self.card.compute.synchronize()  # so that the pass's time and its errors are its own
+            return
+        rowwise.norm(states, self._final_norm, states, self.config.norm_epsilon)
+        if self.observer:
+            self.observer(self._scratch.download(states))
+        for start in range(0, len(logits), HEAD_BATCH):
+            self._scratch.rewind()
+            some = x[len(x) - len(logits) + start :][:HEAD_BATCH]
+            self._head.logits(some, logits[start : start + HEAD_BATCH], self._scratch)
+
+
+def _call(*actions: Callable[[], None] | None) -> None:
+    for action in filter(None, actions):
+        action()

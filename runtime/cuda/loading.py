@@ -1,0 +1,172 @@
+"""Opens the card, plans for it, and loads a model. If the card proves fuller than it seemed, it plans again."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.cuda import driver, sizes
+from edge_rag.runtime.cuda.backend import CudaBackend
+from edge_rag.runtime.cuda.card import Card
+from edge_rag.runtime.cuda.faults import CardFull
+from edge_rag.runtime.cuda.overflow_speed import Speeds
+from edge_rag.runtime.cuda.plan import CudaPlan, CudaPlanner
+from edge_rag.runtime.devices import DevicePlan, Unavailable, Unsupported
+from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
+from edge_rag.runtime.native import architecture, check_limits, estimate, machine
+from edge_rag.runtime.native.engine import NativeEngine
+from edge_rag.runtime.native.layout import Layout, plan_layout
+from edge_rag.runtime.native.loading import from_pack
+from edge_rag.runtime.native.memory import allocate
+from edge_rag.runtime.native.pack_file import Pack
+from edge_rag.runtime.native.plan import THREAD_BYTES
+from edge_rag.runtime.native.readers import READERS
+from edge_rag.runtime.native.rows import TensorRows
+from edge_rag.runtime.native.sources import GgufSource, PackSource, staging_bytes
+
+REPLANS = 3
+RETREAT = 0.85  # of a plan that did not fit, for the next
+
+
+def open_card() -> Card:
+    if triton.knobs.runtime.interpret:
+        return Card(_stand_in(), 0)
+    index = driver.best_card().index
+    if not torch.cuda.is_available():
+        raise Unavailable(
+            f"torch {torch.__version__} cannot use this GPU. Install a CUDA build of torch that suits the driver, "
+            "or use --device cpu."
+        )
+    return Card(torch.cuda, index)
+
+
+def card_room(gpu_memory: int | None) -> int:
+    """What tensors may take. The free memory is measured with CUDA's context in place."""
+    with closing(open_card()) as card, card.active():
+        free = card.free_bytes() - sizes.HEADROOM_BYTES
+    return free if gpu_memory is None else min(free, gpu_memory - sizes.CONTEXT_BYTES)
+
+
+def bus_bytes_per_second(size: int = 64 << 20) -> float:
+    """The best of a few copies from pinned memory."""
+    with closing(open_card()) as card, card.active():
+        source, target, best = allocate(size, large_pages=True), card.allocate(size), math.inf
+        card.pin(source)
+        for _ in range(4):
+            start = time.perf_counter()
+            card.send(target, source)
+            card.finish()
+            best = min(best, time.perf_counter() - start)
+    return size / best
+
+
+@cache
+def measured_speeds(threads: int) -> Speeds:
+    operations = machine.SUSTAINED_SHARE * machine.prefill_operations_per_second(threads)
+    return Speeds(bus_bytes_per_second(), estimate.memory_bytes_per_second(threads), operations)
+
+
+def planner(
+    checkpoint: Checkpoint,
+    room: int,
+    *,
+    quantize: str,
+    kv_type: str,
+    threads: int,
+    head_bytes: int | None,
+    draft_bytes: Callable[[int], int],
+) -> CudaPlanner:
+    staging = READERS * staging_bytes(checkpoint) if checkpoint.format == "gguf" else 0
+    return CudaPlanner(
+        checkpoint.config,
+        plan_layout(checkpoint, quantize),
+        room,
+        partial(measured_speeds, threads),
+        kv_type=kv_type,
+        head_bytes=head_bytes,
+        reading_bytes=staging + threads * THREAD_BYTES,
+        draft_bytes=draft_bytes,
+    )
+
+
+def load_engine(
+    checkpoint: Checkpoint,
+    cache_folder: Path,
+    *,
+    context: int,
+    plan: DevicePlan | None = None,
+    threads: int | None = None,
+    quantize: str = "q4",
+    kv_type: str = "f16",
+    pack: bool = True,
+    head: ArcWeights | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> NativeEngine:
+    check_limits(checkpoint, context, kv_type)
+    config, threads = checkpoint.config, threads or machine.default_threads()
+    kernels, factors = machine.start_machine(threads), head.take() if head else None
+    planner_for = partial(
+        planner,
+        checkpoint,
+        quantize=quantize,
+        kv_type=kv_type,
+        threads=threads,
+        head_bytes=factors.memory.nbytes if factors else None,
+    )
+    first = plan or planner_for(card_room(None), draft_bytes=lambda _: 0).within(1 << 62, context)
+    assert isinstance(first, CudaPlan)
+
+    def replanned(failed: CudaPlan) -> CudaPlan | None:
+        room = min(int(RETREAT * failed.card_bytes), card_room(None))
+        with suppress(Unsupported):
+            return planner_for(room, draft_bytes=lambda _: failed.draft_bytes).within(failed.host_room, context)
+        return None
+
+    with ExitStack() as files:
+        embedding = files.enter_context(closing(TensorRows(checkpoint.tensors[architecture.EMBEDDING], kernels)))
+        rows = files.enter_context(closing(exact_rows(checkpoint, kernels))) if head and head.rescoring else None
+
+        def load(plan: CudaPlan, layout: Layout, packed: Pack | None) -> CudaBackend:
+            source = PackSource(layout, packed) if packed else GgufSource(layout, checkpoint)
+            return CudaBackend(
+                config, plan, open_card(), source, embedding, kernels, kv_type=kv_type, factors=factors, exact_rows=rows
+            )
+
+        def attempt(plan: CudaPlan, replans: int) -> CudaBackend:
+            with suppress(CardFull):
+                return from_pack(
+                    partial(load, plan),
+                    checkpoint,
+                    cache_folder,
+                    kernels,
+                    quantize=quantize,
+                    pack=pack,
+                    progress=progress,
+                )
+            if replans and (smaller := replanned(plan)):
+                return attempt(smaller, replans - 1)
+            raise CardFull
+
+        backend = attempt(first, REPLANS)
+        backend.resources.enter_context(files.pop_all())
+    return engine_on(backend)
+
+
+def engine_on(backend: CudaBackend) -> NativeEngine:
+    engine = NativeEngine(backend.config, backend, backend.plan.context, backend.cache)
+    engine.batch = backend.plan.batch
+    return engine
+
+
+@cache
+def _stand_in() -> Any:
+    from edge_rag.runtime.cuda.stand_in import StandIn
+
+    return StandIn()

@@ -1,0 +1,143 @@
+"""The planner's arithmetic and the driver's probe, which need neither torch nor Triton."""
+
+import ctypes
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.gpu_models import SHAPES, layout_of
+from edge_rag.runtime.config import Mixture
+from edge_rag.runtime.cuda import driver, sizes
+from edge_rag.runtime.cuda.overflow_speed import Speeds
+from edge_rag.runtime.cuda.plan import CudaPlanner, Tier
+from edge_rag.runtime.devices import Unavailable, Unsupported
+from edge_rag.runtime.native.disk import whole_pages
+from edge_rag.runtime.native.layout import group_extents
+
+GB = 10**9
+DESKTOP = Speeds(bus_bytes_per_s=25e9, memory_bytes_per_s=60e9, cpu_operations_per_s=1e12)
+CONFIGS = SHAPES | {"mixture": replace(SHAPES["8B"], layers=12, mixture=Mixture(tuple(range(1, 12)), 32, 4, 2048))}
+names, card_rooms, host_rooms = (
+    st.sampled_from(["8B", "70B", "mixture"]),
+    st.integers(GB, 24 * GB),
+    st.integers(GB, 48 * GB),
+)
+
+
+@cache
+def layout(name):
+    return layout_of(CONFIGS[name])
+
+
+def planner(name, card_room, speeds=DESKTOP):
+    return CudaPlanner(CONFIGS[name], layout(name), card_room, lambda: speeds)
+
+
+def plan_for(name, card_room, host_room, context=None):
+    try:
+        return planner(name, card_room).within(host_room, context)
+    except Unsupported:
+        return None
+
+
+@given(names, card_rooms, host_rooms, st.sampled_from([None, 256, 8192]))
+def test_a_plan_keeps_to_both_budgets_and_places_every_weight_once(name, card_room, host_room, context):
+    if not (plan := plan_for(name, card_room, host_room, context)):
+        return
+    assert plan.card_bytes + plan.spare_kv_bytes <= card_room and plan.total_bytes <= host_room
+    assert sum(part.bytes for part in plan.parts() if part.place == "gpu") == plan.card_bytes + sizes.CONTEXT_BYTES
+    extents = group_extents(layout(name))
+    weights = sum(whole_pages(len(extent)) for group, extent in extents.items() if group.startswith("blk."))
+    assert plan.card_weight_bytes + plan.ram_bytes + plan.disk_bytes == weights
+    assert plan.context == (context or plan.context)
+    assert bool(plan.card_slots) == bool(plan.ram_bytes + plan.disk_bytes) and bool(plan.host_slots) != plan.resident
+    # A layer serves every token, so it never gives way to experts.
+    assert set(plan.layers) == {Tier.CARD} or Tier.CARD not in plan.experts
+    assert Tier.DISK not in plan.layers or set(plan.experts) <= {Tier.DISK}
+
+
+@given(names, card_rooms, host_rooms, st.integers(0, 8 * GB))
+def test_more_host_memory_never_puts_more_on_the_disk(name, card_room, host_room, more):
+    if (less := plan_for(name, card_room, host_room, 2048)) and less.host_slots != 1:
+        assert plan_for(name, card_room, host_room + more, 2048).disk_bytes <= less.disk_bytes
+
+
+@given(names, st.integers(3 * GB, 24 * GB), st.sampled_from([None, 1024]))
+def test_the_smallest_plan_is_the_least_that_works(name, card_room, context):
+    least = planner(name, card_room).smallest(context)
+    assert planner(name, card_room).within(least.total_bytes, context)
+    assert not planner(name, card_room).within(least.total_bytes - 1, least.context)
+
+
+@pytest.mark.parametrize("name", ["8B", "70B", "mixture"])
+def test_too_small_a_card_is_told_a_budget_that_works(name):
+    with pytest.raises(Unsupported, match="--gpu-memory") as refusal:
+        planner(name, GB // 10).within(64 * GB)
+    needed = int(str(refusal.value).split(" needs ")[1].split("MB")[0]) * 10**6 - sizes.CONTEXT_BYTES
+    assert plan_for(name, needed, 64 * GB) and not plan_for(name, needed - 2 * 10**6, 64 * GB)
+
+
+def test_twelve_gigabytes_hold_8b_whole_and_stream_70b_from_memory():
+    room = 12 * GB - sizes.CONTEXT_BYTES
+    whole = CudaPlanner(CONFIGS["8B"], layout("8B"), room, lambda: pytest.fail("measured")).within(4 * GB)
+    assert (whole.overflows, whole.context, whole.batch) == (False, 4096, 2048)
+    large = plan_for("70B", room, 48 * GB)
+    assert large.resident and large.card_slots == 2 and large.card_weight_bytes > 7 * GB
+    assert large.spare_kv_bytes < 0.6 * GB  # no layer more would fit
+
+
+def test_the_cpu_takes_the_overflow_only_where_it_beats_the_bus():
+    def tokens(name, **speeds):
+        plan = planner(name, 4 * GB, replace(DESKTOP, **speeds)).within(64 * GB)
+        return plan.cpu_layer_tokens, plan.cpu_expert_tokens
+
+    # A layer of 70B: 0.51 GB cross the bus in 20.6 ms. A token's 1.7e9 operations take 1.7 ms, and trips 0.6 ms.
+    assert tokens("70B") == (11, 0)
+    assert tokens("70B", memory_bytes_per_s=20e9) == tokens("70B", cpu_operations_per_s=5e10) == (0, 0)
+    layer_tokens, expert_tokens = tokens("mixture")
+    assert expert_tokens > layer_tokens > 0
+
+
+def fake_driver(monkeypatch, cards, status=0):
+    def giving(value):
+        def function(place, *arguments):
+            getattr(place, "_obj", place).value = value(*arguments)
+            return 0
+
+        return function
+
+    library = SimpleNamespace(
+        cuInit=lambda flags: status,
+        cuDriverGetVersion=giving(lambda: 13000),
+        cuDeviceGetCount=giving(lambda: len(cards)),
+        cuDeviceGet=giving(lambda index: index),
+        cuDeviceGetName=giving(lambda size, device: cards[device][0]),
+        cuDeviceGetAttribute=giving(lambda attribute, device: cards[device][1][attribute - 75]),
+        cuDeviceTotalMem_v2=giving(lambda device: cards[device][2]),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+
+
+def test_the_largest_card_that_is_new_enough_is_chosen(monkeypatch):
+    fake_driver(monkeypatch, [(b"Old", (6, 1), 24 * GB), (b"Small", (8, 9), 8 * GB), (b"Large", (7, 5), 12 * GB)])
+    assert driver.best_card() == driver.CardFacts(2, "Large", (7, 5), 12 * GB, 13000)
+
+
+@pytest.mark.parametrize(
+    ("cards", "status", "complaint"), [([(b"Old", (6, 1), GB)], 0, "6.1"), ([], 100, "no GPU"), ([], 803, "error 803")]
+)
+def test_without_a_usable_card_the_reason_is_given(monkeypatch, cards, status, complaint):
+    fake_driver(monkeypatch, cards, status)
+    with pytest.raises(Unavailable, match=complaint):
+        driver.best_card()
+
+
+def test_looking_for_a_card_and_planning_import_no_torch():
+    code = "import sys, edge_rag.runtime.cuda.driver, edge_rag.runtime.cuda.plan; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
