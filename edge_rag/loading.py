@@ -1,49 +1,31 @@
 """From a request to an engine that is ready to run."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from typing import Any
 
-from edge_rag import devices, paths
+from edge_rag import paths
+from edge_rag.engines import plan_model
 from edge_rag.errors import ModelError
+from edge_rag.loaded import Loaded
 from edge_rag.memory import release_freed
 from edge_rag.model_request import ModelRequest
-from edge_rag.model_setup import Setup, locate, plan_native, settle_head
+from edge_rag.model_setup import Setup, settle_head
 from edge_rag.progress import counter, notify
-from edge_rag.recall import NativeRecall, Recall
+from edge_rag.recall import NativeRecall
 from edge_rag.runtime import native
 from edge_rag.runtime.devices import Unavailable, Unsupported, package_of
 from edge_rag.runtime.drafting import DraftModel, same_vocabulary
-from edge_rag.runtime.engine import Engine
-from edge_rag.runtime.text import Tokenizer, load_tokenizer
+from edge_rag.runtime.text import load_tokenizer
 from edge_rag.sizes import format_size
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """All that `Model` knows of an engine."""
-
-    name: str
-    context: int
-    longest_context: int  # that the model allows
-    budget: int
-    device: str
-    head: str
-    head_reason: str
-    tokenizer: Tokenizer
-    engine: Engine
-    recall: Recall
-    close: Callable[[], None]
-    drafter: DraftModel | None = None
-    may_speculate: bool = True
-    setup: Setup | None = None  # of the native engine
-
-
 def load(request: ModelRequest) -> Loaded:
-    devices.check_request(request)
-    name, path = locate(request)
-    return _load_native(request, plan_native(request, name, path))
+    setup = plan_model(request)
+    if isinstance(setup, Setup):
+        return _load_native(request, setup)
+    from edge_rag.llama_loading import load_llama
+
+    return load_llama(request, setup)
 
 
 def _load_native(request: ModelRequest, setup: Setup) -> Loaded:

@@ -38,6 +38,7 @@ class Model:
         quantize: Literal["q4", "q8", "none"] = "q4",
         kv_type: Literal["f16", "q8"] = "f16",
         head: Literal["auto", "arc", "arc-pure", "dense"] = "auto",
+        engine: Literal["auto", "native", "llama"] = "auto",
         device: Literal["auto", "cpu", "cuda", "mlx"] = "auto",
         memory: int | str | None = None,
         gpu_memory: int | str | None = None,
@@ -60,6 +61,7 @@ class Model:
             quantize=quantize,
             kv_type=kv_type,
             head=head,
+            engine=engine,
             device=device,
             memory=memory,
             gpu_memory=gpu_memory,
@@ -97,7 +99,7 @@ class Model:
 
     @property
     def device(self) -> str:
-        """Where it runs: "cpu", "cuda" or "mlx"."""
+        """Where it runs: "cpu", "cuda" or "mlx"; through llama.cpp, also "metal" or another of its back ends."""
         return self._loaded.device
 
     @property

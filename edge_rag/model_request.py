@@ -31,6 +31,7 @@ class ModelRequest:
     quantize: Literal["q4", "q8", "none"] = "q4"
     kv_type: Literal["f16", "q8"] = "f16"
     head: Literal["auto", "arc", "arc-pure", "dense"] = "auto"
+    engine: Literal["auto", "native", "llama"] = "auto"
     device: Literal["auto", "cpu", "cuda", "mlx"] = "auto"
     memory: int | str | None = None
     gpu_memory: int | str | None = None

@@ -17,6 +17,7 @@ from edge_rag.runtime import native
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
 from edge_rag.runtime.devices import Unavailable, Unsupported, package_of
 from edge_rag.runtime.native import machine
+from edge_rag.runtime.text.gguf_vocabulary import check_vocabulary
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Setup:
 def set_up(model: os.PathLike[str] | str | None = None, **arguments: Any) -> Setup:
     """The arguments are `Model`'s."""
     request = ModelRequest(model, **arguments)
-    return plan_native(request, *locate(request))
+    name, path = locate(request)
+    return plan_native(request, name, opened(path))
 
 
 def locate(request: ModelRequest) -> tuple[str, Path]:
@@ -54,11 +56,11 @@ def locate(request: ModelRequest) -> tuple[str, Path]:
     )
 
 
-def plan_native(request: ModelRequest, name: str, path: Path) -> Setup:
-    checkpoint, draft = _opened(path), None
+def plan_native(request: ModelRequest, name: str, checkpoint: Checkpoint) -> Setup:
+    draft = None
     threads = request.threads or machine.default_threads()
     if request.draft is not None:
-        draft = _opened(locate(replace(request, model=request.draft))[1])
+        draft = opened(locate(replace(request, model=request.draft))[1])
     shared: dict[str, Any] = {"quantize": request.quantize, "kv_type": request.kv_type, "threads": threads}
     draft_planner = native.Planner(draft, **shared) if draft else None
 
@@ -91,7 +93,9 @@ def _fall_back(request: ModelRequest, device: str, refusal: Exception) -> None:
     notify(request.progress, f"The CPU is used in place of {devices.LABELS[device]}. {refusal}")
 
 
-def _opened(path: Path) -> Checkpoint:
+def opened(path: Path) -> Checkpoint:
     checkpoint = open_checkpoint(path)
     native.check_shape(checkpoint)
+    if checkpoint.format == "gguf":
+        check_vocabulary(checkpoint.settings)
     return checkpoint

@@ -126,6 +126,9 @@ class Pinned:
         path, name = self.pin.path, self._model.name
         if document is None:
             notice = f"{path} is too long for {name} to hold whole, so questions are answered from passages of it."
+            loaded = self._model._loaded
+            if loaded.engine.name == "llama" and loaded.context < loaded.longest_context:  # its cache cannot grow
+                notice += " Raise --context to hold more."
             return Pin(path, held=False, notices=(notice,))
         held = recall.hold(document, progress)
         recipe, notices = document.recipe, []

@@ -83,15 +83,8 @@ class NativeRecall:
     def restore(
         self, tokens: Sequence[int], basis: Basis, progress: ProgressCallback | None, stop: Callable[[], bool]
     ) -> bool:
-        report = reading(progress)
-
-        def watch(done: int, total: int) -> None:
-            report(done, total)
-            if stop():
-                raise Cancelled
-
         try:
-            self.session.hold(basis.document, watch)
+            self.session.hold(basis.document, reading(progress, stop))
         except Cancelled:
             return False
         self.session.restore(tokens)
@@ -107,7 +100,7 @@ class NativeRecall:
     def plan(self, wording: Wording, text: str, source: str, keep: float | None, scorer: str | None) -> Document | None:
         config = self._checkpoint.config
         longest = config.max_context - compression.conversation_room(config.max_context // 2)
-        if _exceeds(wording, text, longest) or len(tokens := wording.opening(text)) > longest:
+        if exceeds(wording, text, longest) or len(tokens := wording.opening(text)) > longest:
             return None
         budget = self._budget(len(tokens))
 
@@ -147,11 +140,19 @@ class NativeRecall:
         return min(0.75 * store.limit / (tokens * self._token_bytes), 1) if store and tokens > self._context else 1
 
 
-def reading(progress: ProgressCallback | None) -> Callable[[int, int], None]:
-    return counter(progress, "pin", "Reading the document", "tokens")
+def reading(progress: ProgressCallback | None, stop: Callable[[], bool] = lambda: False) -> Callable[[int, int], None]:
+    """It raises Cancelled once `stop` is true."""
+    report = counter(progress, "pin", "Reading the document", "tokens")
+
+    def watch(done: int, total: int) -> None:
+        report(done, total)
+        if stop():
+            raise Cancelled
+
+    return watch
 
 
-def _exceeds(wording: Wording, text: str, limit: int) -> bool:
+def exceeds(wording: Wording, text: str, limit: int) -> bool:
     count = 0
     for start in range(0, len(text) if len(text) > 4 * limit else 0, _COUNTED_CHARACTERS):
         count += len(wording.tokenizer.encode(text[start : start + _COUNTED_CHARACTERS])) - 4  # a cut may add some

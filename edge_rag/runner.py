@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from edge_rag.errors import EdgeRagError, translated
-from edge_rag.loading import Loaded
+from edge_rag.loaded import Loaded
 from edge_rag.memory import peak_bytes
 from edge_rag.progress import ProgressCallback, counter
 from edge_rag.recall import Basis, Recall

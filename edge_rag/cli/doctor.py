@@ -77,11 +77,12 @@ def _examine_machine() -> dict[str, Any]:
 
 
 def _examine_devices(progress: ProgressCallback) -> dict[str, Any]:
-    from edge_rag import devices
+    from edge_rag import devices, engines
 
     findings = [devices.examine(device, progress, retry=True) for device in devices.EXTRAS]
     return {
         "device": next((each.device for each in findings if each.checked), "cpu"),
+        "llama_cpp": engines.describe_llama(),
         "devices": {
             each.device: {
                 "found": each.found and each.found.description,
@@ -104,6 +105,7 @@ def _print(findings: dict[str, Any]) -> None:
         "Memory": f"{format_size(memory['usable'])} usable of {format_size(memory['installed'])}",
         "Device": f"{findings['device']} is what --device auto picks",
         **{name.upper(): _in_words(**device) for name, device in findings["devices"].items()},
+        "llama.cpp": findings["llama_cpp"],
         **{name.capitalize(): folder for name, folder in findings["folders"].items()},
         "Model": findings["default_model"] or "not chosen yet",
         "Library": f"{library['path']} ({health})",

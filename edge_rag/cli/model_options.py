@@ -32,6 +32,11 @@ _PLACEMENT = (
         help="The output head: compressed (arc; arc-pure never reads the disk) or not. Default: arc once it is ready.",
     ),
     click.option(
+        "--engine",
+        type=click.Choice(["auto", "native", "llama"]),
+        help="Default: auto, which takes llama.cpp only for a GGUF that the native engine cannot run.",
+    ),
+    click.option(
         "--device", type=click.Choice(["auto", "cpu", "cuda", "mlx"]), help="Default: auto, the best that works."
     ),
     click.option("--memory", type=parse_size, metavar="SIZE", help="The most that the process may use, such as 2GB."),

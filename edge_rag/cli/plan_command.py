@@ -14,6 +14,7 @@ from edge_rag.errors import translated
 from edge_rag.sizes import format_size
 
 if TYPE_CHECKING:
+    from edge_rag.llama_setup import LlamaSetup
     from edge_rag.model_setup import Setup
 
 _PLACES = {"gpu": "On the card", "memory": "In memory", "disk": "Left on the disk"}
@@ -26,14 +27,16 @@ _PLACES = {"gpu": "On the card", "memory": "In memory", "disk": "Left on the dis
 @placement_options
 def plan(no_library: bool, as_json: bool, **options: Any) -> None:
     """Show where a model's memory would go, and the speed to expect. Nothing is loaded."""
-    from edge_rag.model_setup import set_up
+    from edge_rag.engines import plan_model
+    from edge_rag.model_request import ModelRequest
+    from edge_rag.model_setup import Setup
     from edge_rag.runtime.devices import Part
 
     with ProgressDisplay() as progress, translated():
-        setup = set_up(**model_arguments(**options), with_library=not no_library, progress=progress)
-        placement, head = setup.placement, setup.heads.foreseen(setup.placement.model_room)
+        setup = plan_model(ModelRequest(**model_arguments(**options), with_library=not no_library, progress=progress))
+        placement = setup.placement
         parts = [
-            Part("Python and the tokenizer", placement.process_bytes),
+            Part("Python and the tokenizer" if isinstance(setup, Setup) else "Python", placement.process_bytes),
             Part("Embedder, reranker and library", placement.library_bytes),
             *placement.plan.parts(),
         ]
@@ -42,16 +45,30 @@ def plan(no_library: bool, as_json: bool, **options: Any) -> None:
             "device": setup.device,
             "budget_bytes": placement.budget,
             "context": placement.plan.context,
-            "head": head.kind,
-            "head_reason": head.reason,
-            "layers": setup.checkpoint.config.layers,
             "parts": [vars(part) for part in parts if part.bytes],
-            **(_on_the_cpu(setup) if setup.device == "cpu" else {}),
+            **(_natively(setup) if isinstance(setup, Setup) else _with_llama_cpp(setup)),
         }
     if as_json:
         say_json(findings)
     else:
         _print(findings)
+
+
+def _with_llama_cpp(setup: LlamaSetup) -> dict[str, Any]:
+    from edge_rag.llama_setup import HEAD_REASON
+
+    return {"engine": "llama", "head": "dense", "head_reason": HEAD_REASON, "layers": setup.file.layers}
+
+
+def _natively(setup: Setup) -> dict[str, Any]:
+    head = setup.heads.foreseen(setup.placement.model_room)
+    return {
+        "engine": "native",
+        "head": head.kind,
+        "head_reason": head.reason,
+        "layers": setup.checkpoint.config.layers,
+        **(_on_the_cpu(setup) if setup.device == "cpu" else {}),
+    }
 
 
 def _on_the_cpu(setup: Setup) -> dict[str, Any]:
@@ -89,7 +106,7 @@ def _print(findings: dict[str, Any]) -> None:
                 say(f"  {label:<34}{format_size(size):>8}")
     say(f"\nThe output head is {findings['head']}. {findings['head_reason']}")
     if not (expected := findings.get("expected")):
-        say("Speed is estimated only for the CPU.")
+        say("Speed is estimated only for the native engine on the CPU.")
         return
     disk = expected["disk_bytes_per_s"]
     say(f"The disk gives {format_size(disk)} a second." if disk else "Everything stays in memory.")

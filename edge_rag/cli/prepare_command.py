@@ -29,14 +29,24 @@ from edge_rag.sizes import format_size
 def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, **options: Any) -> None:
     """Do now what loading MODEL (or the default) would otherwise do later, and fit its output head thoroughly."""
     from edge_rag import Model, calibration_text, paths
+    from edge_rag.engines import open_model
     from edge_rag.heads import Heads
+    from edge_rag.model_request import ModelRequest
     from edge_rag.model_setup import set_up
+    from edge_rag.runtime.checkpoint import Checkpoint
 
     arguments = model_arguments(**options)
     pack = arguments.pop("pack", True)
     wanted, quantize = arguments.get("head", "auto"), arguments.get("quantize", "q4")
     if sources and wanted == "dense":
         raise InputError("--calibrate is for the compressed head. Drop it, or --head dense.")
+    with ProgressDisplay() as progress, translated():
+        arguments["model"], found = open_model(ModelRequest(**arguments, progress=progress))
+    if not isinstance(found, Checkpoint):
+        if sources:
+            raise InputError("--calibrate is for the compressed head, which llama.cpp lacks. Drop it.")
+        _try_with_llama_cpp(arguments | {"engine": "llama", "pack": pack}, as_json)
+        return
     with ProgressDisplay() as progress:
         with translated():
             texts = calibration_text.excerpts(sources, library_file, progress) if sources else None
@@ -48,7 +58,6 @@ def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, 
             if not heads.ruled_out():
                 record = heads.fitter(setup.placement.model_room, pack, progress).thorough(texts)
                 heads.forget_gathered()
-        arguments["model"] = setup.name
         with Model(**arguments, pack=pack, with_library=False, progress=progress) as model:
             kind, reason = model.head, model.head_reason
 
@@ -61,3 +70,15 @@ def prepare(sources: tuple[str, ...], library_file: Path | None, as_json: bool, 
     else:
         sizes_text = f"{format_size(heads.arc_bytes)} in place of {format_size(heads.dense_bytes)}"
         say(f"{setup.name} is prepared, with a compressed output head of {sizes_text}. {reason}")
+
+
+def _try_with_llama_cpp(arguments: dict[str, Any], as_json: bool) -> None:
+    """It needs no copy and no head. What is done once is the check that it can load the file."""
+    from edge_rag import Model
+
+    with ProgressDisplay() as progress, Model(**arguments, with_library=False, progress=progress) as model:
+        name, reason = model.name, model.head_reason
+    if as_json:
+        say_json({"model": name, "head": "dense", "reason": reason, "bytes": None, "fit": None})
+    else:
+        say(f"{name} is prepared: llama.cpp loads it from its file as it is.")

@@ -13,7 +13,7 @@ from edge_rag.runtime.config import Latent, ModelConfig
 from edge_rag.runtime.tensors import StoredTensor
 
 LARGEST_HEAD = 1024
-OTHER_ARCHITECTURE = "Choose a Llama, Mistral, Qwen2, Qwen3 or DeepSeek-V2 or V3."
+OTHER_ARCHITECTURE = "Choose a Llama, Mistral, Qwen2, Qwen3 or DeepSeek-V2 or V3, or have llama.cpp run a GGUF file."
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import importlib
-import importlib.util
 import os
 from collections import deque
 from dataclasses import dataclass, field
@@ -14,8 +13,7 @@ from typing import Any
 from edge_rag.runtime.checkpoint.settings import quoted
 from edge_rag.runtime.errors import ModelFault
 
-INSTALL = 'pip install ".[llama]"'
-TESTED_VERSION = "0.3.38"
+REINSTALL = "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38"
 _ERROR = 4  # ggml's level
 _DEDICATED, _INTEGRATED = 1, 2  # ggml's types of device
 
@@ -31,10 +29,6 @@ class Gpu:
     handle: int = field(repr=False)
 
 
-def is_installed() -> bool:
-    return importlib.util.find_spec("llama_cpp") is not None
-
-
 @cache
 def functions() -> Any:
     """The package's bindings of llama.h. Nothing of its high-level interface is used."""
@@ -48,10 +42,7 @@ def functions() -> Any:
 
 
 def incompatible(reason: object) -> ModelFault:
-    return ModelFault(
-        f"llama-cpp-python cannot be used: {quoted(str(reason))}. Install it again: "
-        f"pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python=={TESTED_VERSION}"
-    )
+    return ModelFault(f"llama-cpp-python cannot be used: {quoted(str(reason))}. Install it again: {REINSTALL}")
 
 
 @cache

@@ -27,6 +27,10 @@ class ModelFile:
         return self.files[0]
 
     @property
+    def layers(self) -> int:
+        return len(self.offloaded_bytes()) - 1
+
+    @property
     def weight_bytes(self) -> int:
         return sum(self.tensor_bytes.values())
 

@@ -91,7 +91,7 @@ class LlamaPlanner:
         file, needs, options = self._file, self.survey.needs[context], self._choices[context]
         weights, kv, gpu_layers, gpu_bytes = file.weight_bytes, needs.cache, 0, 0
         offloaded = list(accumulate(file.offloaded_bytes()))
-        layers = max(len(offloaded) - 1, 1)
+        layers = max(file.layers, 1)
         # Logits are held by llama.cpp and by the sampler. A state passes to its file one layer's keys at a time.
         scratch = needs.scratch + 2 * MOST_LOGITS * 4 * self.survey.vocabulary + kv // layers + 2 * PIECE_BYTES
         scratch += _UNREPORTED_BYTES + options.threads * THREAD_BYTES

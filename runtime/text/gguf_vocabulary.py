@@ -115,11 +115,19 @@ class SentencePieceVocabulary:
         return spelling.sentencepiece_bytes(self._tokens[token].decode(errors="replace"))
 
 
-def read_gguf_tokenizer(metadata: Settings) -> Tokenizer:
+def check_vocabulary(metadata: Settings) -> str:
+    """Its kind, unless it is one that is not implemented."""
     kind = metadata.get(_PREFIX + "model", str, "none")
     if kind not in ("gpt2", "llama"):
         raise unsupported(metadata.path, f"the tokenizer {quoted(kind)}")
     metadata.expect(_PREFIX + "remove_extra_whitespaces", False)
+    if kind == "gpt2":
+        _splitter(metadata)
+    return kind
+
+
+def read_gguf_tokenizer(metadata: Settings) -> Tokenizer:
+    kind = check_vocabulary(metadata)
     tokens = metadata.get(_PREFIX + "tokens", StringArray).to_list()
     types = _per_token(metadata, "token_type", len(tokens), default=1)
     named = _named_ids(metadata, len(tokens), {"unknown": 0, "bos": 1, "eos": 2} if kind == "llama" else {})
