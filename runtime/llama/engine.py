@@ -16,6 +16,7 @@ from edge_rag.runtime.llama.vocabulary import read_tokenizer, suppressed_tokens
 from edge_rag.runtime.native.engine import part_of
 
 SNAPSHOTS = 4
+_USUAL_OPERATIONS_PER_S = 5e10  # of a core: paces the progress of a prompt until a pass has been timed
 _NEVER = -1e30  # the logit of a suppressed token
 
 Snapshots = dict[int, NDArray[np.uint8]]  # by the number of tokens read, in rising order
@@ -55,7 +56,7 @@ class LlamaEngine:
         self._suppressed = suppressed_tokens(instance)
         self._tokens: list[int] = []
         self._parting = 0
-        self._token_s = 0.0  # in the last pass of many
+        self._token_s = 2 * instance.ask("n_params") / (options.threads * _USUAL_OPERATIONS_PER_S)
 
     @property
     def tokens(self) -> Sequence[int]:
@@ -136,8 +137,7 @@ class LlamaEngine:
 
         def poll() -> None:  # llama.cpp does not say how far it is
             assert watch
-            expected = self._token_s * len(tokens)
-            watch(min((perf_counter() - started) / expected, 1) if expected else 0.0)
+            watch(min((perf_counter() - started) / (self._token_s * len(tokens)), 0.99))
 
         try:
             self._instance.run(tokens, length, logits, poll if watch else None)

@@ -32,6 +32,5 @@ def expected_ids(name):
     """Pairs of a text and the ids that the vocabulary's original tokenizer gave for it."""
     texts = (models_folder() / f"ggml-vocab-{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = (models_folder() / f"ggml-vocab-{name}.gguf.out").read_text().splitlines()
-    return [
-        (text, [int(token) for token in line.split()]) for text, line in zip(texts[: len(lines)], lines, strict=True)
-    ]
+    del texts[len(lines) :]  # most of the files end with a separator
+    return [(text, [int(token) for token in line.split()]) for text, line in zip(texts, lines, strict=True)]
