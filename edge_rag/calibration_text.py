@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
-from edge_rag import paths
+from edge_rag import settings
 from edge_rag.errors import InputError
 from edge_rag.ingest.pool import parse_in_order
 from edge_rag.ingest.walk import File, Selection
@@ -41,7 +41,7 @@ def _documents(
     if source != OWN_LIBRARY and not os.path.exists(path):
         raise InputError(f"There is nothing at {source}. Calibrate on a file, a folder or `{OWN_LIBRARY}`.")
     if source == OWN_LIBRARY or _is_database(path):
-        with Library(paths.library_path(library) if source == OWN_LIBRARY else path, offline=True) as opened:
+        with Library(settings.library_path(library) if source == OWN_LIBRARY else path, offline=True) as opened:
             names = opened.files()
             yield from map(opened.text, chance.sample(names, min(len(names), _MOST_DOCUMENTS)))
         return

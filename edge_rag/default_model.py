@@ -1,7 +1,6 @@
 """The model that runs when the user names none."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from edge_rag.progress import ProgressCallback, notify
 from edge_rag.runtime.native import machine
 from edge_rag.runtime.native.plan import COMFORTABLE_CONTEXT
 from edge_rag.sizes import format_size
+from edge_rag.small_files import write_json
 
 PATIENCE_S = 15
 TYPICAL_PROMPT_TOKENS = 500
@@ -123,11 +123,4 @@ def _read_choices() -> dict[str, str]:
 
 
 def _remember(budget: int | None, model: str) -> None:
-    text = json.dumps({"version": _FORMAT_VERSION, "choices": {**_read_choices(), _key(budget): model}}, indent=2)
-    choice_file().parent.mkdir(parents=True, exist_ok=True)
-    draft = choice_file().with_suffix(f".{os.getpid()}.tmp")
-    try:
-        draft.write_text(text + "\n")
-        draft.replace(choice_file())
-    finally:
-        draft.unlink(missing_ok=True)
+    write_json(choice_file(), {"version": _FORMAT_VERSION, "choices": {**_read_choices(), _key(budget): model}})

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from edge_rag import __version__, paths
 from edge_rag.model_request import ModelRequest
 from edge_rag.progress import Progress, ProgressCallback, notify
 from edge_rag.runtime.devices import Found, Unavailable, package_of
+from edge_rag.small_files import write_json
 
 LABELS = {"cuda": "CUDA", "mlx": "MLX", "cpu": "the CPU"}
 EXTRAS = {"cuda": ("triton", "torch"), "mlx": ("mlx",)}  # best first; each extra's modules
@@ -107,15 +107,19 @@ def _self_check(device: str, waiting: Callable[[], object]) -> str:
     command = [sys.executable, "-P", "-m", "edge_rag.runtime.self_check", device]
     deadline = time.monotonic() + CHECK_TIMEOUT_S
     with TemporaryFile("w+", errors="replace") as output:
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process:
-            try:
-                while process.poll() is None:
-                    if time.monotonic() > deadline:
-                        return f"it did not finish in {CHECK_TIMEOUT_S} s"
-                    waiting()
-                    time.sleep(0.1)
-            finally:
-                process.kill()
+        try:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        except OSError as error:
+            return f"it could not be started ({error.strerror})"
+        try:
+            while process.poll() is None:
+                if time.monotonic() > deadline:
+                    return f"it did not finish in {CHECK_TIMEOUT_S} s"
+                waiting()
+                time.sleep(0.1)
+        finally:
+            process.kill()
+            process.wait()
         output.seek(0)
         lines = output.read().strip().splitlines()
     if process.returncode == 0 and PASSED in lines:
@@ -140,12 +144,5 @@ def _remembered(device: str, found: Found) -> str | None:
 
 def _remember(device: str, found: Found, failure: str) -> None:
     """It never fails: at worst the check is run again."""
-    path = _check_file(device, found)
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(json.dumps({"version": _FORMAT_VERSION, "failure": failure}) + "\n")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_json(_check_file(device, found), {"version": _FORMAT_VERSION, "failure": failure})

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -37,6 +37,10 @@ class StorageError(EdgeRagError):
 def require(condition: bool, complaint: str) -> None:
     if not condition:
         raise InputError(complaint)
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    require(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def storage_error(error: OSError, place: os.PathLike[str] | str | None = None) -> StorageError:

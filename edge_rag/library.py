@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Self, get_args
 
 from edge_rag import index as indexes
 from edge_rag import library_memory, search_models, settings, stored_kv
-from edge_rag import paths as places
-from edge_rag.errors import EdgeRagError, InputError, LibraryError, translated
+from edge_rag.errors import EdgeRagError, InputError, LibraryError, require_choice, translated
 from edge_rag.index.filters import matcher
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
 from edge_rag.ingest import lock
 from edge_rag.ingest.names import absolute, is_within, key_of
 from edge_rag.ingest.report import FileNote, IngestReport
-from edge_rag.library_arguments import PathLike, absolute_paths, check_choice, patterns, seconds, several, spellings
+from edge_rag.library_arguments import PathLike, absolute_paths, patterns, seconds, several, spellings
 from edge_rag.library_results import Hit, LibraryBytes, LibraryStatus, public_hit
 from edge_rag.progress import ProgressCallback, counter, notify
 
@@ -45,7 +44,7 @@ class Library:
         offline: bool | None = None,
         progress: ProgressCallback | None = None,
     ) -> None:
-        self.path: Path = places.library_path(path)
+        self.path: Path = settings.library_path(path)
         self._embedder_name = search_models.embedder_name(embedder) if embedder else None
         self._reranker_name = reranker
         self._offline = bool(settings.get("offline")) if offline is None else offline
@@ -90,7 +89,7 @@ class Library:
 
         roots, passwords, progress = absolute_paths(paths), several(passwords), progress or self._progress
         selection = Selection(several(include), several(exclude), lock.own_files(self.path))
-        check_choice("index", index or "auto", get_args(IndexKind))
+        require_choice("index", index or "auto", get_args(IndexKind))
 
         def plan_for(store: Store | None) -> Plan:
             plan = Plan(store.stamps(), store.problems()) if store else Plan({}, {})
@@ -141,7 +140,7 @@ class Library:
         """
         if k < 1:
             raise InputError(f"k must be at least 1, not {k}.")
-        check_choice("mode", mode, get_args(Mode))
+        require_choice("mode", mode, get_args(Mode))
         where = Filter(
             patterns(paths),
             tuple(name.lower().lstrip("*.") for name in several(types)),

@@ -33,11 +33,6 @@ def patterns(paths: Iterable[PathLike]) -> tuple[str, ...]:
     return tuple(spelling for path in several(paths) for spelling in spellings(path))
 
 
-def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-
-
 def seconds(moment: datetime.date | None) -> float | None:
     """A date alone means its first instant, in local time."""
     if moment is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Literal, TypedDict, get_args, get_origin
 
 from edge_rag import stored_kv
-from edge_rag.errors import require
+from edge_rag.errors import require, require_choice
 from edge_rag.progress import ProgressCallback
 from edge_rag.runtime import MOST_THREADS
 from edge_rag.sizes import parse_size
@@ -51,8 +51,7 @@ class ModelRequest:
     def __post_init__(self) -> None:
         for each in fields(self):
             if get_origin(each.type) is Literal:
-                value, (*some, last) = getattr(self, each.name), get_args(each.type)
-                require(value in (*some, last), f"{each.name} must be {', '.join(some)} or {last}, not {value!r}.")
+                require_choice(each.name, getattr(self, each.name), get_args(each.type))
         threads, context = self.threads, self.context
         require(threads is None or 1 <= threads <= MOST_THREADS, f"threads must be 1 to {MOST_THREADS}, not {threads}.")
         require(context is None or context >= 2, f"context must be at least 2 tokens, not {context}.")

@@ -41,15 +41,6 @@ def packed_folder() -> Path:
     return cache_folder() / "packed"
 
 
-def library_path(given: os.PathLike[str] | str | None = None) -> Path:
-    """The library that the caller named, else the one in the settings, else the one in the data folder."""
-    from edge_rag import settings
-
-    if given is not None:
-        return Path(os.path.abspath(os.path.expanduser(given)))
-    return Path(settings.get("library") or data_folder() / "library.db")
-
-
 def hub_folders() -> list[Path]:
     """The Hugging Face caches to look in. Downloads go to the first.
 

@@ -14,7 +14,7 @@ from edge_rag.answering import intent
 from edge_rag.answering.finder import Finder
 from edge_rag.answering.planning import Request, plan_answer
 from edge_rag.answering.results import Plan
-from edge_rag.errors import ContextError, InputError, require
+from edge_rag.errors import ContextError, InputError, require, require_choice
 from edge_rag.ingest.names import absolute, key_of, path_of
 from edge_rag.progress import Progress, ProgressCallback
 from edge_rag.recall import Basis, Cancelled, Recall
@@ -47,7 +47,8 @@ class Pinned:
         self, library: Library, model: Model, path: os.PathLike[str] | str, keep: float | None, scorer: str | None
     ) -> None:
         require(keep is None or 0 < keep <= 1, f"keep must be a share above 0 and up to 1, not {keep}.")
-        require(scorer in (None, *SCORERS), f"scorer must be one of {', '.join(SCORERS)}, not {scorer!r}.")
+        if scorer is not None:
+            require_choice("scorer", scorer, SCORERS)
         self._library, self._model, self._keep, self._scorer = library, model, keep, scorer
         self._wording = Wording(model._loaded.tokenizer, model._template)
         self._text = ""

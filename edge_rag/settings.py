@@ -30,6 +30,13 @@ def get(name: str) -> Any:
     return _lookup(name, _OF_THE_LIBRARY.get(name) or _of_the_model()[name], _read_file())
 
 
+def library_path(given: os.PathLike[str] | str | None = None) -> Path:
+    """The library that the caller named, else the one in the settings, else the one in the data folder."""
+    if given is not None:
+        return Path(os.path.abspath(os.path.expanduser(given)))
+    return Path(get("library") or paths.data_folder() / "library.db")
+
+
 def completed(arguments: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """`Model`'s arguments, with a setting for each of `names` that is absent or None, if there is one."""
     missing, stored = {name for name in names if arguments.get(name) is None}, _read_file()

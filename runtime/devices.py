@@ -73,7 +73,7 @@ class DevicePlanner(Protocol):
 
 class Device(Protocol):
     def probe(self) -> Found:
-        """Or raise Unavailable. Where the hardware is absent, it is quick and imports nothing heavy."""
+        """Or raise Unavailable. Where the hardware is absent, it imports nothing heavy. The CPU is never asked."""
 
     def planner(
         self,

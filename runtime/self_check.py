@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime import native
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
@@ -76,7 +75,9 @@ def check(device: Device, folder: Path) -> None:
 
 
 def _compare(device: Device, checkpoint: Checkpoint, quantize: str, compressed_head: bool) -> None:
-    expected, found = (dict(_results(each, checkpoint, quantize, compressed_head)) for each in (native, device))
+    expected, found = (
+        dict(_results(each, checkpoint, quantize, compressed_head)) for each in (package_of("cpu"), device)
+    )
     for what, logits in expected.items():
         error = float((np.linalg.norm(found[what] - logits, axis=1) / np.linalg.norm(logits, axis=1)).max())
         if not error <= MOST_ERROR:

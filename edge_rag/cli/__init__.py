@@ -6,12 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from edge_rag.cli.output import warn
+from edge_rag.cli.output import FAILED, INTERRUPTED, warn
 from edge_rag.errors import EdgeRagError, storage_error
-
-FAILED = 1
-SOME_FILES_SKIPPED = 3
-INTERRUPTED = 130  # what shells use for Ctrl-C
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import edge_rag
-from edge_rag.cli import SOME_FILES_SKIPPED
 from edge_rag.cli.answer_display import print_sources, print_trail
 from edge_rag.cli.kv_commands import check_file, pin_options
 from edge_rag.cli.model_options import model_arguments, model_options
 from edge_rag.cli.options import json_option, library_option
-from edge_rag.cli.output import say, say_json, warn
+from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report
 from edge_rag.errors import InputError, LibraryError, translated
-from edge_rag.paths import conversations_file, library_path
+from edge_rag.paths import conversations_file
 
 if TYPE_CHECKING:
     from edge_rag import Generation, Stream
@@ -128,6 +127,7 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
         raise InputError(f"{missing[0]} does not exist. Check the path.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("Chat needs a terminal. In a script, use `edge-rag ask QUESTION`; see `edge-rag --help`.")
+    from edge_rag.settings import library_path
     from edge_rag.tui.app import ChatApp
     from edge_rag.tui.session import Launch
 

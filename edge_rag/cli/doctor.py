@@ -8,9 +8,8 @@ import click
 
 import edge_rag
 from edge_rag import paths
-from edge_rag.cli import FAILED
 from edge_rag.cli.options import json_option, library_option
-from edge_rag.cli.output import say, say_json
+from edge_rag.cli.output import FAILED, say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import EdgeRagError, translated
 from edge_rag.progress import ProgressCallback
@@ -22,9 +21,11 @@ from edge_rag.sizes import format_size
 @json_option
 def doctor(library_file: Path | None, as_json: bool) -> None:
     """Say what this machine can do, and check the library."""
+    from edge_rag import settings
+
     with ProgressDisplay() as progress, translated():
         findings = _examine_machine() | _examine_devices(progress)
-    library = paths.library_path(library_file)
+    library = settings.library_path(library_file)
     findings["library"] = {"path": library, "exists": library.exists()}
     findings["problems"] = []
     if library.exists():

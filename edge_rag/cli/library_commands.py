@@ -10,9 +10,8 @@ from typing import Literal
 import click
 
 import edge_rag
-from edge_rag.cli import SOME_FILES_SKIPPED
 from edge_rag.cli.options import json_option, library_option, offline_option
-from edge_rag.cli.output import say, say_json, warn
+from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import count, print_report, short
 from edge_rag.paths import conversations_file

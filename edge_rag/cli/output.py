@@ -3,6 +3,11 @@
 import re
 import sys
 
+# Exit statuses.
+FAILED = 1
+SOME_FILES_SKIPPED = 3
+INTERRUPTED = 130  # what shells use for Ctrl-C
+
 # Control codes but tab and newline, and the marks that reorder a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

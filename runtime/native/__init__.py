@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.devices import Found
 from edge_rag.runtime.engine import Engine
 from edge_rag.runtime.errors import ModelFault, UnsupportedModel
 from edge_rag.runtime.native import architecture
@@ -27,16 +26,10 @@ __all__ = [
     "load_engine",
     "packed_path",
     "planner",
-    "probe",
     "reference_engine",
 ]
 
 KV_TYPES = ("f16", "q8")
-
-
-def probe() -> Found:
-    kernels = selected_kernels()
-    return Found(f"the CPU, with {kernels} kernels", kernels)
 
 
 def planner(checkpoint: Checkpoint, *, gpu_memory: int | None = None, **options: Any) -> Planner:

@@ -124,7 +124,7 @@ def test_a_missing_extra_is_named_before_anything_is_downloaded(device, mock_hub
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ({"device": "tpu"}, "auto, cpu, cuda or mlx"),
+        ({"device": "tpu"}, "auto, cpu, cuda, mlx"),
         ({"gpu_memory": "lots"}, "not a size"),
         ({"device": "mlx", "gpu_memory": "8GB"}, "--memory bounds it"),
     ],

@@ -2,6 +2,7 @@
 
 import ast
 import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,11 @@ MAY_IMPORT = {
 NEVER_FOR_GENERATE = {"huggingface_hub", "onnxruntime", "pypdfium2", "rich", "sqlite_utils", "textual", "torch"}
 
 
-def imported_names(file, package):
-    for node in ast.walk(ast.parse(file.read_bytes())):
+def imported_names(file, package, for_types=True):
+    tree = ast.parse(file.read_bytes())
+    if not for_types:
+        tree.body = [node for node in tree.body if ast.unparse(getattr(node, "test", ast.Pass())) != "TYPE_CHECKING"]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -45,6 +49,22 @@ def test_a_layer_imports_only_what_it_may(layer):
     strays = {(file.name, other) for file in files for other in layers_imported_by(file) if other not in allowed}
     assert files
     assert strays == ({("answer_commands.py", "tui")} if layer == "edge_rag" else set())
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count; those for the type checker alone do not."""
+    files = {
+        ".".join(("edge_rag", *file.relative_to(ROOT).with_suffix("").parts[layer == "edge_rag" :])): file
+        for layer in MAY_IMPORT
+        for file in (ROOT / layer).rglob("*.py")
+    }
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imported_names(file, (), False)}
+        for module, file in files.items()
+    }
+    assert "edge_rag.paths" in graph["edge_rag.settings"]
+    TopologicalSorter({module: names - {module} for module, names in graph.items()}).prepare()
 
 
 def modules_loaded(run_command, *arguments):

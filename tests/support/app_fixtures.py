@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import edge_rag
-from edge_rag import model_files, paths
+from edge_rag import model_files, settings
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTES = {
@@ -54,6 +54,6 @@ def _notes_library(notes, tmp_path_factory):
 @pytest.fixture
 def notes_library(_notes_library, home):
     """The test's default library, holding the notes."""
-    path = paths.library_path()
+    path = settings.library_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     return shutil.copy(_notes_library, path)

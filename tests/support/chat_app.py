@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from rich.cells import cell_len
 from textual.strip import Strip
 
-from edge_rag import paths, stored_kv
+from edge_rag import paths, settings, stored_kv
 from edge_rag.tui.app import ChatApp
 from edge_rag.tui.conversation import Conversation
 from edge_rag.tui.session import Launch
@@ -14,7 +14,7 @@ from edge_rag.tui.store import Store
 
 
 def default_store():
-    return Store(paths.conversations_file(), paths.library_path)
+    return Store(paths.conversations_file(), settings.library_path)
 
 
 def save_conversation(title, *turns):
@@ -85,7 +85,7 @@ class User:
 
 @asynccontextmanager
 async def chat_app(model, *documents, size=(80, 24), models=list, **options):
-    library, saved, options = paths.library_path, paths.conversations_file(), {"model": model, **options}
+    library, saved, options = settings.library_path, paths.conversations_file(), {"model": model, **options}
     app = ChatApp(Launch(library, documents, options, saved, models, stored_kv.forget_prompts))
     try:
         async with app.run_test(size=size, notifications=True) as pilot:
