@@ -32,8 +32,7 @@ def probe() -> Found:
 
             chip, system = mx.device_info()["device_name"], f"macOS {platform.mac_ver()[0]}"
             return Found(f"{chip}, Metal, MLX {version}", f"{chip}, {system}, MLX {version}")
-    description = f"MLX {version} without Metal, which is far slower than --device cpu"
-    return Found(description, f"no Metal, MLX {version}", automatic=False)
+    return Found(f"MLX {version} without Metal", f"no Metal, MLX {version}", automatic=False)
 
 
 def planner(

@@ -52,8 +52,6 @@ class Block:
 class MlxKvCache(KvCache):
     """A head is stored as each of its parts in turn."""
 
-    widens = True
-
     def __init__(self, config: ModelConfig, context: int, kv_type: str, lease: Lease) -> None:
         super().__init__(config, context, kv_type)
         self.layers: list[list[Block]] = []

@@ -1,7 +1,7 @@
 """Carries out a plan on MLX."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import mlx.core as mx
@@ -76,12 +76,7 @@ def load_backend(
         lease = undo.enter_context(closing(Lease(device_bytes(checkpoint, plan, found) if plan else None)))
         with lease.working():
             arc = ArcProduct(head.take(), found.precision, machine) if head else None
-            try:
-                weights, experts = read_weights()
-            except DamagedPack:  # it has been deleted
-                weights = None
-            if not weights:  # outside the handler, which keeps the first attempt's memory
-                weights, experts = read_weights()
+            weights, experts = _again_if_damaged(read_weights)
             undo.callback(weights.close)
             with np.errstate(divide="ignore"):
                 periods = mx.array((1 / np.array(config.rope_frequencies)).astype(np.float32))
@@ -91,3 +86,10 @@ def load_backend(
         cache = MlxKvCache(config, context, kv_type, lease)
         undo.pop_all()
     return MlxBackend(lease, shared, weights, cache, embedding, arc or weights.views[dense], exact)
+
+
+def _again_if_damaged(read: Callable[[], tuple[MlxWeights, Experts | None]]) -> tuple[MlxWeights, Experts | None]:
+    """A damaged file has been deleted. The second try is outside the handler, which would keep the first's memory."""
+    with suppress(DamagedPack):
+        return read()
+    return read()

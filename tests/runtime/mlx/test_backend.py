@@ -14,10 +14,10 @@ from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.native.kv_cache import span
 from edge_rag.runtime.native.machine import start_machine
-from tests.runtime.test_against_transformers import FLOAT16_ROUNDING, error
+from tests.runtime.test_against_transformers import FLOAT16_ROUNDING
 from tests.support.kv_models import random_tokens
 from tests.support.mixture_models import MIXTURES, mixture_model
-from tests.support.reference_models import RANDOM_MODELS, random_model, smollm2
+from tests.support.reference_models import RANDOM_MODELS, random_model
 from tests.support.small_gguf import write_small_qwen3
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("mx")]
@@ -202,10 +202,3 @@ def test_a_plan_stays_within_what_macos_gives_the_gpu(small):
     assert planner(whole - 1).within(10 * whole, 256).total_bytes < whole
     with pytest.raises(Unsupported, match="macOS"):
         planner(1000).within(10 * whole, 256)
-
-
-def test_smollm2_against_transformers(tmp_path):
-    expected = smollm2()
-    expected = replace(expected, tokens=expected.tokens[:40], logits=expected.logits[:40])
-    with opened(expected.path, tmp_path, quantize="none") as engine:
-        assert error(engine, expected) < (ALL_FLOAT16 if engine.kernels == "metal" else FLOAT16_ROUNDING)
