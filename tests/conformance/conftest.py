@@ -28,13 +28,18 @@ class Case(NamedTuple):
 
 
 @pytest.fixture(scope="session")
-def case_of(tmp_path_factory):
+def _cases(tmp_path_factory):
     @cache
-    def made(kind):
-        path = write_model(tmp_path_factory.mktemp("conformance") / f"{kind}.gguf", kind)
+    def made(kind, avoided):
+        path = write_model(tmp_path_factory.mktemp("conformance") / f"{kind}.gguf", kind, avoided)
         return Case(path, *tokens_and_logits(path, 48))
 
     return made
+
+
+@pytest.fixture
+def case_of(_cases, target):
+    return lambda kind: _cases(kind, target.rounds_again)
 
 
 @pytest.fixture

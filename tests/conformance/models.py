@@ -13,16 +13,21 @@ _EXPERTS = 20  # in each layer: more in all than the least that a plan keeps
 _TYPES = gguf.GGMLQuantizationType
 
 
-def write_model(path, kind):
+def write_model(path, kind, avoided=()):
+    """Q8_0 takes the place of the `avoided` types."""
+
+    def tensor(shape, form):
+        return _tensor(random, shape, "Q8_0" if form in avoided else form)
+
     architecture, settings, layer = _KINDS[kind]()
     random = np.random.default_rng(1)
-    tensors = {"token_embd.weight": _tensor(random, (VOCABULARY, WIDTH), "Q6_K")}
-    tensors["output_norm.weight"] = _tensor(random, (WIDTH,), "norm")
+    tensors = {"token_embd.weight": tensor((VOCABULARY, WIDTH), "Q6_K")}
+    tensors["output_norm.weight"] = tensor((WIDTH,), "norm")
     if kind != "qk-norm":
-        tensors["output.weight"] = _tensor(random, (VOCABULARY, WIDTH), "Q8_0")
+        tensors["output.weight"] = tensor((VOCABULARY, WIDTH), "Q8_0")
     for index in range(LAYERS):
         shapes = {"attn_norm.weight": ((WIDTH,), "norm"), "ffn_norm.weight": ((WIDTH,), "norm"), **layer(index)}
-        tensors |= {f"blk.{index}.{name}": _tensor(random, *form) for name, form in shapes.items()}
+        tensors |= {f"blk.{index}.{name}": tensor(*form) for name, form in shapes.items()}
 
     common = {key.removeprefix("qwen3."): value for key, value in small_gguf.settings(2048).items() if "qwen3." in key}
     settings = common | {"block_count": LAYERS, "feed_forward_length": _INNER, "rope.freq_base": 500.0} | settings

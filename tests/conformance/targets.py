@@ -18,6 +18,7 @@ class Target:
     engine: str = "native"
     lacks: tuple[str, ...] = ()
     error: float = EIGHT_BITS  # the most, against the NumPy back end
+    rounds_again: tuple[str, ...] = ()  # types whose weights it changes, which its own tests measure
     exact_cuts: bool = False  # whether a token's logits are the same bits however the sequence is cut into calls
 
     @property
@@ -47,7 +48,7 @@ NUMPY = Target("numpy", error=THIRTY_TWO_BITS)  # an engine alone, which no Mode
 CPU = Target("cpu", exact_cuts=True)
 OTHERS = (
     Target("cuda", device="cuda", error=SIXTEEN_BITS),
-    Target("mlx", device="mlx", error=SIXTEEN_BITS),
+    Target("mlx", device="mlx", error=SIXTEEN_BITS, rounds_again=("Q6_K",)),
     Target("llama", engine="llama", lacks=("compression", "arc", "streaming")),
 )
 
