@@ -7,7 +7,6 @@ checkpoints, and for Qwen3-4B's shape a Q4_K_M file, whose head is Q6_K. Cold ro
 """
 
 import argparse
-import os
 import statistics
 import sys
 import time
@@ -17,6 +16,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.engine_models import QWEN_SHAPE, checkpoint_folder, model_file
+from benchmarks.page_cache import evict
 from benchmarks.results_log import ResultsLog
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
@@ -49,17 +49,11 @@ def random_factors(vocabulary: int, width: int, random: np.random.Generator) -> 
     return made
 
 
-def drop_from_cache(checkpoint: Checkpoint) -> None:
-    tensor = checkpoint.tensors[architecture.head_weight(checkpoint.config)]
-    if sys.platform == "linux":
-        with tensor.path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), tensor.offset, tensor.rows * tensor.row_bytes, os.POSIX_FADV_DONTNEED)
-
-
 def time_heads(shape: str, threads: int, rounds: int) -> dict[str, float]:
     """Median milliseconds."""
     checkpoint, machine, random = checkpoint_of(shape), start_machine(threads), np.random.default_rng(0)
     config = checkpoint.config
+    table = checkpoint.tensors[architecture.head_weight(config)]
     heads: dict[str, Head] = {}
     for kind in ("BF16", "Q8_0", "Q4_0") if config.width % 256 else ("BF16", "Q8_0", "Q6_K", "Q4_0"):
         packed = allocate(_engine.packed_bytes(kind, config.vocabulary, config.width), large_pages=True)
@@ -77,7 +71,7 @@ def time_heads(shape: str, threads: int, rounds: int) -> dict[str, float]:
         heads["`arc`"].logits(state, output)  # brings its rows into the system's cache
         for name, head in heads.items():
             if name == COLD:
-                drop_from_cache(checkpoint)
+                evict(table.path, table.offset, table.rows * table.row_bytes)
                 heads["Q4_0"].logits(state, output)  # wakes the threads, as the layers would have
             times[name].append(_milliseconds(partial(head.logits, state, output)))
     return {name: statistics.median(each) for name, each in times.items()}

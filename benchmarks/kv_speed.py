@@ -25,8 +25,8 @@ from benchmarks.engine_models import model_file
 from benchmarks.engine_runners import packed_folder
 from benchmarks.inside import recall_of, setup_of
 from benchmarks.kv_data import articles
+from benchmarks.page_cache import evict
 from benchmarks.results_log import FOLDER, ResultsLog
-from benchmarks.streaming_budgets import evict
 from edge_rag import Chat, Library, Model, stored_kv
 from edge_rag.memory import peak_bytes
 from edge_rag.runtime.kv import compression, scoring

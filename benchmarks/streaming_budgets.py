@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks.engine_models import model_file
 from benchmarks.engine_runners import home_folder, packed_folder
+from benchmarks.page_cache import evict
 from benchmarks.results_log import ResultsLog
 from edge_rag.model_setup import set_up
 from edge_rag.runtime.native import load_engine, packed_path
@@ -23,14 +24,6 @@ CONTEXT = 256
 PROMPT = "Once upon a time, in a small town by the sea,"
 # It fills the batch's buffers, and with its answer the KV cache, so the peak is as high as the plan allows.
 LONG_PROMPT = " ".join(f"{number} sheep" for number in range(100, 148))
-
-
-def evict(*files: Path) -> None:
-    """Empty the page cache of these files."""
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def generate(model: Path, prompt: str, tokens: int, *options: str) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from typing import Any
 from benchmarks import llama_cpp_peer
 from benchmarks.engine_models import checkpoint_folder, model_file
 from benchmarks.engine_runners import peer_engines
+from benchmarks.page_cache import evict
 from benchmarks.random_gguf import Type, write_random_gguf
 from benchmarks.results_log import ResultsLog
-from benchmarks.streaming_budgets import CONTEXT, PROMPT, evict, generate
+from benchmarks.streaming_budgets import CONTEXT, PROMPT, generate
 from edge_rag.runtime.native import machine
 from edge_rag.runtime.native.estimate import disk_bytes_per_second
 
