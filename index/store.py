@@ -9,9 +9,9 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
 
-from edge_rag.index import documents, integrity
+from edge_rag.index import documents, integrity, status
 from edge_rag.index.coding import Coder, valid_unicode
-from edge_rag.index.database import MOST_CHUNKS, Database, from_column, increase, set_setting, setting, to_column
+from edge_rag.index.database import Database, from_column, increase, set_setting, setting, to_column
 from edge_rag.index.errors import Damage, IndexFault, decoding, expect
 from edge_rag.index.ranking import checked_query, reranked
 from edge_rag.index.records import (
@@ -32,12 +32,11 @@ from edge_rag.index.records import (
 from edge_rag.index.reindexing import reindex
 from edge_rag.index.search import Searcher
 from edge_rag.index.space import Space
-from edge_rag.index.vectors import graph_is_current, update_graph
+from edge_rag.index.vectors import update_graph
 from edge_rag.kernels_cpu.cpus import usable_cpus
 
 # Compacting takes time in proportion to the whole library, so it waits for a removal or for this share to change.
 _CHANGE_WORTH_COMPACTING = 0.1
-_FOREIGN_SHARE_WORTH_A_NOTICE = 0.2
 
 
 class Store:
@@ -150,7 +149,7 @@ class Store:
         with self._database.writing() as db:
             db.execute("DELETE FROM spare_codes WHERE path IS NULL")
             removals = setting(db, "unwiped_removals", 0)
-            if not removals and setting(db, "changed_chunks", 0) <= _CHANGE_WORTH_COMPACTING * _counts(db)[1]:
+            if not removals and setting(db, "changed_chunks", 0) <= _CHANGE_WORTH_COMPACTING * status.counts(db)[1]:
                 return
             # Until its segments are merged, FTS5 keeps the terms of deleted rows.
             db.execute("INSERT INTO keywords (keywords) VALUES ('optimize')")
@@ -221,32 +220,11 @@ class Store:
     def language_notice(self) -> str | None:
         """Advice for the user, if much of the library is not in its embedder's language."""
         with self._database.reading() as db:
-            space = Space.read(db)
-            share = db.execute("SELECT total(foreign_chunks) / max(total(chunks), 1) FROM documents").fetchone()[0]
-        if not space or not space.english_only or share < _FOREIGN_SHARE_WORTH_A_NOTICE:
-            return None
-        return (
-            f"About {share:.0%} of this library is not in English, the only language of its embedder, so that part is "
-            "found by its words and not by its meaning. `edge-rag reindex --embedder multilingual` changes that."
-        )
+            return status.language_notice(db)
 
     def status(self) -> Status:
         with self._database.reading() as db:
-
-            def size(table: str, column: str = "data") -> int:
-                return int(db.execute(f"SELECT total(length({column})) FROM {table}").fetchone()[0])
-
-            space = Space.read(db)
-            pages, page_size = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
-            return Status(
-                *_counts(db),
-                embedder=space.name if space else None,
-                index="graph" if graph_is_current(db) else "scan",
-                text_bytes=size("blocks"),
-                keyword_bytes=size("keywords_data", "block") + size("keywords_docsize", "sz"),
-                vector_bytes=size("codes") + size("edges"),
-                total_bytes=pages * page_size,
-            )
+            return status.read(db)
 
     def check(self) -> list[str]:
         """Reads the whole library, and returns what is wrong with it."""
@@ -285,13 +263,6 @@ class Store:
 def _chained(held: list[Document], rest: Iterable[Document]) -> Iterator[Document]:
     yield held.pop()
     yield from rest
-
-
-def _counts(db: Connection) -> tuple[int, int]:
-    count, chunks = db.execute("SELECT count(*), total(chunks) FROM documents").fetchone()
-    if not 0 <= chunks <= MOST_CHUNKS:
-        raise Damage("the count of its chunks")
-    return count, int(chunks)
 
 
 def _forget_attempts(db: Connection, path: str) -> None:
