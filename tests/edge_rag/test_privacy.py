@@ -1,12 +1,17 @@
 """Once models are on disk, nothing touches the network."""
 
+import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from edge_rag import default_model
 from tests.support.app_fixtures import REAL_MODEL
+
+ROOT = Path(__file__).resolve().parents[2]
 
 # Python raises these events before it acts, so a look-up or a connection is reported and never made.
 WATCHED_COMMAND = """
@@ -53,3 +58,27 @@ def test_no_command_opens_a_connection(question, tmp_path):
 
 def can_trace():
     return shutil.which("strace") and subprocess.run(["strace", "true"], capture_output=True).returncode == 0
+
+
+@pytest.mark.slow
+def test_in_a_namespace_with_no_network_nothing_even_tries(question, notes, tmp_path):
+    """None of the commands is told to be offline. The last is the control: it asks for a model that is not on disk."""
+    isolated = ["unshare", "--net", "--map-root-user"]
+    if not (can_trace() and shutil.which("unshare") and subprocess.run([*isolated, "true"]).returncode == 0):
+        pytest.skip("needs strace, and leave to make a network namespace")
+    default_model._remember(None, REAL_MODEL)
+    library = ["--library", str(tmp_path / "new.db")]
+    commands = [
+        ["ingest", str(notes), *library],
+        ["search", "boiler", "--rerank", *library],
+        ["ask", "Who serviced the boiler?", "--max-tokens", "2", *library],
+        ["chat", "--model", REAL_MODEL, "--max-tokens", "2", *library],
+        ["generate", "Hello", "--model", "acme/model"],
+    ]
+    program = [*isolated, sys.executable, "-m", "tests.support.isolated", tmp_path, json.dumps(commands)]
+    report = json.loads(subprocess.run(program, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+    *quiet, control = report["results"]
+    for command, result in zip(commands, quiet, strict=False):
+        assert (result["status"], result["calls"], result["requests"]) == (0, [], 0), (command, result)
+        assert result["processes"] >= 1 + (command[0] == "ingest")  # its parsers were traced too
+    assert control["requests"] and any(f"htons({report['port']})" in call for call in control["calls"])
