@@ -40,6 +40,8 @@ class Entry:
         count = 0
         for block in read_blocks(db, self.ids):
             count += len(block.ids)
+            if block.ids.stop > self.ids.stop:
+                raise Damage(f"the text of {self.path}")
             yield from ((id, *block.chunk(id)) for id in block.ids)
         if count != self.chunk_count:
             raise Damage(f"the text of {self.path}")

@@ -202,7 +202,8 @@ def _read_header(file: BinaryIO) -> tuple[Header | None, bool]:
         return None, magic == MAGIC and version > VERSION
     text = file.read(length)
     header = stored_json.parse(Header, text) if xxhash.xxh3_64_digest(text) == checksum else None
-    return (header if header and header.start < header.tokens and 0 <= header.kept <= 1 else None), False
+    sound = header and header.heads and header.start < header.tokens and 0 <= header.kept <= 1
+    return (header if sound else None), False
 
 
 def _delete(path: Path) -> bool:

@@ -13,4 +13,4 @@ INSERT INTO turns VALUES (1, '00000000000000000000000000000000', '{"question": "
 INSERT INTO turns VALUES (2, '00000000000000000000000000000000', '{"question": "Who won the cup?", "answer": "The library holds no answer.", "outcome": "declined", "sources": [], "sentences": [], "trail": [], "notices": [], "inherited": []}');
 INSERT INTO turns VALUES (3, '00000000000000000000000000000000', '{"question": "Shorter, please.", "answer": "Three months.", "outcome": "answered", "sources": [], "sentences": [], "trail": [], "notices": [], "inherited": ["/notes/lease.pdf"]}');
 INSERT INTO turns VALUES (4, '11111111111111111111111111111111', '{"question": "When?", "answer": "", "outcome": "erased", "sources": [], "sentences": [], "trail": [], "notices": [], "inherited": []}');
-INSERT INTO preferences VALUES ('theme', 'edge-light');
+INSERT INTO preferences VALUES ('theme', 'light');

@@ -80,7 +80,7 @@ def test_a_document_leaves_a_library_whole(library):
 
 def test_conversations_open_and_still_cite_their_library(conversations, library):
     assert [(each.title, each.turns) for each in conversations.summaries()] == [("Garden", 1), ("Notice", 3)]
-    assert conversations.preference("theme") == "edge-light"
+    assert conversations.preference("theme") == "light"
     assert conversations.load("1" * 32).pin == "/notes/garden.md"
     conversation = conversations.load("0" * 32)
     assert list(conversation.filters) == ["*.pdf"]

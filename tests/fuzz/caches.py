@@ -4,13 +4,13 @@ An input says whether its checksums are made right after the damage, so that the
 are not, the damage must be noticed: the result is that of the sound file, or a fault.
 """
 
+import io
 import shutil
 import struct
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import replace
 
 import numpy as np
-from click.testing import CliRunner
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from edge_rag import stored_kv
@@ -170,7 +170,8 @@ class KvEntry:
         self._store.folder.mkdir()
         path.write_bytes(entry := lead + text + body + (xxh3_64_digest(body) if sealed else checksum))
 
-        CliRunner().invoke(cache, ["list"], catch_exceptions=False)
+        with redirect_stdout(io.StringIO()):
+            cache.main(["list"], standalone_mode=False)
         stored_kv.forget(self._store.folder, ["other.txt"])
         shares = [round(header.kept * 100) for _, header in self._session.stored(self._tokens)]
         try:

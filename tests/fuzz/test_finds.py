@@ -50,7 +50,7 @@ def test_a_head_whose_record_makes_no_sense_is_damaged(home):
 
 def test_a_kv_entry_whose_header_makes_no_sense_is_a_miss(home):
     target = KvEntry(home)
-    edits = [("tokens", -1), ("heads", 0.5), ("start", 40), ("sources", [0]), ("kept", NAN), ("kept", 9), ("x", 1)]
+    edits = [("tokens", -1), ("heads", 0), ("start", 40), ("sources", [0]), ("kept", NAN), ("kept", 9), ("x", 1)]
     for path, value in [((), b"\xff"), *(([name], value) for name, value in edits)]:
         target.run(edited(target.seeds[1], 2, path, value))
         assert [entry.header for entry in target._store.entries()] in ([], [None])
@@ -65,6 +65,7 @@ def test_a_kv_entry_whose_header_makes_no_sense_is_a_miss(home):
         (0, [2, 0, 4], 0.5),
         (4, ["axis"], ""),
         (5, ["documents", 0, 1], 2**28 - 1),
+        (5, ["documents", 0, 1], 3),
         (5, ["documents", 0, 4], None),
         (5, ["documents", 0, 7], "a"),
         (5, ["free_ids", 0, 1], "a"),

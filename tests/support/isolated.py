@@ -24,8 +24,8 @@ _CALLS = "socket,connect,bind"
 
 
 def _chat(command, environment):
-    child = pexpect.spawn(command[0], command[1:], env=environment | {"TERM": "xterm-256color"}, timeout=120)
-    child.expect("Ask a question")
+    child = pexpect.spawn(command[0], command[1:], env=environment | {"TERM": "xterm-256color"}, timeout=60)
+    child.expect("question, or type")
     child.send("When are the tomatoes watered?\r")
     child.expect("garden.txt")
     child.send("/quit\r")
