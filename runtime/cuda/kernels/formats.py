@@ -217,5 +217,7 @@ def weights(data, first_row, rows, first_column, F: tl.constexpr, ROWS: tl.const
             for i in tl.static_range(16 >> level):
                 joined += (tl.join(values[i], values[i + (16 >> level)]),)
             values = joined
-        tile = tl.reshape(values[0], (ROWS, COLUMNS))
+        # This reduction costs nothing. It hides the joins, on seeing which Triton gives a product operand layouts that
+        # take half as many instructions again.
+        tile = tl.max(tl.reshape(values[0], (ROWS, COLUMNS, 1)), 2)
     return tile

@@ -1,6 +1,7 @@
-"""Products of packed matrices with one token at a time, in float32. They should be limited by memory alone.
+"""Products of packed matrices with a few tokens, in float32. A token's result does not depend on the others.
 
-A program takes some rows for one token. Programs for the same rows are neighbours, and share them through the L2 cache.
+A program takes some rows for one token, or for a tile of them. Programs for the same rows are neighbours, and share
+them through the L2 cache.
 """
 
 from collections.abc import Sequence
@@ -33,9 +34,12 @@ def multiply(
     """One launch for all the matrices. With `up`, the one matrix is its gate. For the modes, see `rowwise.put`."""
     tile, columns = current_tiles().matvec, matrices[0].columns
     step = max(min(tile.columns, power_of_two(columns)), 256)
-    _matvec[len(outputs[0]), sum(parts(matrix.rows, tile.rows) for matrix in matrices)](
+    count = len(outputs[0])
+    together = 1 if count == 1 or visits else tile.tokens
+    _matvec[parts(count, together), sum(parts(matrix.rows, tile.rows) for matrix in matrices)](
         x,
         x.stride(0),
+        count,
         tuple((each.data, each.rows, out, out.stride(0)) for each, out in zip(matrices, outputs, strict=True)),
         up and up.data,
         visits and visits.chosen,
@@ -45,17 +49,21 @@ def multiply(
         visits.per_input if visits else 1,
         matrices[0].rows // heads if heads > 1 else 0,
         mode,
+        together,
         tile.rows,
         step,
         num_warps=max(tile.warps * step // tile.columns, 1),
         num_stages=tile.stages,
+        maxnreg=tile.registers,
+        enable_fp_fusion=False,  # or each specialization might fuse, and so round, in its own way
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _matvec(
     x,
     x_stride,
+    tokens,
     matrices,
     up,
     chosen,
@@ -65,77 +73,109 @@ def _matvec(
     PER_INPUT: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
     MODE: tl.constexpr,
+    TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    token, first_row = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS
-    x += token // PER_INPUT * x_stride
+    token, first_row = tl.program_id(0).to(tl.int64) * TOKENS, tl.program_id(1) * ROWS
     start = 0
     if chosen is not None:
         start = tl.multiple_of(tl.load(offsets + tl.load(chosen + token)), 16)
         if start < 0:
             return
+    xs = ()
+    for t in tl.static_range(TOKENS):
+        xs += (x + tl.minimum(token + t, tokens - 1) // PER_INPUT * x_stride,)
     for i in tl.static_range(len(matrices)):
         data, rows, output, output_stride = matrices[i]
         if first_row >= 0 and first_row < rows:
-            sums = _sums(x, data + start, first_row, rows, FORMATS[i], HEAD_ROWS, ROWS, STEP)
+            sums = _sums(xs, data + start, first_row, rows, FORMATS[i], HEAD_ROWS, ROWS, STEP)
             if up is not None:
-                sums = silu(sums) * _sums(x, up + start, first_row, rows, UP, HEAD_ROWS, ROWS, STEP)
+                ups = _sums(xs, up + start, first_row, rows, UP, HEAD_ROWS, ROWS, STEP)
             row = first_row + tl.arange(0, ROWS)
-            put(output + token * output_stride + row, sums, row < rows, MODE)
+            for t in tl.static_range(TOKENS):
+                values = sums[t] if up is None else silu(sums[t]) * ups[t]
+                put(output + (token + t) * output_stride + row, values, (row < rows) & (token + t < tokens), MODE)
         first_row -= (rows + ROWS - 1) // ROWS * ROWS
 
 
 @triton.jit
-def _sums(x, data, first_row, rows, F: tl.constexpr, HEAD_ROWS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr):
-    """Every tensor is [blocks, quads, 4], and a thread has the last axis: four rows of weights, or four inputs.
+def _sums(xs, data, first_row, rows, F: tl.constexpr, HEAD_ROWS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr):
+    """The rows' products with each of the inputs that `xs` point to.
 
+    Every tensor is [blocks, quads, 4], and a thread has the last axis: four rows of weights, or four inputs.
     So all loads get one layout, and nothing passes between threads until the end.
     """
-    BLOCKS: tl.constexpr = STEP // 32
     quad, four = first_row // 4 + tl.arange(0, ROWS // 4)[None, :, None], tl.arange(0, 4)[None, None, :]
     panel, lane = panel_at(data, quad // 4, rows, F), quad % 4 * 4 + four
-    if HEAD_ROWS:
-        x += tl.minimum(4 * quad, rows - 1) // HEAD_ROWS * F.columns
-    else:
-        x += 0 * quad
-
+    lead = tl.minimum(4 * quad, rows - 1) // HEAD_ROWS * F.columns if HEAD_ROWS else 0 * quad
     if F.is_float:
-        sums = _float_sums(x, panel, lane, F, ROWS, STEP // 8)
+        totals = _float_totals(xs, lead, panel, lane, F, ROWS, STEP // 8)
     else:
-        total = tl.full((BLOCKS, ROWS // 4, 4), 0, tl.float32)
-        for first in range(0, F.blocks, BLOCKS):
-            wanted = first + tl.arange(0, BLOCKS)[:, None, None]
-            block = tl.minimum(wanted, F.blocks - 1)
-            inputs = x + 32 * block + four
-            groups = codes(panel, lane, block, F)
-            for span in tl.static_range(32 // F.span):
-                products, plain = 0.0, 0.0
-                for group in tl.static_range(span * F.span // 4, (span + 1) * F.span // 4):
-                    even, odd = tl.split(tl.reshape(tl.load(inputs + 4 * group), (BLOCKS, ROWS // 4, 1, 2, 2)))
-                    x0, x2 = tl.split(even)
-                    x1, x3 = tl.split(odd)
-                    word = groups[group]
-                    products += (word & 0xFF).to(tl.float32, bitcast=True) * (x0 * _RAISED)
-                    products += (word & 0xFF00).to(tl.float32, bitcast=True) * (x1 * (_RAISED / 256))
-                    products += (word & 0xFF0000).to(tl.float32, bitcast=True) * (x2 * (_RAISED / 65536))
-                    products += (word >> 24).to(tl.float32, bitcast=True) * (x3 * _RAISED)
-                    plain += x0 + x1 + x2 + x3
-                scale, offset = scales(panel, lane, block, span, F)
-                total += tl.where(wanted < F.blocks, products * _RESTORED * scale + plain * offset, 0.0)
-        sums = tl.sum(total, 0)
+        totals = _coded_totals(xs, lead + four, panel, lane, F, ROWS, STEP // 32)
+
+    results = ()
+    for t in tl.static_range(len(xs)):
+        sums = tl.sum(totals[t], 0)
         if F.scales == "arc":
             rank = tl.arange(0, ARC_RANK)[:, None, None]
             factors = tl.load(panel.to(tl.pointer_type(tl.int8)) + 64 + 16 * rank + lane)
-            sums += tl.sum(factors.to(tl.float32) * tl.load(x + F.columns + rank), 0)
-    return tl.reshape(sums, (ROWS,))
+            sums += tl.sum(factors.to(tl.float32) * tl.load(xs[t] + F.columns + rank), 0)
+        results += (tl.reshape(sums, (ROWS,)),)
+    return results
 
 
 @triton.jit
-def _float_sums(x, panel, lane, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    total = tl.full((COLUMNS, ROWS // 4, 4), 0, tl.float32)
+def _coded_totals(xs, lead, panel, lane, F: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr):
+    zeros = tl.full((BLOCKS, ROWS // 4, 4), 0, tl.float32)
+    totals = [zeros for _ in xs]
+    for first in range(0, F.blocks, BLOCKS):
+        wanted = first + tl.arange(0, BLOCKS)[:, None, None]
+        block = tl.minimum(wanted, F.blocks - 1)
+        spans = ()
+        for span in tl.static_range(32 // F.span):
+            spans += (scales(panel, lane, block, span, F),)
+        groups, column = codes(panel, lane, block, F), lead + 32 * block
+
+        for span in tl.static_range(32 // F.span):
+            running = [(zeros, -0.0) for _ in xs]  # each token's sum of code * input, and of its inputs
+            for group in tl.static_range(span * F.span // 4, (span + 1) * F.span // 4):
+                word = groups[group]
+                c0, c1, c2, c3 = [
+                    bits.to(tl.float32, bitcast=True)
+                    for bits in (word & 0xFF, word & 0xFF00, word & 0xFF0000, word >> 24)
+                ]
+                advanced = ()
+                for t in tl.static_range(len(xs)):
+                    inputs = tl.reshape(tl.load(xs[t] + column + 4 * group), (BLOCKS, ROWS // 4, 1, 2, 2))
+                    even, odd = tl.split(inputs)
+                    x0, x2 = tl.split(even)
+                    x1, x3 = tl.split(odd)
+                    products, plain = running[t]
+                    products = tl.fma(c1, x1 * (_RAISED / 2**8), tl.fma(c0, x0 * _RAISED, products))
+                    products = tl.fma(c3, x3 * _RAISED, tl.fma(c2, x2 * (_RAISED / 2**16), products))
+                    advanced += ((products, plain + x0 + x1 + x2 + x3),)
+                running = advanced
+
+            scale, offset = spans[span]
+            if F.blocks % BLOCKS:
+                scale, offset = tl.where(wanted < F.blocks, scale, 0.0), tl.where(wanted < F.blocks, offset, 0.0)
+            added = ()
+            for t in tl.static_range(len(xs)):
+                products, plain = running[t]
+                added += (totals[t] + tl.fma(products, scale * _RESTORED, plain * offset),)
+            totals = added
+    return totals
+
+
+@triton.jit
+def _float_totals(xs, lead, panel, lane, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    totals = [tl.full((COLUMNS, ROWS // 4, 4), 0, tl.float32) for _ in xs]
     for first in range(0, F.columns, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[:, None, None]
-        inputs = tl.load(x + column, column < F.columns, other=0.0)
-        total += floats(panel, lane, tl.minimum(column, F.columns - 1), F) * inputs
-    return tl.sum(total, 0)
+        values = floats(panel, lane, tl.minimum(column, F.columns - 1), F)
+        added = ()
+        for t in tl.static_range(len(xs)):
+            added += (tl.fma(values, tl.load(xs[t] + lead + column, column < F.columns, other=0.0), totals[t]),)
+        totals = added
+    return totals

@@ -4,8 +4,7 @@ from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.cuda.kernels.tiles import FEW_TOKENS, SPLIT_HEADS, UNPACKED_BYTES
 
 ALIGNMENT = 256  # of each array in a workspace
-LARGEST_EXPERT_TILE = 128  # tokens
-MOST_SPLITS = 64
+LARGEST_EXPERT_TILE, MOST_SPLITS = 128, 64  # bounds on `Tiles.expert_product.tokens` and `Tiles.splits`
 _SLACK = 1 << 16  # for alignment, and padding to whole tiles
 
 
@@ -21,11 +20,8 @@ def _product_bytes(config: ModelConfig, tokens: int) -> int:
     if config.mixture:
         widths.append(config.mixture.shared_feed_forward)
     widest = max(widths)
-    inputs = 4 * tokens * (widest + 128)  # narrowed, with their scales, or extended for a compressed head
-    if tokens <= FEW_TOKENS:
-        return inputs
-    # For cuBLAS: a slice of weights, and the products of two slices.
-    return inputs + min(UNPACKED_BYTES, 2 * widest * config.width) + 4 * tokens * widest
+    rows = 4 * tokens * (widest + 128)  # inputs and results as float16, or the inputs of a compressed head
+    return rows + (min(UNPACKED_BYTES, 2 * widest * config.width) if tokens > FEW_TOKENS else 0)
 
 
 def _attention_bytes(config: ModelConfig, tokens: int) -> int:

@@ -60,8 +60,9 @@ def multiply(
 def multiply_unpacked(x: Tensor, scales: Tensor, matrix: Matrix, output: Tensor, mode: str, workspace: Tensor) -> None:
     """As `multiply`, but each weight is unpacked only once, a slice at a time, and cuBLAS does the rest."""
     fitting = min(UNPACKED_BYTES // (2 * matrix.columns), (len(workspace) - 512) // (2 * (matrix.columns + len(x))))
-    slices = parts(matrix.rows, max(fitting // 128 * 128, 16))
-    step = parts(parts(matrix.rows, slices), 128) * 128 if fitting >= 128 else 16
+    unit = 128 if fitting >= 128 else 16
+    units = parts(matrix.rows, unit)
+    step = unit * parts(units, parts(units, max(fitting // unit, 1)))  # equal slices, since a thin one idles the card
     for first in range(0, matrix.rows, step):
         count = min(step, matrix.rows - first)
         unpacked, rest = carve(workspace, torch.float16, count, matrix.columns)

@@ -5,7 +5,7 @@ No choice changes a result by more than rounding. They were chosen by the compil
 
 from dataclasses import dataclass, replace
 
-FEW_TOKENS = 8  # up to so many are multiplied one by one, in float32, so that their results do not depend on the batch
+FEW_TOKENS = 8  # up to so many, a token's results do not depend on the others
 SPLIT_HEADS = 2048  # the most that query heads times their splits may be, which bounds the workspace
 UNPACKED_BYTES = 64 << 20  # of float16 weights that are handed to cuBLAS at once
 
@@ -17,11 +17,12 @@ class Tile:
     columns: int  # that one step takes; for attention, at most
     warps: int
     stages: int = 1
+    registers: int | None = None  # for matvec: left to itself, ptxas saves some by making loads wait for each other
 
 
 @dataclass(frozen=True)
 class Tiles:
-    matvec: Tile = Tile(1, 16, 2048, 8)  # a thread has one block of four rows
+    matvec: Tile = Tile(4, 16, 2048, 8, registers=128)  # a thread has one block of four rows
     short_product: Tile = Tile(16, 32, 256, 8, 3)  # up to twice its tokens
     product: Tile = Tile(128, 128, 64, 8, 3)
     expert_product: Tile = Tile(64, 64, 64, 4, 3)
@@ -45,7 +46,7 @@ _SCALAR_ATTENTION = Tile(16, 16, 16, 4)
 TABLE = {
     # Its time goes by the number of programs and steps, and hardly by their size.
     INTERPRETER: Tiles(
-        matvec=Tile(1, 256, 512, 1),
+        matvec=Tile(4, 256, 512, 1),
         short_product=Tile(16, 256, 256, 1),
         product=Tile(128, 256, 256, 1),
         expert_product=Tile(16, 256, 256, 1),

@@ -52,6 +52,7 @@ def per_head(tokens):
 
 def one_type(kind):
     linear(1, 4096, (kind, 4096))
+    linear(4, 4096, (kind, 4096))
     linear(33, 4096, (kind, 4096))
     products.unpack(matrix(kind, 4096, 4096), 0, empty(4096, 4096, dtype=torch.float16))
 
@@ -72,13 +73,13 @@ def layer_cache(kv_heads, size, value_size, dtype):
     return cache.LayerCache(*pools, empty(kv_heads, dtype=torch.int64), empty(kv_heads, dtype=torch.int32), *scales)
 
 
-def attend(heads, kv_heads, size, rank=0, dtype=torch.float16, neighbours=False):
+def attend(heads, kv_heads, size, rank=0, dtype=torch.float16, neighbours=False, counts=(1, 2048)):
     value_size = rank or size
     held = layer_cache(kv_heads, size, value_size, dtype)
     q, k, v = empty(1, heads * size), empty(1, kv_heads * size), empty(1, kv_heads * value_size)
     extras = {} if neighbours else {"biases": (q[0], k[0], v[0]), "norms": (empty(size), empty(size))}
     cache.rotate_and_append(q, k, v, empty(1, size), neighbours, held, **extras)
-    for tokens in (1, 2048):
+    for tokens in counts:
         output = empty(tokens, heads * value_size)
         attention.attend(empty(tokens, heads * size), held, output, 0.1, WORKSPACE, output if rank else None)
 
@@ -104,6 +105,7 @@ CASES = {
     "qkv": partial(linear, 1, 4096, ("Q4_K", 4096), ("Q4_K", 1024), ("Q6_K", 1024)),
     "down": partial(linear, 1, 12288, ("Q6_K", 4096), add=True),
     "gated": partial(gated, 1),
+    "speculation": partial(gated, 5),
     "short": partial(linear, 16, 4096, ("Q4_K", 4096)),
     "medium": partial(linear, 200, 12288, ("Q4_K", 4096), add=True),
     "long": partial(gated, 2048),
@@ -112,7 +114,7 @@ CASES = {
     "per-head prefill": partial(per_head, 2048),
     "arc": arc_head,
     "rows": rows,
-    "attention": partial(attend, 32, 8, 128),
+    "attention": partial(attend, 32, 8, 128, counts=(1, 40, 2048)),
     "attention int8": partial(attend, 15, 5, 64, dtype=torch.int8, neighbours=True),
     "attention latent": partial(attend, 16, 1, 64, rank=512, neighbours=True),
     "score": score,
@@ -151,8 +153,8 @@ def facts(kernel):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
         "mma": "mma.sync" in ptx or "wgmma.mma_async" in ptx,
-        "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
-        "word_loads": len(re.findall(r"ld\.global\.b(?:8|16|32)\b", ptx)),
+        "wide_loads": len(re.findall(r"ld\.global\S*\.v[24]\.b(?:32|64)|cp\.async\.cg", ptx)),
+        "narrow_loads": len(re.findall(r"ld\.global\.b(?:8|16|32)\b", ptx)),
         "flushes": bool(re.search(r"(?:fma|mul)\S*\.ftz", ptx)),
     }
 
