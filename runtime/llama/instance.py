@@ -27,7 +27,6 @@ BATCH = 256
 MOST_LOGITS = 16  # rows from one pass: the longest draft and one more
 _KV_TYPES = {"f16": 1, "q8": 8}  # ggml's numbers
 _READ, _MAP = 0, 1  # llama.cpp's modes of loading
-_LONGEST_PLAIN_ATTENTION = 8192
 _RECURRENT_PART = 1  # a flag of its functions for states
 _POLL_S = 0.05
 
@@ -38,17 +37,11 @@ class Options:
 
     context: int
     kv_type: str = "f16"
+    flash_attention: int = 0  # 1, 0, or -1 for wherever the device has it
     threads: int = 1
     repack: bool = False  # whether the weights are read and rearranged for this CPU, or else mapped
     gpu: library.Gpu | None = None
     gpu_layers: int = 0
-
-    @property
-    def flash_attention(self) -> int:
-        """1, 0, or -1 for wherever the device has it. On a CPU the plain kind is the faster, but needs more scratch."""
-        if self.kv_type != "f16":
-            return 1
-        return -1 if self.gpu or self.context > _LONGEST_PLAIN_ATTENTION else 0
 
 
 class Instance:
@@ -83,7 +76,7 @@ class Instance:
             shares[0] = share
             return not halt.value
 
-        devices = (ctypes.c_void_p * 2)(options.gpu.handle if options.gpu and not dry else None)
+        devices = (ctypes.c_void_p * 2)(options.gpu.handle if options.gpu else None)
         parameters = library.assign(
             llama.llama_model_default_params(),
             devices=ctypes.cast(devices, ctypes.c_void_p),

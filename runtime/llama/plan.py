@@ -14,6 +14,7 @@ from edge_rag.runtime.llama.session import PIECE_BYTES
 from edge_rag.runtime.llama.survey import Survey, survey
 from edge_rag.runtime.native.plan import THREAD_BYTES
 
+_LONGEST_PLAIN_ATTENTION = 8192
 _UNREPORTED_BYTES = 32_000_000  # llama.cpp's buffer for quantized activations, and the heap's slack
 # Allowances for a GPU's driver and libraries, which have not been measured.
 _GPU_RESERVE_BYTES = 600_000_000
@@ -73,7 +74,10 @@ class LlamaPlanner:
         draft: "LlamaPlanner | None" = None,
     ) -> None:
         self._file, self._draft, self._may_repack = file, draft, repack
-        self._choices = {context: Options(context, kv_type, threads, gpu=gpu) for context in contexts}
+        self._choices = {
+            context: Options(context, kv_type, _flash_attention(context, kv_type, gpu), threads, gpu=gpu)
+            for context in contexts
+        }
         self._gpu_room = min(gpu.free_bytes, gpu_memory or gpu.free_bytes) if gpu else 0
         self.survey: Survey = survey(file, list(self._choices.values()), cache_folder)
 
@@ -118,3 +122,8 @@ class LlamaPlanner:
             gpu_bytes,
             self._draft.plan(context, repack) if self._draft else None,
         )
+
+
+def _flash_attention(context: int, kv_type: str, gpu: Gpu | None) -> int:
+    """Quantized values need it. On a CPU plain attention is the faster, but its scratch grows with the context."""
+    return 1 if kv_type != "f16" else -1 if gpu or context > _LONGEST_PLAIN_ATTENTION else 0

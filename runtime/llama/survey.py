@@ -49,11 +49,8 @@ class Survey:
 
 
 def survey(file: ModelFile, choices: Sequence[Options], cache_folder: Path) -> Survey:
-    """`choices` differ in their context."""
-    shapes = [
-        (choice.context, choice.kv_type, choice.gpu and asdict(choice.gpu) | {"free_bytes": 0, "handle": 0})
-        for choice in choices
-    ]
+    """`choices` differ in their context. The sizes are those on the CPU."""
+    shapes = [(choice.context, choice.kv_type, choice.flash_attention) for choice in choices]
     request = json.dumps({"files": list(map(str, file.files)), "choices": shapes})
     key = hashlib.sha256(repr((VERSION, file.fingerprint, library.build(), request)).encode()).hexdigest()[:16]
     kept = cache_folder / f"llama-{place_of(file.path)}-{key}.json"
@@ -107,9 +104,7 @@ def main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request = json.load(sys.stdin)
-    choices = [
-        Options(context, kv_type, gpu=gpu and library.Gpu(**gpu)) for context, kv_type, gpu in request["choices"]
-    ]
+    choices = [Options(*shape) for shape in request["choices"]]
     reply: dict[str, Any]
     try:
         reply = {"survey": json.dumps(asdict(_measure(list(map(Path, request["files"])), choices)))}

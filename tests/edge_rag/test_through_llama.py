@@ -11,6 +11,8 @@ from edge_rag import Chat, EdgeRagError, InputError, Library, Model, ModelError,
 from edge_rag.engines import plan_model
 from edge_rag.model_request import ModelRequest
 from edge_rag.runtime.llama import library as llama_cpp
+from tests.support import reference_models
+from tests.support.chat_app import chat_app
 from tests.support.llama_models import RANDOM_MODELS, random_model, smollm2_gguf
 from tests.support.small_gguf import TRAINING_TEXT, write_small_qwen3
 from tests.support.with_llama import NEEDS_LLAMA
@@ -191,3 +193,19 @@ def test_the_model_commands(run_command, home, monkeypatch):
     assert "llama-cpp-python" in run_command("doctor").stdout
     monkeypatch.setattr(paths, "packed_folder", lambda: home / "cache" / "packed")
     assert stored_models.delete_prepared(str(path)) > 0 == stored_models.prepared_bytes()
+
+
+def test_any_part_names_a_split_file():
+    texts = []
+    for form in "gguf", "split":
+        with Model(reference_models.random_model("qwen3", form).path, engine="llama", threads=1) as model:
+            texts.append(model.generate(LEASE, raw=True, max_tokens=8).text)
+    assert texts[0] == texts[1] != ""
+
+
+async def test_the_chat_app_answers(tmp_path):
+    (tmp_path / "lease.txt").write_text(LEASE)
+    async with chat_app(str(smollm2_gguf()), tmp_path / "lease.txt", engine="llama", threads=1, max_tokens=20) as user:
+        await user.settle()
+        await user.do("How much notice must the tenant give?")
+        assert user.sees("three months") and user.sees("lease.txt")

@@ -12,6 +12,7 @@ def load():
     with ExitStack() as engines:
 
         def load(path, context=512, **options):
+            options["flash_attention"] = int(options.get("kv_type") == "q8")
             return engines.enter_context(closing(LlamaEngine(open_model_file(path), Options(context, **options))))
 
         yield load
