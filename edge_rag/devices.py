@@ -44,8 +44,8 @@ def choose(request: ModelRequest) -> str:
             notify(request.progress, f"{_failed(found, failure)} Its answers may be wrong.")
     if request.device != "auto":
         return request.device
-    # MLX has no memory of its own to bound.
-    for device in EXTRAS if request.gpu_memory is None else ["cuda"]:
+    # MLX is quicker than the CPU only on a Mac, and has no memory of its own to bound.
+    for device in EXTRAS if sys.platform == "darwin" and request.gpu_memory is None else ["cuda"]:
         finding = examine(device, request.progress)
         if finding.checked:
             return device

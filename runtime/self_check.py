@@ -1,15 +1,16 @@
 """Compares a device with the CPU on two tiny random models: `python -m edge_rag.runtime.self_check DEVICE`.
 
-Between them they take a prompt, single tokens, uneven eviction, the compressed head, latent attention and experts
-through the device's kernels, with 4-, 5-, 6- and 8-bit weights.
+Between them they take a prompt, single tokens, uneven eviction, the compressed head, latent attention, experts
+and streaming through the device, with 4-, 5-, 6- and 8-bit weights.
 """
 
 import math
 import sys
 import tempfile
+from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,11 @@ from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
 from edge_rag.runtime.config import Latent, Mixture, ModelConfig
-from edge_rag.runtime.devices import Device, Unsupported, package_of
+from edge_rag.runtime.devices import Device, DevicePlan, Unsupported, package_of
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
+from edge_rag.runtime.native.disk import PAGE
 from edge_rag.runtime.native.kv_cache import span
 from edge_rag.runtime.native.machine import start_machine
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
@@ -63,40 +65,61 @@ _SPARSE = replace(
 )
 
 
+@dataclass(frozen=True)
+class _Trial:
+    name: str
+    checkpoint: Checkpoint
+    quantize: str
+    compressed_head: bool = False
+    streamed: bool = False
+
+
 def check(device: Device, folder: Path) -> None:
     """Raises ModelFault, or whatever the device does. `folder` is for the models."""
     dense, sparse = random_model(folder / "dense", _DENSE), random_model(folder / "sparse", _SPARSE)
-    _compare(device, dense, "q4", compressed_head=False)
-    for checkpoint, quantize, compressed_head in (dense, "q4", True), (sparse, "q8", False):
-        try:
-            _compare(device, checkpoint, quantize, compressed_head)
-        except Unsupported:  # it will refuse the user's as well
-            continue
+    for trial in (
+        _Trial("a dense model", dense, "q4"),
+        _Trial("a compressed head", dense, "q4", compressed_head=True),
+        _Trial("experts", sparse, "q8"),
+        _Trial("streamed weights", sparse, "q8", streamed=True),
+    ):
+        expected = dict(_results(package_of("cpu"), replace(trial, streamed=False)))
+        for what, found in dict(_results(device, trial)).items():
+            errors = np.linalg.norm(found - expected[what], axis=1) / np.linalg.norm(expected[what], axis=1)
+            if not errors.max() <= MOST_ERROR:
+                raise ModelFault(f"with {trial.name}, logits for {what} differ from the CPU's by {errors.max():.0%}")
 
 
-def _compare(device: Device, checkpoint: Checkpoint, quantize: str, compressed_head: bool) -> None:
-    expected, found = (
-        dict(_results(each, checkpoint, quantize, compressed_head)) for each in (package_of("cpu"), device)
-    )
-    for what, logits in expected.items():
-        error = float((np.linalg.norm(found[what] - logits, axis=1) / np.linalg.norm(logits, axis=1)).max())
-        if not error <= MOST_ERROR:
-            model = "a compressed head" if compressed_head else f"a {checkpoint.name} model"
-            raise ModelFault(f"with {model}, its logits for {what} differ from the CPU's by {error:.0%}")
+def least_plan(device: Device, checkpoint: Checkpoint, quantize: str, context: int) -> tuple[int, DevicePlan]:
+    """The least `gpu_memory` that a tiny model runs in, and the plan for that and the least of the host's memory."""
+
+    def plan(gpu_memory: int) -> DevicePlan:
+        return device.planner(
+            checkpoint, quantize=quantize, kv_type="f16", threads=1, head_bytes=None, draft=None, gpu_memory=gpu_memory
+        ).smallest(context)
+
+    def is_enough(gpu_memory: int) -> bool:
+        with suppress(Unsupported):
+            return bool(plan(gpu_memory))
+        return False
+
+    least = PAGE * bisect_left(range(0, 1 << 32, PAGE), True, lo=1, key=is_enough)
+    return least, plan(least)
 
 
-def _results(
-    device: Device, checkpoint: Checkpoint, quantize: str, compressed_head: bool
-) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    random, config = np.random.default_rng(0), checkpoint.config
+def _results(device: Device, trial: _Trial) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    checkpoint, config, random = trial.checkpoint, trial.checkpoint.config, np.random.default_rng(0)
     tokens, head = random.integers(config.vocabulary, size=_PROMPT + 6).tolist(), None
-    if compressed_head:
+    if trial.compressed_head:
         machine = start_machine(1)
         with closing(exact_rows(checkpoint, machine)) as rows:
             factors = fit(rows, random.standard_normal((512, config.width), np.float32), machine)
         head = ArcWeights(factors, checkpoint, rescoring=False)
+    plan = least_plan(device, checkpoint, trial.quantize, _CONTEXT)[1] if trial.streamed else None
     folder = checkpoint.files[0].parent
-    engine = device.load_engine(checkpoint, folder, context=_CONTEXT, threads=1, quantize=quantize, head=head)
+    engine = device.load_engine(
+        checkpoint, folder, context=_CONTEXT, plan=plan, threads=1, quantize=trial.quantize, head=head
+    )
     with closing(engine):
         yield "a prompt", engine.extend(tokens[:_PROMPT], 4)
         yield "single tokens", np.vstack([engine.extend([token]) for token in tokens[_PROMPT:-3]])

@@ -30,6 +30,7 @@ def _session_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("EDGE_RAG_HOME", raising=False)
         patch.delenv("EDGE_RAG_LIBRARY", raising=False)
+        patch.setenv("EDGE_RAG_DEVICE", "cpu")  # so that results do not depend on a GPU that happens to be there
         patch.setenv("HF_HUB_CACHE", str(paths.hub_folders()[0]))
         patch.setenv("EDGE_RAG_HOME", str(tmp_path_factory.mktemp("home")))
         yield

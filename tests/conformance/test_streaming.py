@@ -1,13 +1,12 @@
 """A budget that the weights do not fit."""
 
-from bisect import bisect_left
-
 import numpy as np
 import pytest
 
 from edge_rag import ModelError, placement
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.devices import Unsupported, package_of
+from edge_rag.runtime.devices import package_of
+from edge_rag.runtime.self_check import least_plan
 from tests.conformance.conftest import CONTEXT
 from tests.conformance.oracle import EIGHT_BITS, assert_close
 from tests.conformance.targets import every_model, having
@@ -15,20 +14,9 @@ from tests.conformance.targets import every_model, having
 
 def least_budgets(target, case):
     checkpoint = open_checkpoint(case.path)
-
-    def smallest(gpu_memory):
-        options = {"quantize": "q4", "kv_type": "f16", "threads": 1, "head_bytes": None, "draft": None}
-        try:
-            return package_of(target.device).planner(checkpoint, **options, gpu_memory=gpu_memory).smallest(CONTEXT)
-        except Unsupported:
-            return None
-
-    sizes = range(4096, 1 << 32, 4096)
-    on_card = (
-        sizes[bisect_left(sizes, True, key=lambda size: bool(smallest(size)))] if target.device == "cuda" else None
-    )
-    memory = placement.process_bytes(checkpoint.config.vocabulary) + smallest(on_card).total_bytes
-    return {"memory": memory, "gpu_memory": on_card}
+    on_card, plan = least_plan(package_of(target.device), checkpoint, "q4", CONTEXT)
+    memory = placement.process_bytes(checkpoint.config.vocabulary) + plan.total_bytes
+    return {"memory": memory, "gpu_memory": on_card if target.device == "cuda" else None}
 
 
 @having("streaming")

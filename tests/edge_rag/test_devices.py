@@ -150,7 +150,7 @@ def test_a_request_has_models_arguments_and_defaults():
 @pytest.mark.parametrize(
     ("behaviour", "failure"),
     [
-        ("from edge_rag.runtime.native import load_engine", ""),
+        ("from edge_rag.runtime.native import load_engine, planner", ""),
         ("def load_engine(*_, **__): raise RuntimeError('no kernel image')", "RuntimeError: no kernel image"),
         ("import os; os._exit(134)", "it crashed, with status 134"),
         ("import os; os._exit(0)", "it crashed, with status 0"),
@@ -183,6 +183,11 @@ def without_experts(engine, patch):
         patch.setattr(engine.backend.experts, "add", lambda *_: None)
 
 
+def stale_slots(engine, patch):
+    if engine.streams:
+        patch.setattr(engine.backend.weights, "sweep", lambda: (index for index in range(2)))
+
+
 def wrong_scales(engine, patch):
     if hasattr(head := engine.backend.head, "_scales"):
         patch.setattr(head, "_scales", head._scales[::-1])
@@ -193,7 +198,8 @@ def wrong_scales(engine, patch):
     [
         (unrotated, "single tokens"),
         (unevicted, "a compressed cache"),
-        (without_experts, "a sparse model"),
+        (without_experts, "experts"),
+        (stale_slots, "streamed weights"),
         (wrong_scales, "a compressed head"),
     ],
 )
@@ -203,4 +209,4 @@ def test_the_self_check_sees_a_fault(fault, complaint, tmp_path, monkeypatch):
         return engine
 
     with pytest.raises(ModelFault, match=complaint):
-        self_check.check(SimpleNamespace(load_engine=load_engine), tmp_path)
+        self_check.check(SimpleNamespace(load_engine=load_engine, planner=native.planner), tmp_path)

@@ -42,7 +42,8 @@ def test_the_offline_setting_holds_until_a_flag_lifts_it(home, mock_hub, capsys)
 
 
 @pytest.mark.parametrize("name", [one.name for one in generate.params if one.name not in ("prompt", "raw", "as_json")])
-def test_every_model_option_is_a_setting_that_no_default_hides(name):
+def test_every_model_option_is_a_setting_that_no_default_hides(name, monkeypatch):
+    monkeypatch.delenv("EDGE_RAG_DEVICE")
     assert settings.get(name) is None
     assert generate.make_context("generate", ["Hello"]).params[name] is None
 
