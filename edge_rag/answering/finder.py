@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
+from pathlib import PurePath
 
 from edge_rag.answering import intent
-from edge_rag.answering.words import names, stems
+from edge_rag.answering.words import Span, names, sentences, stems
 from edge_rag.errors import DownloadError, InputError, LibraryError, translated
 from edge_rag.index.languages import is_foreign, is_plainly_english
 from edge_rag.index.records import Reranker
@@ -17,10 +18,14 @@ from edge_rag.prompt import Turn
 _CANDIDATES = 10
 # Below this logit of the reranker, a passage is taken to hold no answer. A small library has fewer passages that seem
 # relevant by chance, so there the bar can be lower, and a question in other words than its answer's gets through.
-_LEAST_RELEVANCE, _LARGE_LIBRARY = -2.5, 1500  # chunks
-_LOWER_FOR_A_TENTH = 4.5
-_LOWER_FOR_DEEP = 3.0  # no single passage answers a question that spans documents
+_LEAST_RELEVANCE, _LARGE_LIBRARY = -1.8, 1500  # chunks
+_LOWER_FOR_A_TENTH = 5.0
+_LOWER_FOR_DEEP = 3.7  # no single passage answers a question that spans documents
 _UNRELATED = -9.0  # text on another subject gets about -11
+_PLAINLY_RELEVANT = 1.5
+_WEIGHT_OF_A_SENTENCE = 1 / 3
+_COST_OF_A_MISSING_NAME = 1.0
+_HEADING_CHARACTERS = 120
 _FOLLOW_UP_CANDIDATES = 6
 _SHORT_QUESTION = 2  # stems
 _NAMES_FROM_AN_ANSWER = 3
@@ -98,13 +103,21 @@ class Finder:
     def _could_answer(self, question: str, hits: Sequence[Hit], deep: bool) -> bool:
         """False only where the reranker can be trusted to say so."""
         relevances = [hit.relevance for hit in hits if hit.relevance is not None]
-        if not relevances or max(relevances) >= _LEAST_RELEVANCE or not stems(question):
-            return True
-        if max(relevances) >= max(self._bar() - _LOWER_FOR_DEEP * deep, _UNRELATED):
+        if not relevances or max(relevances) >= _PLAINLY_RELEVANT or not stems(question):
             return True
         reranker = self.reranker()
         in_english = is_plainly_english(question) and not is_foreign(hits[0].text)
-        return bool(reranker and reranker.english_only and not in_english)
+        if reranker and reranker.english_only and not in_english:
+            return True
+        relevance = max(relevances) if deep else self._on_a_closer_look(question, hits[0], max(relevances))
+        return relevance >= max(self._bar() - _LOWER_FOR_DEEP * deep, _UNRELATED)
+
+    def _on_a_closer_look(self, question: str, best: Hit, relevance: float) -> float:
+        """A passage that only shares a subject with the question has no sentence to match, or lacks a name in it."""
+        by_sentence = self.relevances(question, sentence_readings(best, sentences(best.text))) or [relevance]
+        relevance += _WEIGHT_OF_A_SENTENCE * (max(by_sentence) - relevance)
+        missing = stems(" ".join(names(question))) - stems(f"{PurePath(best.path).name} {reading(best)}")
+        return relevance - _COST_OF_A_MISSING_NAME * bool(missing)
 
     def _bar(self) -> float:
         status = self.library.status()
@@ -136,6 +149,14 @@ def heading(hit: Hit, text: str) -> str:
 
 def reading(hit: Hit) -> str:
     return f"{heading(hit, hit.text)}\n{hit.text}"
+
+
+def headed(hit: Hit, text: str) -> str:
+    return f"{heading(hit, text)[:_HEADING_CHARACTERS]}\n{text}".lstrip("\n")
+
+
+def sentence_readings(hit: Hit, spans: Sequence[Span]) -> list[str]:
+    return [headed(hit, hit.text[start:end]) for start, end in spans]
 
 
 def _subject(history: Sequence[Turn]) -> str:

@@ -5,7 +5,8 @@ from threading import Event
 
 import pytest
 
-from edge_rag import Chat, InputError, Library, Model
+from edge_rag import Chat, Hit, InputError, Library, Model
+from edge_rag.answering.finder import Finder
 from edge_rag.cli import main
 
 NOTES = {
@@ -111,6 +112,15 @@ def test_talk_is_answered_from_the_conversation(library, model, message):
 def test_a_follow_up_keeps_its_subject_and_a_new_subject_is_followed(library, model, history, question, file):
     stream = Chat(library, model, history=history).stream(question)
     assert not stream.declined and files(stream.sources)[0] == file
+
+
+def test_a_name_that_the_best_passage_and_its_file_lack_counts_against_it(library):
+    finder = Finder(library)
+    finder.relevances = lambda query, texts: [-8.5]  # just over a small library's bar
+    for file, answerable in [("lease.md", False), ("Mill Lane lease.md", True)]:
+        hit = Hit(file, None, None, "The rent is 950 pounds.", 0.0, relevance=-8.5)
+        finder.search = lambda query, hit=hit: [hit]
+        assert finder.find("What is the rent at Mill Lane?", ()).answerable == answerable
 
 
 def test_a_deep_search_follows_a_name_and_stops_when_a_step_adds_nothing(library, model):
