@@ -11,6 +11,9 @@ from operator import itemgetter
 from edge_rag.runtime.text import Message
 
 _SYSTEM = "You answer questions about the user's documents, briefly and accurately."
+_KEY, _QUESTION = "Key sentence:", "Question:"
+_ANSWER = "Answer in full sentences, in the words of the text above."
+_REQUEST, _SUMMARIZE = "Request:", "Summarize the text above in a few sentences, using only what it says."
 _SHORTEST_PASSAGE = 40  # characters; less than this could not support an answer
 
 Turn = tuple[str, str]  # a question and its answer
@@ -24,7 +27,7 @@ class Prompt:
     notices: tuple[str, ...]
 
 
-def messages(question: str, passages: Sequence[str], history: Sequence[Turn]) -> list[Message]:
+def messages(question: str, passages: Sequence[str], history: Sequence[Turn], key: str = "") -> list[Message]:
     """Earlier turns come without their passages. They stay a prefix of the next prompt, and so are read only once."""
     conversation = [Message("system", _SYSTEM)]
     for asked, answered in history:
@@ -32,13 +35,17 @@ def messages(question: str, passages: Sequence[str], history: Sequence[Turn]) ->
     if not passages:
         return [*conversation, Message("user", question)]
     # The best passage goes last, beside the question, where a small model attends most.
-    text = "\n\n".join(reversed(passages))
-    return [*conversation, Message("user", f"{text}\n\nQuestion: {question}\nAnswer using only the text above.")]
+    parts = [*reversed(passages), *[f"{_KEY} {key}"] * bool(key), f"{_ANSWER}\n{_QUESTION} {question}"]
+    return [*conversation, Message("user", "\n\n".join(parts))]
 
 
 def summary_messages(request: str, text: str) -> list[Message]:
-    instruction = f"Request: {request}\nSummarize the text above in a few sentences, using only what it says."
-    return [Message("system", _SYSTEM), Message("user", f"{text}\n\n{instruction}")]
+    return [Message("system", _SYSTEM), Message("user", f"{text}\n\n{_REQUEST} {request}\n{_SUMMARIZE}")]
+
+
+def own_words(question: str) -> tuple[str, ...]:
+    """What a prompt adds to the user's text, and so has no place in an answer."""
+    return _SYSTEM, _KEY, _ANSWER, f"{_QUESTION} {question}", f"{_REQUEST} {question}", _SUMMARIZE
 
 
 def known_start(history: Sequence[Turn], encode: Encode, context: int) -> list[int]:
@@ -71,17 +78,21 @@ def fit(
     history: Sequence[Turn],
     encode: Encode,
     limit: int,
+    key: str = "",
 ) -> Prompt:
     """The fullest prompt of at most `limit` tokens, or where there is none, the shortest that could be answered.
 
     `passages` are best first. The oldest turns give way first, then the weakest passages, then the end of the best.
+    The `key` sentence only repeats a passage, so it goes before any of them does.
     """
     kept, turns = list(passages), list(history)
 
     def fits(texts: Sequence[str], earlier: Sequence[Turn] = ()) -> bool:
-        return len(encode(messages(question, texts, earlier))) <= limit
+        return len(encode(messages(question, texts, earlier, key))) <= limit
 
-    if len(tokens := encode(messages(question, kept, turns))) <= limit:
+    if key and not fits(kept):
+        key = ""
+    if len(tokens := encode(messages(question, kept, turns, key))) <= limit:
         return Prompt(tokens, len(kept), ())
     turns = latest_turns(history, lambda earlier: fits(kept, earlier))
     notices = left_out(history, turns)
@@ -97,4 +108,4 @@ def fit(
         notices.append(f"Only the first {length:,} of the best passage's {len(best):,} characters fit.")
     if notices:
         notices[-1] += " Raise --context for more."
-    return Prompt(encode(messages(question, kept, turns)), len(kept), tuple(notices))
+    return Prompt(encode(messages(question, kept, turns, key)), len(kept), tuple(notices))

@@ -1,9 +1,10 @@
 """Chooses what the model reads. Reading the prompt is most of the wait, so each sentence has to earn its place."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from edge_rag.answering.finder import heading
+from edge_rag.answering.finder import headed, heading, sentence_readings
 from edge_rag.answering.words import Span, sentences
 from edge_rag.library_results import Hit
 
@@ -13,7 +14,9 @@ _MOST_PASSAGES = 4
 _MOST_BYTES = 2400  # of UTF-8, which follows tokens across scripts better than characters do
 _PASSAGE_MARGIN = 4.0  # how far a reranked passage's score may lie below the best one's
 _SENTENCE_MARGIN = 3.0  # and a sentence's relevance, below that of the best passage's best sentence
-_HEADING_CHARACTERS = 120
+_RIVAL_MARGIN = 1.0
+# A heading, a question or a line with a colon only leads to the answer, and an item of a list is only a part of it.
+_STATEMENT = re.compile(r"""(?![-*•#] |\d{1,2}[.)] ).*[.!。！।][)"'”’*」』）]*(?:\[[\w ]+\])*""", re.DOTALL)
 _GAP = " ... "
 
 
@@ -21,6 +24,7 @@ _GAP = " ... "
 class Excerpt:
     hit: Hit
     text: str
+    judged: tuple[tuple[float, str], ...] = ()  # the relevance of each sentence in it, where that is known
 
 
 def choose(hits: Sequence[Hit], judge: Judge) -> list[Excerpt]:
@@ -30,21 +34,23 @@ def choose(hits: Sequence[Hit], judge: Judge) -> list[Excerpt]:
     """
     best, *others = hits
     others = [hit for hit in others if hit.relevance is None or hit.score >= best.score - _PASSAGE_MARGIN]
-    chosen, spans = [whole(best)], sentences(best.text)
+    spans = sentences(best.text)
+    relevances = judge(sentence_readings(best, spans)) or []
+    chosen = [Excerpt(best, whole(best).text, _judged(best, spans, relevances))]
     # Under another heading the same words say another thing, as "The rent is due on Monday" does in two leases.
     seen = {(_subject(best), best.text[slice(*span)]) for span in spans}
-    bar = max((judge(_readings(best, spans)) if others else None) or [0.0]) - _SENTENCE_MARGIN
+    bar = max(relevances, default=0.0) - _SENTENCE_MARGIN
     for hit in others:
         spans = sentences(hit.text)
         seen.add((_subject(hit), hit.title))
-        new = [span for span in spans if (_subject(hit), hit.text[slice(*span)]) not in seen]
+        new, relevances = [span for span in spans if (_subject(hit), hit.text[slice(*span)]) not in seen], []
         if new and _is_table(hit):
             new = spans
-        elif relevances := judge(_readings(hit, new)):
+        elif relevances := judge(sentence_readings(hit, new)) or []:
             new = [span for span, relevance in zip(new, relevances, strict=True) if relevance >= bar]
-        text = _headed(hit, _joined(hit.text, new))
+        text = headed(hit, _joined(hit.text, new))
         if new and len("".join((text, *(one.text for one in chosen))).encode()) <= _MOST_BYTES:
-            chosen.append(Excerpt(hit, text))
+            chosen.append(Excerpt(hit, text, _judged(hit, new, [one for one in relevances if one >= bar])))
             seen.update((_subject(hit), hit.text[slice(*span)]) for span in new)
         if len(chosen) == _MOST_PASSAGES:
             break
@@ -52,11 +58,29 @@ def choose(hits: Sequence[Hit], judge: Judge) -> list[Excerpt]:
 
 
 def whole(hit: Hit) -> Excerpt:
-    return Excerpt(hit, _headed(hit, hit.text))
+    return Excerpt(hit, headed(hit, hit.text))
 
 
-def _readings(hit: Hit, spans: Sequence[Span]) -> list[str]:
-    return [_headed(hit, hit.text[start:end]) for start, end in spans]
+def key_sentences(chosen: Sequence[Excerpt]) -> str:
+    """The sentence most likely to hold the answer, after its rival if it has a close one; or nothing.
+
+    The reranker finds it more often than a small model does, so the prompt says it again beside the question.
+    """
+    ranked = sorted(((*judged, one.hit) for one in chosen for judged in one.judged), key=lambda entry: -entry[0])
+    if not ranked or _is_table(chosen[0].hit):
+        return ""
+    keys = [(text, hit) for relevance, text, hit in ranked[:2] if relevance >= ranked[0][0] - _RIVAL_MARGIN]
+    if any(_is_table(hit) or not _STATEMENT.fullmatch(text) for text, hit in keys):
+        return ""
+    if 2 * sum(len(text) for text, _ in keys) > sum(len(one.text) for one in chosen):
+        return ""  # there is little else to distract the model
+    # The best passage comes just before, so a sentence with no heading is taken to be on its subject.
+    mixed = any(_subject(hit) != _subject(chosen[0].hit) for _, hit in keys)
+    return "\n".join(headed(hit, text) if mixed else text for text, hit in reversed(keys))
+
+
+def _judged(hit: Hit, spans: Sequence[Span], relevances: Sequence[float]) -> tuple[tuple[float, str], ...]:
+    return tuple(zip(relevances, (hit.text[start:end] for start, end in spans), strict=False))
 
 
 def _subject(hit: Hit) -> str:
@@ -66,10 +90,6 @@ def _subject(hit: Hit) -> str:
 def _is_table(hit: Hit) -> bool:
     """A row means nothing without the header, and rows may rightly repeat."""
     return hit.row is not None or hit.text.count("|") >= 6
-
-
-def _headed(hit: Hit, text: str) -> str:
-    return f"{heading(hit, text)[:_HEADING_CHARACTERS]}\n{text}".lstrip("\n")
 
 
 def _joined(text: str, spans: Sequence[Span]) -> str:

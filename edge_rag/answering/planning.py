@@ -6,7 +6,7 @@ from functools import partial
 from threading import Event
 
 from edge_rag import prompt
-from edge_rag.answering import deep, excerpts, intent, summary
+from edge_rag.answering import deep, echo, excerpts, intent, summary
 from edge_rag.answering.finder import Finder
 from edge_rag.answering.results import Plan
 from edge_rag.errors import InputError
@@ -39,7 +39,8 @@ class Request:
         self, model: Model, tokens: Sequence[int], max_tokens: int | None = None
     ) -> Generator[str, None, Generation]:
         limit = max_tokens or self.max_tokens
-        return model._reply(tokens, limit, self.sampling, self.progress, self.cancelled, basis=self.basis)
+        reply = model._reply(tokens, limit, self.sampling, self.progress, self.cancelled, basis=self.basis)
+        return echo.without(prompt.own_words(self.question), reply)
 
 
 def plan_answer(request: Request, finder: Finder, model: Model, last_source: str | None) -> Plan:
@@ -50,7 +51,8 @@ def plan_answer(request: Request, finder: Finder, model: Model, last_source: str
     limit = model.context - max(min(request.max_tokens, (model.context - bare) // 4), 1)
 
     def from_excerpts(chosen: Sequence[excerpts.Excerpt]) -> Plan:
-        fitted = prompt.fit(question, [one.text for one in chosen], history, model._encode, limit)
+        key = "" if intent.is_about_everything(question) else excerpts.key_sentences(chosen)
+        fitted = prompt.fit(question, [one.text for one in chosen], history, model._encode, limit, key)
         if len(fitted.tokens) >= model.context:
             raise model._too_long("question", len(fitted.tokens))
         sources = tuple(one.hit for one in chosen[: fitted.passages])

@@ -38,3 +38,10 @@ def test_old_turns_give_way_first_then_weak_passages_then_the_end_of_the_best():
         fitted = prompt.fit("Why?", passages, history, encode, len(expected))
         assert (fitted.tokens, fitted.passages) == (expected, len(kept))
         assert last_notice in fitted.notices[-1]
+
+
+def test_the_key_sentence_gives_way_after_old_turns_and_before_any_passage():
+    passages, history = ["a" * 100, "b" * 100], [("old", "reply")]
+    for turns, key in [(history, "a" * 50), ([], "a" * 50), ([], "")]:
+        expected = encode(prompt.messages("Why?", passages, turns, key))
+        assert prompt.fit("Why?", passages, history, encode, len(expected), "a" * 50).tokens == expected

@@ -1,5 +1,7 @@
+import pytest
+
 from edge_rag import Hit
-from edge_rag.answering.excerpts import choose
+from edge_rag.answering.excerpts import choose, key_sentences
 
 
 def hit(text, score=0.0, **fields):
@@ -32,3 +34,32 @@ def test_a_table_keeps_its_header():
 def test_passages_that_cannot_be_judged_are_read_whole_within_the_budget():
     hits = [Hit("a.txt", None, None, f"{letter * 500}. {letter.upper() * 500}.", 0.0) for letter in "abc"]
     assert [one.text for one in choose(hits, lambda texts: None)] == [one.text for one in hits[:2]]
+
+
+FILLER = "It rained all through the spring. Nobody came to the house until the summer was nearly over."
+
+
+def key(*hits):
+    return key_sentences(choose(hits, lambda texts: [10.0 * ("key" in t) - 0.5 * ("cut" in t) for t in texts]))
+
+
+def test_the_key_sentence_follows_its_close_rival():
+    assert key(hit(f"The key is lost. {FILLER}")) == "The key is lost."
+    assert key(hit(f"The key is lost. A key was cut. {FILLER}")) == "A key was cut.\nThe key is lost."
+
+
+def test_key_sentences_on_different_subjects_say_which():
+    hits = hit(f"The key is lost. {FILLER}", title="Shed"), hit("Tea is served. A key was cut.", title="Garage")
+    assert key(*hits) == "Garage\nA key was cut.\nShed\nThe key is lost."
+
+
+@pytest.mark.parametrize(
+    "line", ["# The key", "Where is the key?", "Bring the key and these:", "- Take the key.", "2. Turn the key."]
+)
+def test_what_is_no_answer_by_itself_is_no_key_sentence(line):
+    assert key(hit(f"{line}\n\n{FILLER}")) == ""
+
+
+def test_short_texts_tables_and_what_cannot_be_judged_have_no_key_sentence():
+    assert key(hit("The key is lost. Alas.")) == key(hit(f"The key is lost.\n{FILLER}", row=1)) == ""
+    assert key_sentences(choose([hit(f"The key is lost. {FILLER}")], lambda texts: None)) == ""
