@@ -16,10 +16,10 @@ from edge_rag.errors import EdgeRagError, InputError, LibraryError, require_choi
 from edge_rag.index.filters import matcher
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
 from edge_rag.ingest import lock
-from edge_rag.ingest.names import absolute, is_within, key_of
-from edge_rag.ingest.report import FileNote, IngestReport
-from edge_rag.library_arguments import PathLike, absolute_paths, patterns, seconds, several, spellings
-from edge_rag.library_results import Hit, LibraryBytes, LibraryStatus, public_hit
+from edge_rag.ingest.report import IngestReport
+from edge_rag.library_arguments import PathLike, absolute_paths, patterns, seconds, several
+from edge_rag.library_lookup import held_under, text_of
+from edge_rag.library_results import Hit, LibraryStatus, public_hit, public_status
 from edge_rag.progress import ProgressCallback, counter, notify
 
 if TYPE_CHECKING:
@@ -163,21 +163,7 @@ class Library:
             opened = self._open(create=False)
             if opened is None:
                 raise self._empty()
-            for spelling in spellings(path):
-                if (text := opened.text(spelling)) is not None:
-                    return text
-            store = self._existing_store() if isinstance(opened, indexes.Store) else None
-            stamps, problems = (store.stamps(), store.problems()) if store else ({}, {})
-            ending = os.sep + key_of(os.path.normpath(path))
-            keys = [key for key in spellings(path) if key in problems]
-            keys = keys or sorted(key for key in stamps.keys() | problems.keys() if key.endswith(ending))
-            if len(keys) > 1:
-                raise InputError(f"{len(keys)} files are called {path}, such as {keys[0]} and {keys[1]}. Name one.")
-            if keys and (text := opened.text(keys[0])) is not None:
-                return text
-            if keys:
-                raise InputError(f"The library holds no text for {keys[0]}: {problems[keys[0]].reason}.")
-            raise InputError(f"The library holds no file {path}. Add it with `edge-rag ingest`.")
+            return text_of(opened, path)
 
     def files(self, paths: Sequence[PathLike] = ()) -> list[str]:
         """The path of each document, in order. `paths` chooses among them, as for `search`."""
@@ -190,22 +176,13 @@ class Library:
         """Forget files, or everything under folders, and return how many documents went. No file is deleted."""
         absolute_paths(paths)
         progress = progress or self._progress
-        with translated(self.path):
-            if not self._existing_store():
-                raise self._empty()
-            with self._writing(progress) as store:
-                known = store.stamps().keys() | store.problems().keys()
-                chosen: set[str] = set()
-                for path in paths:
-                    roots = spellings(path)
-                    if not (within := {key for key in known if any(is_within(key, root) for root in roots)}):
-                        raise InputError(f"The library holds nothing at {absolute(path)}. Check the path.")
-                    chosen |= within
-                count = store.remove(sorted(chosen))
-                stored_kv.forget(self.path, chosen)
-                stored_kv.forget_states()
-                store.tidy(counter(progress, "index", "Updating the index", "chunks"))
-                return count
+        with self._changing(progress) as store:
+            chosen = held_under(store, paths)
+            count = store.remove(sorted(chosen))
+            stored_kv.forget(self.path, chosen)
+            stored_kv.forget_states()
+            store.tidy(counter(progress, "index", "Updating the index", "chunks"))
+            return count
 
     def reindex(self, embedder: PathLike | None = None, *, progress: ProgressCallback | None = None) -> None:
         """Chunk and embed the stored text again, with another embedder or the same. No document is opened.
@@ -213,41 +190,19 @@ class Library:
         Searches use the old index until the new one is whole, and an interrupted run resumes.
         """
         progress = progress or self._progress
-        with translated(self.path):
-            if not self._existing_store():
-                raise self._empty()
-            with self._writing(progress) as store:
-                named = embedder or self._embedder_name
-                name = search_models.embedder_name(named or search_models.chosen_embedder(store.embedder_name))
-                loaded = search_models.load_embedder(name, self._offline, progress)
-                store.reindex(loaded, counter(progress, "index", "Embedding again", "chunks"))
-                self._embedder_name = None
+        with self._changing(progress) as store:
+            named = embedder or self._embedder_name
+            name = search_models.embedder_name(named or search_models.chosen_embedder(store.embedder_name))
+            loaded = search_models.load_embedder(name, self._offline, progress)
+            store.reindex(loaded, counter(progress, "index", "Embedding again", "chunks"))
+            self._embedder_name = None
 
     def status(self) -> LibraryStatus:
         with translated(self.path):
             opened = self._open(create=False)
-            if opened is None:
-                return LibraryStatus(str(self.path))
-            held = opened.status()
-            store = opened if isinstance(opened, indexes.Store) else None
-            problems = sorted(store.problems().items()) if store else []
-            failed, incomplete = (
-                tuple(FileNote(path, problem.reason) for path, problem in problems if problem.kind == kind)
-                for kind in ("failed", "incomplete")
-            )
-            sizes = LibraryBytes(held.text_bytes, held.keyword_bytes, held.vector_bytes, held.total_bytes)
-            notice = store.language_notice() if store else None
-            return LibraryStatus(
-                str(self.path),
-                held.documents,
-                held.chunks,
-                sizes,
-                held.embedder,
-                held.index,
-                failed,
-                incomplete,
-                notice,
-            )
+            if isinstance(opened, indexes.Store):
+                return public_status(self.path, opened.status(), opened.problems(), opened.language_notice())
+            return public_status(self.path, opened.status(), {}, None) if opened else LibraryStatus(str(self.path))
 
     def check(self) -> list[str]:
         """What is damaged or inconsistent in the library's file: nothing, if it is sound."""
@@ -297,6 +252,15 @@ class Library:
         if opened is None or isinstance(opened, indexes.Store):
             return opened
         raise LibraryError(f"{self.path} was built by leann, and edge-rag only searches it. Name another library.")
+
+    @contextmanager
+    def _changing(self, progress: ProgressCallback | None) -> Iterator[Store]:
+        """As `_writing`, for a library that must be there already."""
+        with translated(self.path):
+            if not self._existing_store():
+                raise self._empty()
+            with self._writing(progress) as store:
+                yield store
 
     @contextmanager
     def _writing(self, progress: ProgressCallback | None) -> Iterator[Store]:

@@ -1,6 +1,8 @@
 """What a library answers with."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from edge_rag.index import records
 from edge_rag.ingest.report import FileNote
@@ -63,6 +65,19 @@ def public_hit(hit: records.Passage) -> Hit:
         end=hit.end,
         relevance=relevance,
         **asdict(hit.locator),
+    )
+
+
+def public_status(
+    library: Path, held: records.Status, problems: Mapping[str, records.Problem], notice: str | None
+) -> LibraryStatus:
+    failed, incomplete = (
+        tuple(FileNote(path, problem.reason) for path, problem in sorted(problems.items()) if problem.kind == kind)
+        for kind in ("failed", "incomplete")
+    )
+    sizes = LibraryBytes(held.text_bytes, held.keyword_bytes, held.vector_bytes, held.total_bytes)
+    return LibraryStatus(
+        str(library), held.documents, held.chunks, sizes, held.embedder, held.index, failed, incomplete, notice
     )
 
 

@@ -1,0 +1,44 @@
+"""From a path as the user typed it to the documents that a library holds."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from edge_rag import index
+from edge_rag.errors import InputError
+from edge_rag.ingest.names import absolute, is_within, key_of
+from edge_rag.library_arguments import PathLike, spellings
+
+if TYPE_CHECKING:
+    from edge_rag.index import LeannIndex, Store
+
+
+def text_of(opened: Store | LeannIndex, path: PathLike) -> str:
+    """The end of a path will do, if it is one file's."""
+    for spelling in spellings(path):
+        if (text := opened.text(spelling)) is not None:
+            return text
+    stamps, problems = (opened.stamps(), opened.problems()) if isinstance(opened, index.Store) else ({}, {})
+    ending = os.sep + key_of(os.path.normpath(path))
+    keys = [key for key in spellings(path) if key in problems]
+    keys = keys or sorted(key for key in stamps.keys() | problems.keys() if key.endswith(ending))
+    if not keys:
+        raise InputError(f"The library holds no file {path}. Add it with `edge-rag ingest`.")
+    if len(keys) > 1:
+        raise InputError(f"{len(keys)} files are called {path}, such as {keys[0]} and {keys[1]}. Name one.")
+    if (text := opened.text(keys[0])) is None:
+        raise InputError(f"The library holds no text for {keys[0]}: {problems[keys[0]].reason}.")
+    return text
+
+
+def held_under(store: Store, paths: Sequence[PathLike]) -> set[str]:
+    """The documents and unreadable files at or below each path, of which there must be some."""
+    known, chosen = store.stamps().keys() | store.problems().keys(), set()
+    for path in paths:
+        roots = spellings(path)
+        if not (within := {key for key in known if any(is_within(key, root) for root in roots)}):
+            raise InputError(f"The library holds nothing at {absolute(path)}. Check the path.")
+        chosen |= within
+    return chosen
