@@ -70,6 +70,7 @@ def load_engine(
     _imported()
     from edge_rag.runtime import native
     from edge_rag.runtime.mlx.loading import load_backend
+    from edge_rag.runtime.native.engine import NativeEngine
 
     assert plan is None or isinstance(plan, native.Plan)
     native.check_limits(checkpoint, context, kv_type)
@@ -85,7 +86,7 @@ def load_engine(
         head=head,
         progress=progress,
     )
-    return native.NativeEngine(checkpoint.config, backend, context, backend.cache)
+    return NativeEngine(checkpoint.config, backend, context, backend.cache)
 
 
 def _imported() -> ModuleType:

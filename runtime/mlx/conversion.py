@@ -44,26 +44,29 @@ def encoded(machine: _engine.Machine, tensor: StoredTensor, place: PackedTensor)
     scales, offsets = np.empty((2, tensor.rows, columns // form.group if form.bits else 0), form.precision)
     step = max(_PIECE_VALUES // columns // ROW_MULTIPLE, 1) * ROW_MULTIPLE
     for start in range(0, tensor.rows, step):
-        source = tensor.read_rows(start, min(start + step, tensor.rows))
-        count = len(source)
+        stop = min(start + step, tensor.rows)
+        count = stop - start
         panels = np.empty(_engine.packed_bytes(kind, count, columns), np.uint8)
-        machine.pack(tensor.type.name, kind, columns, source, panels)
-        # Damaged weights are reported when they give no numbers.
-        with np.errstate(all="ignore"):
-            if form.bits and kind in KEPT_BITS:
-                rows = affine.kept(kind, panels, columns)
+        machine.pack(tensor.type.name, kind, columns, tensor.read_rows(start, stop), panels)
+        piece: NDArray[np.generic]
+        with np.errstate(all="ignore"):  # damaged weights are reported when they give no numbers
+            if not form.bits:
+                piece = _floats(machine, kind, panels, count, columns).astype(form.precision)
             else:
-                values = np.empty((count, columns), np.float32)
-                machine.read_rows(_engine.matrix(kind, count, columns, panels), range(count), values)
-                rows = affine.rounded(values, form.bits, form.precision) if form.bits else None
-            if rows:
-                scales[start : start + count], offsets[start : start + count] = (
-                    rows.scales[:count],
-                    rows.offsets[:count],
-                )
-            piece = affine.bit_stream(rows.codes[:count], form.bits) if rows else values.astype(form.precision)
+                if kind in KEPT_BITS:
+                    rows = affine.kept(kind, panels, columns)
+                else:
+                    rows = affine.rounded(_floats(machine, kind, panels, count, columns), form.bits, form.precision)
+                scales[start:stop], offsets[start:stop] = rows.scales[:count], rows.offsets[:count]
+                piece = affine.bit_stream(rows.codes[:count], form.bits)
         yield piece
 
     for (*_, size), part in zip(form.parts, (np.empty(0), scales, offsets), strict=False):
         yield part.ravel()
         yield np.zeros(-size % LINE, np.uint8)
+
+
+def _floats(machine: _engine.Machine, kind: str, panels: affine.Bytes, rows: int, columns: int) -> affine.Floats:
+    values = np.empty((rows, columns), np.float32)
+    machine.read_rows(_engine.matrix(kind, rows, columns, panels), range(rows), values)
+    return values

@@ -86,8 +86,8 @@ class MlxLayer:
         for block in self._blocks:
             first, stop, length = block.heads.start, block.heads.stop, self._lengths[block.heads.start]
             block.append(length, keys[first:stop], values[first:stop])
-            own = queries[first * group : stop * group]
-            results.append(attention(own, *block.rows(length + count), scale=config.head_size**-0.5))
+            own, (cached_keys, cached_values) = queries[first * group : stop * group], block.rows(length + count)
+            results.append(attention(own, cached_keys, cached_values, config.head_size**-0.5))
         return _by_token(mx.concatenate(results))
 
     def attend_latent(self, queries: mx.array, keys: mx.array, latent_queries: mx.array, latents: mx.array) -> mx.array:
