@@ -57,7 +57,7 @@ def open_model_file(path: Path) -> ModelFile:
     if what := _other_purpose(settings, architecture):
         raise not_for_chat(path, what)
 
-    sizes = {}
+    sizes: dict[str, int] = {}
     for header in headers:  # by where the next one starts, since a type may be newer than this program
         tensors, end = sorted(header.tensors, key=lambda entry: entry.offset), header.settings.path.stat().st_size
         if tensors and tensors[-1].offset >= end:
