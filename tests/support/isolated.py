@@ -47,13 +47,13 @@ def main(scratch, commands):
     unset = re.compile(r"(?i).*(_proxy|_offline|_token)")
     environment = {name: value for name, value in os.environ.items() if not unset.fullmatch(name)}
     environment |= {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-    tracer = ["strace", "--follow-forks", "--seccomp-bpf", f"--trace={_CALLS},exit_group", f"--output={log}"]
+    tracer = ["strace", "--follow-forks", "--seccomp-bpf", f"--trace={_CALLS},execve", f"--output={log}"]
     for arguments in json.loads(commands):
         hub.requests.clear()
         run = _chat if arguments[0] == "chat" else _plain
         status, output = run([*tracer, sys.executable, "-m", "edge_rag", *arguments], environment)
         calls = re.findall(r"^\d+ +(\w+\(.*)", log.read_text(), re.M)
-        network = [call for call in calls if not call.startswith("exit_group")]
+        network = [call for call in calls if not call.startswith("execve")]
         traced = {"processes": len(calls) - len(network), "calls": network, "requests": len(hub.requests)}
         results.append({"status": status, "output": output, **traced})
     print(json.dumps({"port": hub.server_port, "results": results}))
