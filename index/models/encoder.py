@@ -69,6 +69,15 @@ def open_session(graph: Path) -> Any:
     return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
 
 
+def _prepared_session(folder: Path, cache: Path) -> Any:
+    graph = prepare_graph(folder, cache)
+    try:
+        return open_session(graph)
+    except Exception:  # onnxruntime raises nothing narrower. Our own file may be what is damaged.
+        graph.unlink(missing_ok=True)
+        return open_session(prepare_graph(folder, cache))
+
+
 class Encoder:
     """Runs one unpadded text at a time: int8 graphs scale by their whole input, so batch mates would change it."""
 
@@ -81,9 +90,7 @@ class Encoder:
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self.tokenizer.encode_special_tokens = True  # a document's "[SEP]" is text
-        if graph.suffix == ".safetensors":
-            graph = prepare_graph(folder, cache)
-        self._session = open_session(graph)
+        self._session = _prepared_session(folder, cache) if graph.suffix == ".safetensors" else open_session(graph)
         self._inputs = [entry.name for entry in self._session.get_inputs()]
         self._output = self._session.get_outputs()[0].name
 

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 
 from edge_rag import search_models
 from edge_rag.index import RERANKER, IndexFault, Store, load_embedder, load_reranker, model_files, resolve_embedder
-from edge_rag.index.models.encoder import open_session, prepare_graph
+from edge_rag.index.models.encoder import Encoder, open_session, prepare_graph
 from tests.index.stand_in import document
 
 torch = pytest.importorskip("torch")
@@ -98,6 +98,16 @@ def test_the_reranker_matches_transformers():
         with torch.no_grad():
             expected = model(**tokenizer(TEXTS[0], passage, return_tensors="pt", truncation=True)).logits.item()
         assert reranker.relevance(TEXTS[0], passage) == pytest.approx(expected, abs=0.4)
+
+
+def test_a_damaged_graph_in_the_cache_is_made_again(tmp_path, tokenizer_file):
+    small_model(tmp_path)
+    shutil.copy(tokenizer_file, tmp_path)
+    graph = prepare_graph(tmp_path, tmp_path / "cache")
+    sound = graph.read_bytes()
+    graph.write_bytes(sound[:100])
+    Encoder(tmp_path, tmp_path / "cache")
+    assert graph.read_bytes() == sound
 
 
 def write_settings(folder, files):
