@@ -11,7 +11,7 @@ from edge_rag.runtime.native.machine import start_machine
 from edge_rag.runtime.native.packing import unpacked
 
 # Errors in a token's logits, as a share of their size. On these models, activations that are rounded to 8 bits give
-# 0.02 to 0.06, and a wrong operation gives 0.2 or more.
+# 0.02 to 0.06.
 EIGHT_BITS, SIXTEEN_BITS, THIRTY_TWO_BITS = 0.08, 0.01, 1e-4
 
 

@@ -1,5 +1,7 @@
 """A budget that the weights do not fit."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -33,6 +35,11 @@ def test_the_least_memory_streams_and_gives_the_same_logits(target, start, case_
 
 
 @every_model
-def test_a_budget_that_cannot_be_kept_is_refused_with_one_that_can(load, case):
-    with pytest.raises(ModelError, match=r"--memory \d+MB"):
+def test_a_budget_that_cannot_be_kept_is_refused_with_one_that_can(target, load, case):
+    """Without streaming, that one holds all the weights."""
+    with pytest.raises(ModelError) as refusal:
         load(case, memory="30MB")
+    events, [least] = [], re.findall(r"--memory (\d+MB)", str(refusal.value))
+    load(case, memory=least, progress=events.append)
+    if "streaming" in target.lacks:
+        assert "streamed" not in str(refusal.value) and not any("disk" in event.message for event in events)
