@@ -104,6 +104,16 @@ def test_auto_falls_back_from_a_refusal_and_a_named_device_does_not(card, run, s
         run(device="cuda")
 
 
+def test_auto_prefers_the_cpu_to_a_device_that_would_read_the_disk(card, run):
+    def planner(checkpoint, **options):
+        least = native.planner(checkpoint, **options).smallest()
+        assert not least.resident
+        return SimpleNamespace(longest_context=256, smallest=lambda context: least, within=lambda *_: least)
+
+    card.planner = planner
+    assert (run()[0], run(device="cuda")[0]) == ("cpu", "cuda")
+
+
 @pytest.mark.parametrize("error", [Unavailable("There is no driver."), OSError("There is no driver.")])
 def test_an_absent_card_is_passed_over_in_silence_unless_it_is_asked_for(card, run, error):
     card.probe = raising(error)
