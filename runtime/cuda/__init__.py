@@ -1,7 +1,5 @@
 """NVIDIA cards, with torch for memory and streams and our kernels in Triton. See `Device`."""
 
-import os
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from edge_rag.runtime.devices import Found, Unavailable
@@ -16,12 +14,14 @@ if TYPE_CHECKING:
 
 
 def probe() -> Found:
-    from edge_rag.runtime.cuda.driver import best_card
+    from edge_rag.runtime.cuda import driver
+
+    card = None if driver.interpreting() else driver.best_card()
+    from importlib.metadata import version  # slow to import, and most machines never get this far
 
     libraries = f"torch {version('torch')}, triton {version('triton')}"
-    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+    if not card:
         return Found("Triton's interpreter, in place of a GPU", f"interpreter, {libraries}", automatic=False)
-    card = best_card()
     if version("torch").endswith("+cpu"):
         raise Unavailable(f"This torch is built for the CPU alone. Install a CUDA build of it to use the {card.name}.")
     description = "{}, {:.1f} GB, compute capability {}.{}".format(card.name, card.memory_bytes / 1e9, *card.capability)
@@ -31,12 +31,12 @@ def probe() -> Found:
 def planner(
     checkpoint: "Checkpoint", *, draft: "Planner | None" = None, gpu_memory: int | None = None, **options: Any
 ) -> "CudaPlanner":
-    from edge_rag.runtime.cuda import loading
+    from edge_rag.runtime.cuda import planning
 
     def draft_bytes(context: int) -> int:
         return draft.resident(context).total_bytes if draft else 0
 
-    return loading.planner(checkpoint, loading.card_room(gpu_memory), draft_bytes=draft_bytes, **options)
+    return planning.planner(checkpoint, planning.card_room(gpu_memory), draft_bytes=draft_bytes, **options)
 
 
 def load_engine(checkpoint: "Checkpoint", cache_folder: "Path", **options: Any) -> "NativeEngine":

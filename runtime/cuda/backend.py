@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Protocol
 
@@ -33,6 +34,7 @@ from edge_rag.runtime.native.sources import Source
 
 GRAPH_TOKENS = 16  # a token and its longest draft
 LAYERS_AHEAD = 2  # that are launched before they run, when a pass may be cancelled
+_WARM_TOKENS = (1, 2, 9, 33, 129, 2048)  # between them, they reach every kernel
 
 LayerAt = Callable[[int], CardLayer]
 
@@ -66,26 +68,27 @@ class CudaBackend(KvBackend):
         # Where the CPU serves short passes from memory, more tokens in one are not free.
         self.streams = not plan.resident or (Tier.RAM in plan.layers and not plan.cpu_layer_tokens)
         self._embedding, self._machine = embedding, machine
-        self._graphs: dict[tuple[range, int], Callable[[], None] | None] = {}  # by layers and tokens
+        self._graphs: dict[tuple[range, int], list[Callable[[], None]]] = {}  # by layers and tokens
         with ExitStack() as held:
             held.callback(card.close)
             held.callback(source.close)
             with card.active():
                 self._load(held, source, kv_type, factors, exact_rows)
+                if any(card.capability):
+                    self.warm_up()
             self.resources = held.pop_all()
 
     def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
-        count, launched = len(tokens), deque[Event]()
+        count = len(tokens)
         self.cache.reserve(position, count)
         with self._pass(position, count, count <= self.plan.cpu_layer_tokens) as layer_at:
             x = self._scratch.upload(self.embed(tokens))
-            for run in self._runs(count):
-                if watch:
-                    launched.append(self.card.compute.record_event())
-                    if len(launched) > LAYERS_AHEAD:
-                        launched.popleft().synchronize()
-                    watch(run.start / self.config.layers)
-                self._run(run, x, layer_at)
+            # A watched pass is a prompt's or a streamed one, where launches are a small share of the time.
+            if count <= GRAPH_TOKENS and not watch:
+                for run in self._runs():
+                    self._replay(run, x, layer_at)
+            else:
+                self._launch_each(x, layer_at, watch)
             self._read_out(x, logits)
 
     def layers(self, position: int, count: int) -> Generator[CardLayer, None, None]:
@@ -99,6 +102,31 @@ class CudaBackend(KvBackend):
     ) -> None:
         with self.card.active():  # for its translation of errors, which those of a generator's caller would miss
             super().rehearse(tokens, position, see, watch)
+
+    def warm_up(self) -> None:
+        """Compile the kernels and start cuBLAS now, rather than in mid-answer. The cache must be empty.
+
+        One layer of each kind will do. For one that is not on the card, so will whatever bytes a slot holds.
+        """
+        config, weights, scratch = self.config, self._weights, self._scratch
+        kinds: dict[int, list[str]] = {}
+        for name, tensor in weights.layout.items():
+            if name.startswith("blk."):
+                kinds.setdefault(int(name.split(".")[1]), []).append(tensor.type)
+        self.cache.point_at(0)
+        for count in sorted({min(each, self.plan.batch, self.plan.context) for each in _WARM_TOKENS}):
+            run = Pass(config, scratch, self._rotations[:count], self._experts)
+            scratch.start_pass()
+            x = scratch.upload(zeros := np.zeros((count, config.width), np.float32))
+            for index in {tuple(types): index for index, types in kinds.items()}.values():
+                name = layer_group(index)
+                group = weights.on_card.get(name) or weights.group(name, weights.layer_feed.slots[0].__getitem__)
+                layer = CardLayer(run, index, self.cache.layers[index], group)
+                architecture.layer(layer, config, x, config.is_sparse(index))
+                layer.settle()
+            if count <= GRAPH_TOKENS:
+                self.card.upload(x, zeros)
+                self._read_out(x, np.empty((count, config.vocabulary), np.float32))
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         states = np.empty((len(tokens), self.config.width), np.float32)
@@ -151,34 +179,39 @@ class CudaBackend(KvBackend):
 
             yield layer_at
 
-    def _runs(self, count: int) -> Iterator[range]:
+    def _launch_each(self, x: Tensor, layer_at: LayerAt, watch: Watch | None) -> None:
+        launched = deque[Event]()
+        for index in range(self.config.layers):
+            if watch:
+                launched.append(self.card.compute.record_event())
+                if len(launched) > LAYERS_AHEAD:
+                    launched.popleft().synchronize()
+                watch(index / self.config.layers)
+            self._launch(range(index, index + 1), x, layer_at).settle()
+
+    def _launch(self, run: range, x: Tensor, layer_at: LayerAt) -> CardLayer:
+        """Returns the last layer, which is yet to be settled."""
+        for index in run:
+            architecture.layer(layer := layer_at(index), self.config, x, self.config.is_sparse(index))
+        return layer
+
+    def _runs(self) -> Iterator[range]:
         """The layers that are launched together. A graph has to end wherever the host is needed."""
-        first, tiers = 0, (*self.plan.layers, None)
+        first, tiers = 0, self.plan.layers
         for index in range(self.config.layers):
             experts_absent = self.config.is_sparse(index) and index not in self._weights.expert_pools
-            if count > GRAPH_TOKENS or experts_absent or tiers[index : index + 2] != (Tier.CARD, Tier.CARD):
+            if experts_absent or tiers[index : index + 2] != (Tier.CARD, Tier.CARD):
                 yield range(first, first := index + 1)
 
-    def _run(self, run: range, x: Tensor, layer_at: LayerAt) -> None:
-        """The first pass of a length compiles its kernels, and the second captures them."""
-        rest: list[Callable[[], None] | None] = []
-
-        def launch() -> None:
-            for index in run:
-                architecture.layer(layer := layer_at(index), self.config, x, self.config.is_sparse(index))
-            rest.append(layer.absent_experts)
-
-        key = run, len(x)
-        if key not in self._graphs:
-            launch()
-            _call(*rest)
-            if len(x) <= GRAPH_TOKENS and self.plan.layers[run.start] is Tier.CARD:
-                self._graphs[key] = None
-            return
-        if not (replay := self._graphs[key]):
-            graph = self.card.capture(launch)
-            replay = self._graphs[key] = lambda: _call(graph, *rest)
-        replay()
+    def _replay(self, run: range, x: Tensor, layer_at: LayerAt) -> None:
+        """The first pass of a length runs as it is, in case it has kernels to compile, and is then captured."""
+        if not (actions := self._graphs.get((run, len(x)))):
+            launch = partial(self._launch, run, x, layer_at)
+            actions = list(filter(None, [launch().absent_experts]))
+            if self.plan.layers[run.start] is Tier.CARD:
+                self._graphs[run, len(x)] = [self.card.capture(launch), *actions]
+        for action in actions:
+            action()
 
     def _read_out(self, x: Tensor, logits: Floats) -> None:
         states = x if self.observer else x[len(x) - len(logits) :]
@@ -192,8 +225,3 @@ class CudaBackend(KvBackend):
             self._scratch.rewind()
             some = x[len(x) - len(logits) + start :][:HEAD_BATCH]
             self._head.logits(some, logits[start : start + HEAD_BATCH], self._scratch)
-
-
-def _call(*actions: Callable[[], None] | None) -> None:
-    for action in filter(None, actions):
-        action()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from triton.errors import TritonError
 
 from edge_rag.runtime.cuda.faults import CardFull
 from edge_rag.runtime.errors import ModelFault
@@ -31,7 +32,7 @@ class Card:
         self._pinned: list[NDArray[np.uint8]] = []
         # Pages must not be unmapped while the driver holds them, even if nobody closes this.
         self._unpin = weakref.finalize(self, _unpin, cuda, self._pinned)
-        self._unpin.atexit = False
+        self._unpin.atexit = False  # type: ignore[misc]
         with _translated():
             self.compute: Stream = cuda.Stream(index)
             self.copies: Stream = cuda.Stream(index)
@@ -42,9 +43,6 @@ class Card:
         """Triton launches on the calling thread's current device and stream."""
         with _translated(), self.cuda.device(self._index), self.cuda.stream(self.compute):
             yield
-
-    def free_bytes(self) -> int:
-        return int(self.cuda.mem_get_info(self._index)[0])
 
     def allocate(self, size: int) -> Tensor:
         """Bytes of any value."""
@@ -72,13 +70,13 @@ class Card:
             torch.ones(1, device=f"cuda:{self._index}")
 
     def upload(self, target: Tensor, source: NDArray[Any]) -> None:
-        """In order with the kernels. `source` may change as soon as this returns, unless it is pinned."""
-        target.copy_(torch.from_numpy(np.require(source, requirements="CW")), non_blocking=True)
+        """It waits for the kernels."""
+        target.copy_(torch.from_numpy(np.require(source, requirements="CW")))
 
     def send(self, target: Tensor, source: NDArray[np.uint8]) -> None:
-        """As `upload`, on `copies`."""
+        """On `copies`. `source` must stay as it is until they have got past this."""
         with self.cuda.stream(self.copies):
-            self.upload(target, source)
+            target.copy_(torch.from_numpy(source), non_blocking=True)
 
     def download(self, source: Tensor, target: NDArray[Any]) -> None:
         """It waits for the kernels."""
@@ -92,14 +90,17 @@ class Card:
         self.copies.synchronize()
         self.compute.synchronize()
 
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
         """What replays the kernels that `launch` starts, which do not run now. They must have been compiled."""
         graph = self.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")  # the program's other threads may use the card
         try:
             launch()
-        finally:
-            graph.capture_end()
+        except BaseException:
+            with suppress(RuntimeError):  # it would only say that the capture was spoilt
+                graph.capture_end()
+            raise
+        graph.capture_end()
         replay: Callable[[], None] = graph.replay
         return replay
 
@@ -123,9 +124,10 @@ def _translated() -> Iterator[None]:
     """Torch and Triton report the driver's errors as RuntimeErrors that name CUDA."""
     try:
         yield
-    except RuntimeError as error:
-        if "CUDA" not in str(error):
+    except (RuntimeError, TritonError) as error:
+        if isinstance(error, RuntimeError) and "CUDA" not in str(error):
             raise
-        if "out of memory" in str(error):
+        if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):  # the second is cuBLAS's
             raise CardFull from error
-        raise ModelFault(f"The GPU failed: {str(error).splitlines()[0]}. Run again, or use --device cpu.") from error
+        cause = str(error).partition("\n")[0].rstrip(".:")
+        raise ModelFault(f"The GPU failed: {cause}. Run again, or use --device cpu.") from error

@@ -1,7 +1,9 @@
-"""Asks NVIDIA's driver which cards there are. That takes a moment, where importing torch takes seconds."""
+"""Asks NVIDIA's driver which cards there are. Importing torch for that would take seconds, and a gigabyte."""
 
 import ctypes
+import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from edge_rag.runtime.devices import Unavailable
@@ -9,7 +11,7 @@ from edge_rag.runtime.devices import Unavailable
 LEAST_CAPABILITY = (7, 5)
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
-_NO_DEVICE = 100
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,11 @@ class CardFacts:
     capability: tuple[int, int]
     memory_bytes: int
     driver: int
+
+
+def interpreting() -> bool:
+    """Whether Triton's interpreter and the stand-in take the card's place."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def best_card() -> CardFacts:
@@ -34,30 +41,52 @@ def best_card() -> CardFacts:
     )
 
 
-def _cards() -> list[CardFacts]:
+def free_bytes(index: int) -> int:
+    """With a context of ours in place, as there will be when a model runs."""
+    library, context, free, total = _library(), ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    _check(library.cuInit(0))
+    device = _number(library.cuDeviceGet, index)
+    if (status := library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)) == _OUT_OF_MEMORY:
+        return 0
+    _check(status)
     try:
-        library = ctypes.CDLL(LIBRARY)
+        _check(library.cuCtxPushCurrent_v2(context))
+        status = library.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        library.cuCtxPopCurrent_v2(ctypes.byref(context))
+    finally:
+        library.cuDevicePrimaryCtxRelease_v2(device)
+    _check(status)
+    return free.value
+
+
+def _cards() -> list[CardFacts]:
+    library, cards = _library(), []
+    if (status := library.cuInit(0)) == _NO_DEVICE:
+        return []
+    _check(status)
+    for index in range(_number(library.cuDeviceGetCount)):
+        device, name, memory = _number(library.cuDeviceGet, index), ctypes.create_string_buffer(256), ctypes.c_size_t()
+        _check(library.cuDeviceGetName(name, len(name), device))
+        _check(library.cuDeviceTotalMem_v2(ctypes.byref(memory), device))
+        major, minor = (_number(library.cuDeviceGetAttribute, each, device) for each in (_MAJOR, _MINOR))
+        label = name.value.decode(errors="replace")
+        cards.append(CardFacts(index, label, (major, minor), memory.value, _number(library.cuDriverGetVersion)))
+    return cards
+
+
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(LIBRARY)
     except OSError as error:
         raise Unavailable("There is no NVIDIA driver. Install one, or use --device cpu.") from error
 
-    def check(status: int) -> None:
-        if status:
-            raise Unavailable(f"NVIDIA's driver gave error {status}. Check it with nvidia-smi, or use --device cpu.")
 
-    def number(function: str, *arguments: int) -> int:
-        value = ctypes.c_int()
-        check(getattr(library, function)(ctypes.byref(value), *arguments))
-        return value.value
+def _number(function: Callable[..., int], *arguments: int) -> int:
+    value = ctypes.c_int()
+    _check(function(ctypes.byref(value), *arguments))
+    return value.value
 
-    if (status := library.cuInit(0)) == _NO_DEVICE:
-        return []
-    check(status)
-    cards = []
-    for index in range(number("cuDeviceGetCount")):
-        device, name, memory = number("cuDeviceGet", index), ctypes.create_string_buffer(256), ctypes.c_size_t()
-        check(library.cuDeviceGetName(name, len(name), device))
-        check(library.cuDeviceTotalMem_v2(ctypes.byref(memory), device))
-        capability = number("cuDeviceGetAttribute", _MAJOR, device), number("cuDeviceGetAttribute", _MINOR, device)
-        label = name.value.decode(errors="replace")
-        cards.append(CardFacts(index, label, capability, memory.value, number("cuDriverGetVersion")))
-    return cards
+
+def _check(status: int) -> None:
+    if status:
+        raise Unavailable(f"NVIDIA's driver gave error {status}. Check it with nvidia-smi, or use --device cpu.")

@@ -58,7 +58,7 @@ class CardFeed:
     def __init__(self, card: Card, host: HostFeed, sizes: Mapping[str, int], slots: Sequence[Tensor]) -> None:
         self.host = host
         self._card, self._sizes = card, sizes
-        self._slots = slots
+        self.slots = slots
         self._read: dict[int, Event] = {}  # by slot: the kernels have finished with it
         self._turn = 0
 
@@ -73,11 +73,11 @@ class CardFeed:
             return [self._send(parcel, arriving) for parcel in islice(waiting, count)]
 
         def arrivals(sent: list[tuple[int, Event]]) -> Generator[Tensor, None, None]:
-            while sent := sent + send(len(self._slots) - len(sent)):
+            while sent := sent + send(len(self.slots) - len(sent)):
                 slot, copied = sent.pop(0)
                 self._card.compute.wait_event(copied)
                 try:
-                    yield self._slots[slot]
+                    yield self.slots[slot]
                 finally:
                     self._read[slot] = self._card.compute.record_event()
 
@@ -85,12 +85,12 @@ class CardFeed:
 
     def _send(self, parcel: Sequence[str], arriving: Iterator[Bytes]) -> tuple[int, Event]:
         card, start = self._card, 0
-        self._turn = slot = (self._turn + 1) % len(self._slots)
+        self._turn = slot = (self._turn + 1) % len(self.slots)
         if read := self._read.pop(slot, None):
             card.copies.wait_event(read)
         for group in parcel:
             size = self._sizes[group]
-            card.send(self._slots[slot][start : start + size], next(arriving)[:size])
+            card.send(self.slots[slot][start : start + size], next(arriving)[:size])
             self.host.keep_until(copied := card.copies.record_event())
             start += size
         return slot, copied

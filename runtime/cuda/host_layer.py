@@ -24,8 +24,8 @@ class HostLayer(CardLayer):
     ) -> None:
         self._name, self._memory, self._machine = layer_group(index), memory, machine
         self._layout, self._extent = weights.layout, weights.extents[self._name]
-        # Only its vectors are asked of this. They are copied first, since the disk may soon refill `memory`.
-        vectors = weights.group(self._name, lambda span: run.scratch.upload(memory[span].copy()))
+        # Only its vectors are asked of this.
+        vectors = weights.group(self._name, lambda span: run.scratch.upload(memory[span]))
         super().__init__(run, index, cache, vectors)
 
     def linear(self, x: Tensor, *weights: str) -> list[Tensor]:

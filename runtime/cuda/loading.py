@@ -1,57 +1,57 @@
-"""Opens the card, plans for it, and loads a model. If the card proves fuller than it seemed, it plans again."""
+"""Opens the card, and loads a model. If the card proves fuller than it seemed, it plans again."""
 
 import math
+import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import triton
 
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.cuda import driver, sizes
+from edge_rag.runtime.cuda import driver
 from edge_rag.runtime.cuda.backend import CudaBackend
 from edge_rag.runtime.cuda.card import Card
 from edge_rag.runtime.cuda.faults import CardFull
-from edge_rag.runtime.cuda.overflow_speed import Speeds
-from edge_rag.runtime.cuda.plan import CudaPlan, CudaPlanner
+from edge_rag.runtime.cuda.plan import CudaPlan
+from edge_rag.runtime.cuda.planning import card_room, planner
 from edge_rag.runtime.devices import DevicePlan, Unavailable, Unsupported
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
-from edge_rag.runtime.native import architecture, check_limits, estimate, machine
+from edge_rag.runtime.native import architecture, check_limits, machine
 from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.layout import Layout, plan_layout
+from edge_rag.runtime.native.layout import Layout
 from edge_rag.runtime.native.loading import from_pack
 from edge_rag.runtime.native.memory import allocate
 from edge_rag.runtime.native.pack_file import Pack
-from edge_rag.runtime.native.plan import THREAD_BYTES
-from edge_rag.runtime.native.readers import READERS
 from edge_rag.runtime.native.rows import TensorRows
-from edge_rag.runtime.native.sources import GgufSource, PackSource, staging_bytes
+from edge_rag.runtime.native.sources import GgufSource, PackSource
 
 REPLANS = 3
 RETREAT = 0.85  # of a plan that did not fit, for the next
 
 
 def open_card() -> Card:
-    if triton.knobs.runtime.interpret:
-        return Card(_stand_in(), 0)
+    if driver.interpreting():
+        from edge_rag.runtime.cuda import stand_in
+
+        return Card(stand_in.shared(), 0)
     index = driver.best_card().index
     if not torch.cuda.is_available():
         raise Unavailable(
             f"torch {torch.__version__} cannot use this GPU. Install a CUDA build of torch that suits the driver, "
             "or use --device cpu."
         )
+    try:
+        triton.runtime.driver.active.utils  # noqa: B018 - the first use builds Triton's link to the driver
+    except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+        raise Unavailable(
+            "Triton cannot build its link to the driver. Install a C compiler and Python's headers (on Debian and "
+            "Ubuntu, build-essential and python3-dev), or use --device cpu."
+        ) from error
     return Card(torch.cuda, index)
-
-
-def card_room(gpu_memory: int | None) -> int:
-    """What tensors may take. The free memory is measured with CUDA's context in place."""
-    with closing(open_card()) as card, card.active():
-        free = card.free_bytes() - sizes.HEADROOM_BYTES
-    return free if gpu_memory is None else min(free, gpu_memory - sizes.CONTEXT_BYTES)
 
 
 def bus_bytes_per_second(size: int = 64 << 20) -> float:
@@ -65,35 +65,6 @@ def bus_bytes_per_second(size: int = 64 << 20) -> float:
             card.finish()
             best = min(best, time.perf_counter() - start)
     return size / best
-
-
-@cache
-def measured_speeds(threads: int) -> Speeds:
-    operations = machine.SUSTAINED_SHARE * machine.prefill_operations_per_second(threads)
-    return Speeds(bus_bytes_per_second(), estimate.memory_bytes_per_second(threads), operations)
-
-
-def planner(
-    checkpoint: Checkpoint,
-    room: int,
-    *,
-    quantize: str,
-    kv_type: str,
-    threads: int,
-    head_bytes: int | None,
-    draft_bytes: Callable[[int], int],
-) -> CudaPlanner:
-    staging = READERS * staging_bytes(checkpoint) if checkpoint.format == "gguf" else 0
-    return CudaPlanner(
-        checkpoint.config,
-        plan_layout(checkpoint, quantize),
-        room,
-        partial(measured_speeds, threads),
-        kv_type=kv_type,
-        head_bytes=head_bytes,
-        reading_bytes=staging + threads * THREAD_BYTES,
-        draft_bytes=draft_bytes,
-    )
 
 
 def load_engine(
@@ -163,10 +134,3 @@ def engine_on(backend: CudaBackend) -> NativeEngine:
     engine = NativeEngine(backend.config, backend, backend.plan.context, backend.cache)
     engine.batch = backend.plan.batch
     return engine
-
-
-@cache
-def _stand_in() -> Any:
-    from edge_rag.runtime.cuda.stand_in import StandIn
-
-    return StandIn()

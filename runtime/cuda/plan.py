@@ -1,5 +1,6 @@
 """Shares a model between the card, pinned memory and the disk, before anything is loaded."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -120,6 +121,8 @@ class CudaPlanner:
         self._layers = [size[layer_group(index)] for index in range(config.layers)]
         sparse, self._count = (config.mixture.layers, config.mixture.experts) if config.mixture else ((), 0)
         self._expert = [size[sizes.expert_groups(config, index)[0]] for index in sparse]
+        if any(tensor.type != layout[re.sub(r"\.exp\.\d+", ".exp.0", name)].type for name, tensor in layout.items()):
+            raise Unsupported("This model's experts are stored in different types. Use --quantize q4 or --device cpu.")
         self._experts = [self._count * each for each in self._expert]
 
     def smallest(self, context: int | None = None) -> CudaPlan:
@@ -217,7 +220,7 @@ class CudaPlanner:
 
     def _too_small(self, context: int) -> Unsupported:
         least = min(plan.card_bytes for plan in self._ever_less_on_card(context))
-        needed, given = ((size + sizes.CONTEXT_BYTES) / 1e6 for size in (least, self._card_room))
+        needed, given = (max(size + sizes.CONTEXT_BYTES, 0) / 1e6 for size in (least, self._card_room))
         return Unsupported(
             f"With a context of {context:,}, the model needs {needed + 0.5:.0f}MB on the GPU even when it is streamed, "
             f"and only {given:.0f}MB may be used. Raise --gpu-memory, close other programs that use the GPU, lower "

@@ -7,7 +7,7 @@ it recorded, with their arguments. Memory is limited and starts as NaNs, and nei
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -231,3 +231,9 @@ def _tensors(args: Sequence[Any], options: dict[str, Any]) -> list[Tensor]:
     values = [*args, *options.values()]
     nested = [tensor for value in values if isinstance(value, tuple | list) for tensor in _tensors(value, {})]
     return [value for value in values if isinstance(value, Tensor)] + nested
+
+
+@cache
+def shared() -> StandIn:
+    """The one that takes this machine's card's place."""
+    return StandIn()

@@ -23,11 +23,10 @@ def stand_in(cuda_extra, monkeypatch):
     """A new one, on which every card of this test is opened."""
     if cuda_extra:
         pytest.skip("for the stand-in alone")
-    from edge_rag.runtime.cuda import loading
-    from edge_rag.runtime.cuda.stand_in import StandIn
+    from edge_rag.runtime.cuda import stand_in
 
-    card = StandIn()
-    monkeypatch.setattr(loading, "_stand_in", lambda: card)
+    card = stand_in.StandIn()
+    monkeypatch.setattr(stand_in, "shared", lambda: card)
     return card
 
 

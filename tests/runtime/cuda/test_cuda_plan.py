@@ -104,7 +104,17 @@ def test_the_cpu_takes_the_overflow_only_where_it_beats_the_bus():
     assert expert_tokens > layer_tokens > 0
 
 
+def test_experts_of_different_types_are_refused():
+    name = "blk.3.exp.5.ffn_up.weight"
+    mixed = layout("mixture") | {name: replace(layout("mixture")[name], type="Q8_0")}
+    with pytest.raises(Unsupported, match="different types"):
+        CudaPlanner(CONFIGS["mixture"], mixed, 24 * GB, lambda: DESKTOP)
+
+
 def fake_driver(monkeypatch, cards, status=0):
+    """Returns the contexts that are held, and those that are current."""
+    held, current = [], []
+
     def giving(value):
         def function(place, *arguments):
             getattr(place, "_obj", place).value = value(*arguments)
@@ -120,13 +130,22 @@ def fake_driver(monkeypatch, cards, status=0):
         cuDeviceGetName=giving(lambda size, device: cards[device][0]),
         cuDeviceGetAttribute=giving(lambda attribute, device: cards[device][1][attribute - 75]),
         cuDeviceTotalMem_v2=giving(lambda device: cards[device][2]),
+        cuDevicePrimaryCtxRetain=giving(lambda device: held.append(device) or 1000 + device),
+        cuCtxPushCurrent_v2=lambda context: current.append(context.value - 1000) or 0,
+        cuMemGetInfo_v2=giving(lambda total: cards[current[-1]][2] // 2),
+        cuCtxPopCurrent_v2=giving(current.pop),
+        cuDevicePrimaryCtxRelease_v2=held.remove,
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+    return held, current
 
 
 def test_the_largest_card_that_is_new_enough_is_chosen(monkeypatch):
-    fake_driver(monkeypatch, [(b"Old", (6, 1), 24 * GB), (b"Small", (8, 9), 8 * GB), (b"Large", (7, 5), 12 * GB)])
+    contexts = fake_driver(
+        monkeypatch, [(b"Old", (6, 1), 24 * GB), (b"Small", (8, 9), 8 * GB), (b"Large", (7, 5), 12 * GB)]
+    )
     assert driver.best_card() == driver.CardFacts(2, "Large", (7, 5), 12 * GB, 13000)
+    assert (driver.free_bytes(2), contexts) == (6 * GB, ([], []))
 
 
 @pytest.mark.parametrize(
@@ -139,5 +158,5 @@ def test_without_a_usable_card_the_reason_is_given(monkeypatch, cards, status, c
 
 
 def test_looking_for_a_card_and_planning_import_no_torch():
-    code = "import sys, edge_rag.runtime.cuda.driver, edge_rag.runtime.cuda.plan; print('torch' in sys.modules)"
+    code = "import sys, edge_rag.runtime.cuda.planning; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -1,0 +1,57 @@
+"""Gives the planner this machine's facts. Torch is not imported before a plan is known to fit the host's memory."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.cuda import driver, sizes
+from edge_rag.runtime.cuda.overflow_speed import Speeds
+from edge_rag.runtime.cuda.plan import CudaPlanner
+from edge_rag.runtime.native import estimate, machine
+from edge_rag.runtime.native.layout import plan_layout
+from edge_rag.runtime.native.plan import THREAD_BYTES
+from edge_rag.runtime.native.readers import READERS
+from edge_rag.runtime.native.sources import staging_bytes
+
+
+def card_room(gpu_memory: int | None) -> int:
+    """What tensors may take."""
+    if driver.interpreting():
+        from edge_rag.runtime.cuda import stand_in
+
+        free = stand_in.shared().mem_get_info(0)[0]
+    else:
+        free = driver.free_bytes(driver.best_card().index)
+    free -= sizes.HEADROOM_BYTES
+    return free if gpu_memory is None else min(free, gpu_memory - sizes.CONTEXT_BYTES)
+
+
+@cache
+def measured_speeds(threads: int) -> Speeds:
+    from edge_rag.runtime.cuda.loading import bus_bytes_per_second
+
+    operations = machine.SUSTAINED_SHARE * machine.prefill_operations_per_second(threads)
+    return Speeds(bus_bytes_per_second(), estimate.memory_bytes_per_second(threads), operations)
+
+
+def planner(
+    checkpoint: Checkpoint,
+    room: int,
+    *,
+    quantize: str,
+    kv_type: str,
+    threads: int,
+    head_bytes: int | None,
+    draft_bytes: Callable[[int], int],
+) -> CudaPlanner:
+    staging = READERS * staging_bytes(checkpoint) if checkpoint.format == "gguf" else 0
+    return CudaPlanner(
+        checkpoint.config,
+        plan_layout(checkpoint, quantize),
+        room,
+        partial(measured_speeds, threads),
+        kv_type=kv_type,
+        head_bytes=head_bytes,
+        reading_bytes=staging + threads * THREAD_BYTES,
+        draft_bytes=draft_bytes,
+    )
