@@ -216,6 +216,12 @@ class Library:
             opened = self._open(create=False)
             return [public_hit(passage) for passage in opened.passages(path)] if opened else []
 
+    def _relevances(self, reranker: Reranker, query: str, texts: Sequence[str]) -> list[float]:
+        with translated(self.path):
+            opened = self._open(create=False)
+            spread = opened.search_workers.map if isinstance(opened, indexes.Store) else map
+            return list(spread(lambda text: reranker.relevance(query, text), texts))
+
     def _load_for_searching(self) -> bool:
         """Load the embedder and the codes ahead of a search. False if there is nothing to search."""
         with translated(self.path):

@@ -61,8 +61,8 @@ class Store:
         self._embedder_lock = threading.RLock()
         # Two pools, so that a search does not queue behind an ingestion.
         self._ingestion_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-embed")
-        self._search_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-search")
-        self.searcher = Searcher(self._database, self._embedder_for, self._search_workers)
+        self.search_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-search")
+        self.searcher = Searcher(self._database, self._embedder_for, self.search_workers)
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +71,7 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        for workers in (self._ingestion_workers, self._search_workers):
+        for workers in (self._ingestion_workers, self.search_workers):
             workers.shutdown(cancel_futures=True)
         self._database.close()
         # A store is in reference cycles, so what is large would otherwise wait for a full garbage collection.
@@ -90,7 +90,7 @@ class Store:
         """The best `k` chunks, best first. Any string is a valid query; a blank one finds nothing."""
         query = checked_query(query, k, mode)
         return reranked(
-            lambda count: self.searcher.search(query, count, mode, where), query, k, reranker, self._search_workers
+            lambda count: self.searcher.search(query, count, mode, where), query, k, reranker, self.search_workers
         )
 
     def add(self, document: Document, progress: Progress | None = None) -> Added:

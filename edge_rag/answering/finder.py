@@ -81,8 +81,7 @@ class Finder:
         reranker = self.reranker()
         if reranker is None or (reranker.english_only and is_foreign(query)):
             return None
-        with translated():
-            return [reranker.relevance(query, text) for text in texts]
+        return self.library._relevances(reranker, query, texts)
 
     def find(self, question: str, history: Sequence[Turn], deep: bool = False) -> Found:
         hits = self.search(question)

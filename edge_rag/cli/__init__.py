@@ -1,5 +1,7 @@
 """The `edge-rag` command: how it starts and how it ends. Commands import the heavy modules inside their bodies."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -17,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack a document's characters
     # Unwinding on `kill`, as on Ctrl-C, lets partly written files be removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    atexit.register(gc.freeze)  # spares the exit its search of every object for cycles
     try:
         status = _run(arguments)
         sys.stdout.flush()

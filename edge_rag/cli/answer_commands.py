@@ -4,6 +4,7 @@ import gc
 import sys
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,7 @@ def ask(
         raise click.UsageError("--kv-keep and --kv-scorer are for a pinned file. Add --pin FILE.")
     if pin:
         check_file(pin)
+    _import_ahead("edge_rag.chat", "edge_rag.index.store")
     offline, skipped = options["offline"], False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         if docs:
@@ -104,6 +106,7 @@ def ask(
 @model_options
 def generate(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
     """Run the language model alone, with no documents."""
+    _import_ahead("edge_rag.model")
     with (
         ProgressDisplay() as progress,
         edge_rag.Model(**model_arguments(**options), with_library=False, progress=progress) as model,
@@ -141,6 +144,17 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
     finally:
         app.session.close()
     sys.exit(app.return_code or 0)
+
+
+def _import_ahead(*modules: str) -> None:
+    """Importing makes no garbage, and the collector would search all that it does make, many times over."""
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _models_on_disk() -> list[str]:

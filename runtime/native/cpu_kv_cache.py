@@ -33,10 +33,10 @@ class CpuKvCache(KvCache):
 
     @property
     def allocated_bytes(self) -> int:
-        return sum(self.head_bytes(capacity) for capacity in self._capacities.tolist())
+        return sum(self.head_bytes(capacity - self._untouched) for capacity in self._capacities.tolist())
 
     def reserve(self, position: int, count: int) -> None:
-        lengths = self.lengths(position).ravel()
+        lengths, self._untouched = self.lengths(position).ravel(), 0
         if (lengths + count <= self._capacities).all():
             return
         self._release()
@@ -69,13 +69,17 @@ class CpuKvCache(KvCache):
     def _allocate(self, rows: Indices) -> None:
         self._release()
         spare = self._spare_rows if self.base else self.budget
-        self._capacities: Indices = np.maximum(rows + np.int32(spare), 1)
-        self._heads = [self._new_head(capacity) for capacity in self._capacities.tolist()]
+        # A small base that is loaded gets addresses for its first question, so that it need not move. They take no
+        # memory yet. A large one is about to fill nearly all that it is given.
+        self._untouched = 0 if spare else max(min(GROWTH, self.budget - mean_rows(rows)), 0)
+        self._capacities: Indices = np.maximum(rows + np.int32(spare + self._untouched), 1)
+        filled = bool(self.base and spare)
+        self._heads = [self._new_head(capacity, filled) for capacity in self._capacities.tolist()]
 
     def _keep(self, rows: Sequence[Indices]) -> None:
         """Each old head is freed as its successor is made."""
         self._release()
-        spare = self._spare_rows
+        spare, self._untouched = self._spare_rows, 0
         for head, kept in enumerate(rows):
             self._move(head, kept, spare)
 
@@ -88,8 +92,8 @@ class CpuKvCache(KvCache):
     def _head_in(self, memory: Bytes, rows: int) -> _engine.KvCache:
         return _engine.kv_cache(self.kv_type, 1, self.config.head_size, rows, memory, self.config.value_size)
 
-    def _new_head(self, rows: int) -> _engine.KvCache:
-        return self._head_in(allocate(self.head_bytes(rows)), rows)
+    def _new_head(self, rows: int, at_once: bool = False) -> _engine.KvCache:
+        return self._head_in(allocate(self.head_bytes(rows), at_once=at_once), rows)
 
     def _move(self, head: int, rows: Indices, spare: int) -> None:
         capacity = max(len(rows) + spare, 1)
