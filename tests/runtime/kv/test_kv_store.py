@@ -101,6 +101,16 @@ def test_a_document_and_the_turns_after_it_come_back_exactly(session, keep):
     assert np.array_equal(logits, exact) == (keep == 1)
 
 
+def test_a_restored_document_is_not_copied_for_its_first_question(session):
+    held, first, second = document(TOKENS, 0.3), session(), session()
+    assert [first.hold(held), second.hold(held)] == [False, True]
+    cache = second.backend.cache
+    assert cache.allocated_bytes == first.backend.cache.allocated_bytes
+    layers = cache.layers
+    second.engine.extend(random_tokens(30, 1))
+    assert cache.layers is layers and cache.allocated_bytes > first.backend.cache.allocated_bytes
+
+
 @pytest.mark.parametrize("pinned", [False, True])
 def test_damage_anywhere_in_an_entry_leads_to_computing_it_again(session, store, pinned):
     held, tokens = document(TOKENS[:60], 0.5) if pinned else None, TOKENS[:61]
