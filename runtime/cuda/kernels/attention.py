@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from edge_rag.runtime.cuda.kernels.cache import LayerCache, saturated
+from edge_rag.runtime.cuda.kernels.cache import ANY_ALIGNMENT, LayerCache, saturated
 from edge_rag.runtime.cuda.kernels.launching import carve, current_tiles, parts, power_of_two
 from edge_rag.runtime.cuda.kernels.tiles import FEW_TOKENS, SPLIT_HEADS
 
@@ -117,7 +117,7 @@ def softmax_step(products, top, total):
     return weights, kept, new_top, total * kept + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=ANY_ALIGNMENT)
 def _attend(
     queries,
     query_stride,

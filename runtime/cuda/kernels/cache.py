@@ -8,6 +8,9 @@ from torch import Tensor
 
 from edge_rag.runtime.cuda.kernels.launching import current_tiles, parts, power_of_two
 
+# These are rows of tables, whose alignment differs from layer to layer. Each difference would cost a compilation.
+ANY_ALIGNMENT = ["starts", "lengths", "key_scales", "value_scales"]
+
 
 @dataclass(frozen=True)
 class LayerCache:
@@ -110,7 +113,7 @@ def _store(pool, scales, row, present, values, column, inside, SIZE: tl.constexp
         tl.store(scales + row, largest / 127 + spoiler, present)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=ANY_ALIGNMENT)
 def _rotate_and_append(
     queries,
     query_stride,

@@ -20,15 +20,7 @@ def norm(x: Tensor, weight: Tensor, output: Tensor, epsilon: float) -> None:
 
 
 def add(x: Tensor, other: Tensor) -> None:
-    """`other` has a row for each token, or is one vector for them all."""
-    merge(other.expand_as(x), None, x, "add")
-
-
-def gate(gates: Tensor, ups: Tensor, output: Tensor) -> None:
-    """silu(gates) * ups. `output` may be `gates`."""
-    if output is not gates:
-        merge(gates, None, output, "set")
-    merge(ups, None, output, "gate")
+    merge(other, None, x, "add")
 
 
 def merge(x: Tensor, scales: Tensor | None, output: Tensor, mode: str) -> None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from edge_rag.runtime.cuda.kernels.attention import LEAST, LOG2_E, key_products, scaled_queries, softmax_step
-from edge_rag.runtime.cuda.kernels.cache import LayerCache
+from edge_rag.runtime.cuda.kernels.cache import ANY_ALIGNMENT, LayerCache
 from edge_rag.runtime.cuda.kernels.launching import carve, current_tiles, parts, power_of_two
 
 
@@ -35,7 +35,10 @@ def score(
     _largest[parts(window, tile.rows), heads](*operands, *counts, weights, scores, scores.stride(0), *shape, **options)
 
 
-@triton.jit(do_not_specialize=["tokens", "window_back", "window", "sinks", "own_back"])
+@triton.jit(
+    do_not_specialize=["tokens", "window_back", "window", "sinks", "own_back"],
+    do_not_specialize_on_alignment=ANY_ALIGNMENT,
+)
 def _log_totals(
     queries,
     query_stride,
@@ -77,7 +80,9 @@ def _log_totals(
     tl.store(logs + head * tokens + token, top + tl.log2(total), first_token + tl.arange(0, TOKENS) < tokens)
 
 
-@triton.jit(do_not_specialize=["tokens", "window_back", "window", "score_stride"])
+@triton.jit(
+    do_not_specialize=["tokens", "window_back", "window", "score_stride"], do_not_specialize_on_alignment=ANY_ALIGNMENT
+)
 def _largest(
     queries,
     query_stride,

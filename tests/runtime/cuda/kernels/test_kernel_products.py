@@ -152,11 +152,7 @@ def test_norm_in_place(kernels, size, runs):
     np.testing.assert_allclose(kernels.get(rows), expected.reshape(x.shape), rtol=1e-5)
 
 
-def test_adding_and_gating(kernels):
-    x, other = 40 * np.random.default_rng(0).standard_normal((2, 3, 4100), np.float32)
-    rows, output = kernels.rows(x), kernels.blank(3, 4100)
-    kernels.rowwise.gate(rows, kernels.rows(other), output)
-    np.testing.assert_allclose(kernels.get(output), silu(x.astype(np.float64)) * other, rtol=1e-4, atol=1e-9)
-    kernels.rowwise.add(rows, kernels.rows(other))
-    kernels.rowwise.add(rows, kernels.put(other[0]))
-    np.testing.assert_array_equal(kernels.get(rows), x + other + other[0])
+def test_adding(kernels):
+    x, other = np.random.default_rng(0).standard_normal((2, 3, 4100), np.float32)
+    kernels.rowwise.add(rows := kernels.rows(x), kernels.rows(other))
+    np.testing.assert_array_equal(kernels.get(rows), x + other)
