@@ -36,6 +36,7 @@ def multiply(
     step = max(min(tile.columns, power_of_two(columns)), 256)
     count = len(outputs[0])
     together = 1 if count == 1 or visits else tile.tokens
+    would_spill = together > 1 and any(matrix.type == "Q3_K" for matrix in matrices)
     _matvec[parts(count, together), sum(parts(matrix.rows, tile.rows) for matrix in matrices)](
         x,
         x.stride(0),
@@ -54,7 +55,7 @@ def multiply(
         step,
         num_warps=max(tile.warps * step // tile.columns, 1),
         num_stages=tile.stages,
-        maxnreg=tile.registers,
+        maxnreg=None if would_spill else tile.registers,
         enable_fp_fusion=False,  # or each specialization might fuse, and so round, in its own way
     )
 
@@ -110,7 +111,7 @@ def _sums(xs, data, first_row, rows, F: tl.constexpr, HEAD_ROWS: tl.constexpr, R
     panel, lane = panel_at(data, quad // 4, rows, F), quad % 4 * 4 + four
     lead = tl.minimum(4 * quad, rows - 1) // HEAD_ROWS * F.columns if HEAD_ROWS else 0 * quad
     if F.is_float:
-        totals = _float_totals(xs, lead, panel, lane, F, ROWS, STEP // 8)
+        totals = _float_totals(xs, lead, four, panel, lane, F, ROWS, STEP // 32)
     else:
         totals = _coded_totals(xs, lead + four, panel, lane, F, ROWS, STEP // 32)
 
@@ -133,7 +134,7 @@ def _coded_totals(xs, lead, panel, lane, F: tl.constexpr, ROWS: tl.constexpr, BL
         wanted = first + tl.arange(0, BLOCKS)[:, None, None]
         block = tl.minimum(wanted, F.blocks - 1)
         spans = ()
-        for span in tl.static_range(32 // F.span):
+        for span in tl.static_range(32 // F.span):  # first, so that all the loads start together
             spans += (scales(panel, lane, block, span, F),)
         groups, column = codes(panel, lane, block, F), lead + 32 * block
 
@@ -169,13 +170,19 @@ def _coded_totals(xs, lead, panel, lane, F: tl.constexpr, ROWS: tl.constexpr, BL
 
 
 @triton.jit
-def _float_totals(xs, lead, panel, lane, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    totals = [tl.full((COLUMNS, ROWS // 4, 4), 0, tl.float32) for _ in xs]
-    for first in range(0, F.columns, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[:, None, None]
-        values = floats(panel, lane, tl.minimum(column, F.columns - 1), F)
-        added = ()
-        for t in tl.static_range(len(xs)):
-            added += (tl.fma(values, tl.load(xs[t] + lead + column, column < F.columns, other=0.0), totals[t]),)
-        totals = added
+def _float_totals(xs, lead, four, panel, lane, F: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr):
+    """A block is eight columns here."""
+    totals = [tl.full((BLOCKS, ROWS // 4, 4), 0, tl.float32) for _ in xs]
+    for first in range(0, F.columns, 8 * BLOCKS):
+        for group in tl.static_range(2):
+            column = first + 8 * tl.arange(0, BLOCKS)[:, None, None] + 4 * group
+            w0, w1, w2, w3 = [floats(panel, lane, tl.minimum(column + i, F.columns - 1), F) for i in (0, 1, 2, 3)]
+            added = ()
+            for t in tl.static_range(len(xs)):
+                inputs = tl.load(xs[t] + lead + column + four, column + four < F.columns, other=0.0)
+                even, odd = tl.split(tl.reshape(inputs, (BLOCKS, ROWS // 4, 1, 2, 2)))
+                x0, x2 = tl.split(even)
+                x1, x3 = tl.split(odd)
+                added += (tl.fma(w3, x3, tl.fma(w2, x2, tl.fma(w1, x1, tl.fma(w0, x0, totals[t])))),)
+            totals = added
     return totals

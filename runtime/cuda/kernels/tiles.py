@@ -17,7 +17,7 @@ class Tile:
     columns: int  # that one step takes; for attention, at most
     warps: int
     stages: int = 1
-    registers: int | None = None  # for matvec: left to itself, ptxas saves some by making loads wait for each other
+    registers: int | None = None  # for matvec, where ptxas would save some by making loads wait in turn
 
 
 @dataclass(frozen=True)

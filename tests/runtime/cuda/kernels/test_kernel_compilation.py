@@ -70,6 +70,5 @@ def test_matvec_loads_vectors_and_keeps_subnormals(compiled):
         if each["kernel"] == "_matvec":
             assert not each["flushes"], each
             assert each["wide_loads"], each
-            if each["case"] not in ("arc", "type F32", "type F16", "type BF16"):  # whose inputs are read singly
-                assert each["narrow_loads"] <= 1, each  # an expert's number
-                assert each["shared"] <= 512, each  # the final sum alone
+            assert each["shared"] <= 512, each  # the final sum alone
+            assert each["narrow_loads"] <= (3 if each["case"] == "arc" else 1), each  # factors, or an expert's number
