@@ -1,18 +1,13 @@
 """The kernels run on a card if there is one, and otherwise in Triton's interpreter."""
 
-import importlib.util
-
 import pytest
 
 
 @pytest.fixture(scope="session")
-def kernels():
-    """Imported only now, as Triton looks for TRITON_INTERPRET when a kernel is defined."""
-    if not (importlib.util.find_spec("triton") and importlib.util.find_spec("torch")):
-        pytest.skip("needs the cuda extra (torch and triton)")
+def kernels(cuda_extra):
     from tests.runtime.cuda.kernels.harness import Kernels
 
-    return Kernels()
+    return Kernels("cuda" if cuda_extra else "cpu")
 
 
 @pytest.fixture(params=["own", "sm_75", "sm_86", "sm_90"])

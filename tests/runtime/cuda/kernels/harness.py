@@ -1,7 +1,6 @@
 """Moves arrays to wherever the kernels run."""
 
 import importlib
-import os
 
 import numpy as np
 import torch
@@ -13,10 +12,8 @@ from tests.kernels_cpu.harness import LEVELS, random_rows
 class Kernels:
     """Its attributes are the modules of runtime/cuda/kernels."""
 
-    def __init__(self):
-        if not torch.cuda.is_available():
-            os.environ["TRITON_INTERPRET"] = "1"
-        self.device = "cpu" if self.launching.capability() == self.tiles.INTERPRETER else "cuda"
+    def __init__(self, device):
+        self.device = device
         self.machine = _engine.Machine(LEVELS[0], 1)
 
     def __getattr__(self, name):
