@@ -12,6 +12,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -66,7 +67,7 @@ def main() -> None:
         Chat(library, model).pin(PAGES[0], keep=0.2, scorer="keys")
         in_this_process(library, model, "What is the context?")
         pinned = "--pin", PAGES[0], "--kv-keep", 0.2, "--kv-scorer", "keys"
-        ways = {
+        ways: dict[str, Callable[[str], float]] = {
             "A running process": partial(in_this_process, library, model),
             "`edge-rag ask`": partial(in_a_new_process, path),
             "`edge-rag ask --pin`": lambda question: in_a_new_process(path, question, *pinned),
