@@ -12,7 +12,7 @@ from edge_rag.runtime.text import Message
 
 _SYSTEM = "You answer questions about the user's documents, briefly and accurately."
 _KEY, _QUESTION = "Key sentence:", "Question:"
-_ANSWER = "Answer in full sentences, in the words of the text above."
+_ANSWER = "Answer in a full sentence, in the words of the text."
 _REQUEST, _SUMMARIZE = "Request:", "Summarize the text above in a few sentences, using only what it says."
 _SHORTEST_PASSAGE = 40  # characters; less than this could not support an answer
 
