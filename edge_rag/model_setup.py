@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -73,10 +74,16 @@ def plan_native(request: ModelRequest, name: str, checkpoint: Checkpoint) -> Set
 
     heads = Heads(name, checkpoint, request.head, quantize=request.quantize, threads=threads, gather=request.kv_store)
     device, head_bytes = devices.choose(request), heads.expected_bytes()
+
+    def fits_the_cpu() -> bool:
+        with suppress(ModelError):
+            return placed("cpu", head_bytes).plan.resident
+        return False
+
     try:
         # A device's weights may be larger than the CPU's, and no device makes up for reading the disk for each token.
         streams = not placed(device, head_bytes).plan.resident
-        if streams and request.device == "auto" and placed("cpu", head_bytes).plan.resident:
+        if streams and request.device == "auto" and fits_the_cpu():
             raise Unsupported("Only the CPU can hold the whole model in memory. Raise --memory to change that.")
     except (Unavailable, Unsupported, ModelError) as refusal:
         _fall_back(request, device, refusal)
