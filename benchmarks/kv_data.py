@@ -20,13 +20,13 @@ class Paragraph:
     questions: list[tuple[str, list[str]]]  # each with the answers that count
 
 
-def articles(held_out: bool) -> dict[str, list[Paragraph]]:
+def articles(held_out: bool, data: Path = SQUAD) -> dict[str, list[Paragraph]]:
     """Every third article, by title, is held out."""
     asked = defaultdict(list)
-    for query in _records(SQUAD, "queries"):
+    for query in _records(data, "queries"):
         asked[query["relevant"][0]].append((query["text"].strip(), query["answers"]))
     found = defaultdict(list)
-    for record in _records(SQUAD, "corpus"):
+    for record in _records(data, "corpus"):
         found[record["title"]].append(Paragraph(record["text"], asked[record["_id"]]))
     return {title: found[title] for number, title in enumerate(sorted(found)) if (number % 3 == 0) == held_out}
 

@@ -3,42 +3,21 @@
 This file is also the script which that Python runs, so it imports nothing of edge-rag.
 """
 
-import json
-import os
-import subprocess
-import sys
 import time
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+
+from benchmarks.worker import Worker, serve
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class Leann:
-    """`call` runs a method of `_Server`. The log is beside the indexes."""
-
-    def __init__(self, python: str, folder: Path) -> None:
-        with (folder / "leann.log").open("a") as log:
-            self._process = subprocess.Popen(
-                [python, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
-            )
-        self._folder = folder
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._process.communicate()
-
-    def call(self, method: str, **arguments: object) -> Any:
-        assert self._process.stdin and self._process.stdout
-        print(json.dumps([method, arguments], default=str), file=self._process.stdin, flush=True)
-        if not (reply := self._process.stdout.readline()):
-            raise SystemExit(f"leann failed: see {self._folder / 'leann.log'}. --leann-python names a Python with it.")
-        return json.loads(reply)
+def leann_worker(python: str, folder: Path) -> Worker:
+    """Its `call` runs a method of `_Server`. The log is beside the indexes."""
+    return Worker(python, "benchmarks.retrieval_leann", folder / "leann.log")
 
 
 class _Server:
@@ -86,9 +65,4 @@ class _Server:
 
 
 if __name__ == "__main__":
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # leann prints
-    server = _Server()
-    for name, named in map(json.loads, sys.stdin):
-        print(json.dumps(getattr(server, name)(**named)), file=replies, flush=True)
-    server.close()
+    serve(_Server)

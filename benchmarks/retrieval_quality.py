@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.retrieval_data import Floats, Query, RememberingEmbedder, default_embedder, read_corpus, read_queries
-from benchmarks.retrieval_leann import Leann
+from benchmarks.retrieval_leann import leann_worker
 from edge_rag.index import Document, Hit, IndexKind, Mode, Reranker, Store
 from edge_rag.index.chunking import cut
 
@@ -149,7 +149,7 @@ class DataSet:
         np.save(chunk_file := self.work / "chunks.npy", chunks)
         np.save(query_file := self.work / "queries.npy", queries)
         texts = list(self.readings.values())
-        with Leann(python, self.work) as leann:
+        with leann_worker(python, self.work) as leann:
             pruned = leann.call("build", base=self.leann_base(False), texts=texts, stored=False, vectors=chunk_file)
             leann.call("build", base=self.leann_base(True), texts=texts, stored=True, vectors=chunk_file)
             leann.call("open", base=self.leann_base(True), stored=True)

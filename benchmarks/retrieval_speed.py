@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.retrieval_data import default_embedder
-from benchmarks.retrieval_leann import Leann
+from benchmarks.retrieval_leann import leann_worker
 from benchmarks.retrieval_quality import DataSet
 from edge_rag.index import Mode, Reranker, Store
 
@@ -35,7 +35,7 @@ def ingestion(data: DataSet, python: str, records: int) -> dict[str, Any]:
         return time.perf_counter() - start
 
     before = ours()
-    with Leann(python, data.work) as leann:
+    with leann_worker(python, data.work) as leann:
         theirs = leann.call("build", base=folder / "leann" / "index.leann", texts=texts, stored=False)["seconds"]
     seconds = (before + ours()) / 2
     count = len(texts)
@@ -45,7 +45,7 @@ def ingestion(data: DataSet, python: str, records: int) -> dict[str, Any]:
 def vector_query(data: DataSet, python: str, number: int, of: int) -> dict[str, Any]:
     """One query to leann at its defaults, which recomputes, and the same to ours with its cache empty."""
     query = data.queries[number * len(data.queries) // of].text
-    with data.store(remember=False) as store, Leann(python, data.work) as leann:
+    with data.store(remember=False) as store, leann_worker(python, data.work) as leann:
         leann.call("open", base=data.leann_base(stored=False), stored=False)
         _seconds(store, "warming up", "vector")
         ours = [_seconds(store, query, "vector")]
@@ -58,7 +58,7 @@ def hybrid_query(data: DataSet, python: str, reranker: Reranker) -> dict[str, An
     """Against leann's vector search with every vector stored. Our other modes are timed on a few of the queries."""
     queries = [query.text for query in data.queries[:: -(-len(data.queries) // 50)]]
     with data.store(remember=False) as store:
-        with Leann(python, data.work) as leann:
+        with leann_worker(python, data.work) as leann:
             leann.call("open", base=data.leann_base(stored=True), stored=True)
             _seconds(store, "warming up", "hybrid", reranker)
             pairs = [(_seconds(store, query, "hybrid"), leann.call("seconds", query=query)) for query in queries]
