@@ -19,6 +19,7 @@ from edge_rag.small_files import write_json
 LABELS = {"cuda": "CUDA", "mlx": "MLX", "cpu": "the CPU"}
 EXTRAS = {"cuda": ("triton", "torch"), "mlx": ("mlx",)}  # best first; each extra's modules
 CHECK_TIMEOUT_S = 300  # it compiles kernels
+GPU_MEMORY_UNUSED = "--gpu-memory has no effect with --device cpu."
 _FORMAT_VERSION = 1
 
 
@@ -42,10 +43,15 @@ def choose(request: ModelRequest) -> str:
         found = probe(request.device)
         if failure := _remembered(request.device, found):
             notify(request.progress, f"{_failed(found, failure)} Its answers may be wrong.")
+    elif request.device == "cpu" and request.gpu_memory is not None:
+        notify(request.progress, GPU_MEMORY_UNUSED)
     if request.device != "auto":
         return request.device
-    # MLX is quicker than the CPU only on a Mac, and has no memory of its own to bound.
-    for device in EXTRAS if sys.platform == "darwin" and request.gpu_memory is None else ["cuda"]:
+    is_mac = sys.platform == "darwin"  # only there is MLX quicker than the CPU
+    if is_mac and request.gpu_memory is not None:
+        notify(request.progress, "--gpu-memory keeps MLX from being chosen. On a Mac, drop it and use --memory.")
+        return "cpu"
+    for device in EXTRAS if is_mac else ["cuda"]:
         finding = examine(device, request.progress)
         if finding.checked:
             return device

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from edge_rag import library_memory, memory, paths
+from edge_rag.devices import GPU_MEMORY_UNUSED
 from edge_rag.errors import ModelError, require
 from edge_rag.model_request import ModelRequest
 from edge_rag.model_setup import locate
@@ -39,8 +40,8 @@ def plan_llama(request: ModelRequest, name: str, file: ModelFile) -> LlamaSetup:
         request.head in ("auto", "dense"), f"llama.cpp has no compressed head. Use --head auto, not {request.head}."
     )
     require(
-        request.quantize == "q4",
-        f"llama.cpp runs {name} as it is. Drop --quantize, and choose a file of the precision that you want.",
+        request.quantize in ("q4", "none"),  # the default, or what happens
+        f"llama.cpp runs {name} as it is. Drop --quantize q8, or if that is a setting, pass --quantize none.",
     )
     draft = _open_draft(request)
     limit = min(each.longest_context for each in (file, draft) if each)
@@ -85,6 +86,8 @@ def _open_draft(request: ModelRequest) -> ModelFile | None:
 
 def _choose_gpu(request: ModelRequest) -> library.Gpu | None:
     if request.device == "cpu":
+        if request.gpu_memory is not None:
+            notify(request.progress, GPU_MEMORY_UNUSED)
         return None
     if request.device == "auto":
         gpu = next(iter(library.gpus()), None)

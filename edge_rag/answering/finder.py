@@ -46,6 +46,7 @@ class Finder:
     paths: tuple[str, ...] = ()
     _reranks: bool = True
     _notices: list[str] = field(default_factory=list)
+    _last_judged: tuple[tuple[str, ...], Sequence[float]] = ((), ())
 
     def take_notices(self) -> tuple[str, ...]:
         notices, self._notices = self._notices, []
@@ -81,7 +82,10 @@ class Finder:
         reranker = self.reranker()
         if reranker is None or (reranker.english_only and is_foreign(query)):
             return None
-        return self.library._relevances(reranker, query, texts)
+        # The best passage's sentences are judged for declining, and then again for the prompt.
+        if (asked := (query, *texts)) != self._last_judged[0]:
+            self._last_judged = asked, self.library._relevances(reranker, query, texts)
+        return list(self._last_judged[1])
 
     def find(self, question: str, history: Sequence[Turn], deep: bool = False) -> Found:
         hits = self.search(question)

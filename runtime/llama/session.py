@@ -40,6 +40,7 @@ class LlamaSession:
         self._identity = digest("llama", VERSION, identity, engine.identity)
         self._prompts = digest("prompt", self._identity) + "-"
         self.unstored = ""  # why the last document that was read could not be stored
+        self._last_held = ""
 
     def restore(self, tokens: Sequence[int]) -> None:
         """Take the entry that shares the most with `tokens`, if that is worth its reading."""
@@ -69,7 +70,9 @@ class LlamaSession:
         if not found:
             engine.truncate(0)
             engine.extend(tokens, 0, lambda share: progress(int(share * len(tokens)), len(tokens)))
-        self.unstored = ""
+        if found and name == self._last_held and self.unstored:
+            return found  # trying again would cost the conversation that follows it in the cache
+        self._last_held, self.unstored = name, ""
         if store and path and not path.exists():
             engine.truncate(len(tokens))
             try:

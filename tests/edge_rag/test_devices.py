@@ -118,7 +118,7 @@ def test_auto_prefers_the_cpu_to_a_device_that_would_read_the_disk(card, run):
 def test_an_absent_card_is_passed_over_in_silence_unless_it_is_asked_for(card, run, error):
     card.probe = raising(error)
     assert run() == ("cpu", "")
-    assert "--gpu-memory has no effect" in run(gpu_memory="8GB")[1]
+    assert all("--gpu-memory has no effect" in run(gpu_memory="8GB", device=one)[1] for one in ("auto", "cpu"))
     with pytest.raises(ModelError, match="There is no driver"):
         run(device="cuda")
 

@@ -117,3 +117,5 @@ def test_an_entry_replaces_those_that_it_continues_and_keeps_to_the_limit(sessio
     store.limit = 1000
     first.hold(tokens[10:], [], lambda *_: None)
     assert "limit" in first.unstored
+    first.engine.extend(tokens[:5])
+    assert first.hold(tokens[10:], [], None) and first.engine.tokens == tokens[10:] + tokens[:5]
