@@ -152,7 +152,7 @@ class CudaBackend(KvBackend):
         held.callback(weights.close)
         self._final_norm = weights.on_card[norm].vector("weight")
         self._head = arc or DenseHead(weights.on_card[head].matrix("weight"))
-        self._experts = config.mixture and CardExperts(config, plan, weights, self._scratch, self._machine)
+        self._experts = CardExperts(config, plan, weights, self._scratch, self._machine) if config.mixture else None
 
     @contextmanager
     def _pass(self, position: int, count: int, on_cpu: bool) -> Iterator[LayerAt]:

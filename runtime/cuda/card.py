@@ -32,7 +32,7 @@ class Card:
         self._pinned: list[NDArray[np.uint8]] = []
         # Pages must not be unmapped while the driver holds them, even if nobody closes this.
         self._unpin = weakref.finalize(self, _unpin, cuda, self._pinned)
-        self._unpin.atexit = False  # type: ignore[misc]
+        self._unpin.atexit = False
         with _translated():
             self.compute: Stream = cuda.Stream(index)
             self.copies: Stream = cuda.Stream(index)
@@ -71,7 +71,7 @@ class Card:
 
     def upload(self, target: Tensor, source: NDArray[Any]) -> None:
         """It waits for the kernels."""
-        target.copy_(torch.from_numpy(np.require(source, requirements="CW")))
+        target.copy_(torch.from_numpy(np.require(source, requirements=["C", "W"])))
 
     def send(self, target: Tensor, source: NDArray[np.uint8]) -> None:
         """On `copies`. `source` must stay as it is until they have got past this."""

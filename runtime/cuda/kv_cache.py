@@ -73,8 +73,7 @@ class CudaKvCache(KvCache):
     def floats(self, head: int, first: int, count: int) -> NDArray[np.float32]:
         parts = self._split(self.read(head, first, count), count)
         if self.kv_type == "q8":
-            scaled: NDArray[np.float32] = np.stack(parts[:2]).view(np.int8) * np.stack(parts[2:]).view(np.float32)
-            return scaled
+            return np.asarray(np.stack(parts[:2]).view(np.int8) * np.stack(parts[2:]).view(np.float32), np.float32)
         return np.stack(parts).view(np.float16).astype(np.float32)
 
     def _allocate(self, rows: Indices) -> None:
