@@ -49,6 +49,8 @@ def _run(arguments: Sequence[str] | None) -> int:
         return app.main(arguments, "edge-rag", standalone_mode=False, windows_expand_args=False) or 0
     except click.ClickException as misuse:
         misuse.show()
+        if "unexpected extra argument" in misuse.message:
+            warn('Put a question or a path that has spaces in quotes: "like this".')
         return misuse.exit_code
     except click.Abort:
         return INTERRUPTED

@@ -13,7 +13,7 @@ import click
 
 import edge_rag
 from edge_rag.cli.answer_display import print_sources, print_trail
-from edge_rag.cli.kv_commands import check_file, pin_options
+from edge_rag.cli.kv_commands import file_to_pin, pin_options
 from edge_rag.cli.model_options import model_arguments, model_options
 from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
@@ -65,7 +65,7 @@ def ask(
     if not pin and (kv_keep or kv_scorer):
         raise click.UsageError("--kv-keep and --kv-scorer are for a pinned file. Add --pin FILE.")
     if pin:
-        check_file(pin)
+        pin = file_to_pin(pin, library_file)
     _import_ahead("edge_rag.chat", "edge_rag.index.store")
     offline, skipped = options["offline"], False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import edge_rag
-from edge_rag import paths
+from edge_rag import paths, settings
 from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import FAILED, say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
@@ -108,7 +108,7 @@ def _print(findings: dict[str, Any]) -> None:
         **{name.upper(): _in_words(**device) for name, device in findings["devices"].items()},
         "llama.cpp": findings["llama_cpp"],
         **{name.capitalize(): folder for name, folder in findings["folders"].items()},
-        "Model": findings["default_model"] or "not chosen yet",
+        "Model": settings.get("model") or findings["default_model"] or "not chosen yet",
         "Library": f"{library['path']} ({health})",
     }
     for label, value in rows.items():

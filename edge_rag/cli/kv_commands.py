@@ -45,11 +45,18 @@ def pin_options(command: Command) -> Command:
     return keep(scorer(command))
 
 
-def check_file(file: Path) -> None:
-    """So that no model is fetched for nothing."""
+def file_to_pin(file: Path, library_file: Path | None) -> Path:
+    """As for `show`, the end of a document's path will do. Called first, so that no model is fetched in vain."""
+    if not file.expanduser().exists():
+        with edge_rag.Library(library_file, offline=True) as library:
+            held = [path for path in map(Path, library.files()) if path.parts[-len(file.parts) :] == file.parts]
+        if len(held) > 1:
+            raise InputError(f"{len(held)} files are called {file}, such as {held[0]} and {held[1]}. Name one.")
+        file = held[0] if held else file
     if not file.expanduser().is_file():
         problem = "is not a file" if file.expanduser().exists() else "does not exist"
         raise InputError(f"{file} {problem}. Check the path.")
+    return file
 
 
 @click.command(short_help="Read a whole document once, for `ask --pin`.")
@@ -64,7 +71,7 @@ def pin(
     """Have the model read the whole of FILE, and store the result. `ask --pin FILE` then starts at once."""
     if options["kv_store"] is False:
         raise click.UsageError("With --no-kv-store nothing would be kept. Drop it, or use `ask --pin`.")
-    check_file(file)
+    file = file_to_pin(file, library_file)
     with (
         ProgressDisplay() as progress,
         edge_rag.Library(library_file, offline=options["offline"], progress=progress) as library,

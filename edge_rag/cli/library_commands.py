@@ -13,7 +13,7 @@ import edge_rag
 from edge_rag.cli.options import json_option, library_option, offline_option
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
-from edge_rag.cli.summary import count, print_report, short
+from edge_rag.cli.summary import count, faults, print_report, short
 from edge_rag.paths import conversations_file
 from edge_rag.sizes import format_size
 
@@ -175,8 +175,8 @@ def status(library_file: Path | None, as_json: bool) -> None:
         say(f"Embedder   {held.embedder}")
         say(f"Index      {held.index}")
     for heading, notes in (("Incomplete", held.incomplete), ("Failed", held.failed)):
-        for note in notes:
-            say(f"{heading:<10} {short(note.path)}: {note.reason}")
+        for line in faults(notes):
+            say(f"{heading:<10} {line}")
     if held.notice:
         say(held.notice)
 

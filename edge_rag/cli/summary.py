@@ -28,11 +28,11 @@ def print_report(report: IngestReport, write: Callable[[str], None], dry_run: bo
     for reason, paths in _by_reason(report.skipped).items():
         write(f"Skipped, {reason}: {_some(paths)}")
     for heading, notes in (("Incomplete", report.incomplete), ("Failed", report.failed)):
-        lines = list(_faults(heading, notes))
+        lines = [f"{heading}: {line}" for line in faults(notes)]
         for line in lines[:_FAILURES]:
             write(line)
         if lines[_FAILURES:]:
-            write("... and more. `edge-rag status` lists them all.")
+            write("... and more. `edge-rag status` lists them.")
 
 
 def count(number: int, noun: str) -> str:
@@ -44,12 +44,13 @@ def short(path: str) -> str:
     return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep).replace("\n", "\\n")
 
 
-def _faults(heading: str, notes: Sequence[FileNote]) -> Iterator[str]:
+def faults(notes: Sequence[FileNote]) -> Iterator[str]:
+    """Many files with one reason, such as a folder of photographs, share a line."""
     for reason, paths in _by_reason(notes).items():
         if len(paths) > _FAILURES / 2:
-            yield f"{heading}: {_some(paths)}: {reason}"
+            yield f"{_some(paths)}: {reason}"
         else:
-            yield from (f"{heading}: {short(path)}: {reason}" for path in paths)
+            yield from (f"{short(path)}: {reason}" for path in paths)
 
 
 def _by_reason(notes: Sequence[FileNote]) -> dict[str, list[str]]:
