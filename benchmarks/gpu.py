@@ -21,15 +21,17 @@ from benchmarks.results_log import FOLDER, ResultsLog
 
 ROOT = Path(__file__).resolve().parent.parent
 TOTAL_SECONDS = 570
-# Steps are named by their last results, and have so many seconds. The first run together, as they mostly compile.
+HAS_GGUF = importlib.util.find_spec("gguf") is not None
+# Steps are named by their results, and have at most so many seconds. The first run together, as they mostly compile.
 CHECKS = {"self-check": 220, "tests": 220, "compile 8B": 220, "compile 70B": 220}
+# These share what time is left, so those that matter most come first.
 TIMED = {
     "bus_bytes_per_s": 40,
     "transformers, before": 70,
     "8B in 12 GB": 120,
+    "70B in 12 GB": 180,
     "8B in 24 GB": 60,
     "transformers, after": 70,
-    "70B in 12 GB": 240,
 }
 
 
@@ -60,7 +62,8 @@ def main() -> None:
         if outcome != "done":
             failed.append(step)
         elif step in CHECKS:
-            log.measure(step, lambda: "passed")
+            whole = step != "tests" or (HAS_GGUF and not options.tiny)
+            log.measure(step if whole else "some of the tests", lambda: "passed")
         if options.out:
             options.out.mkdir(parents=True, exist_ok=True)
             for path in filter(Path.exists, (log.path, output)):
@@ -78,7 +81,7 @@ def main() -> None:
 
 
 def report(results: dict[str, Any]) -> list[str]:
-    lines = [f"{key}: {results[key]}" for key in ("card", "self-check", "tests") if key in results]
+    lines = [f"{key}: {results[key]}" for key in ("card", "self-check", "tests", "some of the tests") if key in results]
     peers = [value for key, value in results.items() if key.startswith("transformers")]
     for key, found in results.items():
         if not key[0].isdigit():
@@ -109,7 +112,7 @@ def _command(step: str, tiny: bool) -> list[str]:
         return ["benchmarks.gpu", "--step", step, *["--tiny"] * tiny]
     # Without the other tests' fixtures, which need the whole base install. Compiling takes the time, so share it out.
     command = ["pytest", "-q", "-m", "slow", "--confcutdir", "tests/runtime/cuda", "tests/runtime/cuda"]
-    if not importlib.util.find_spec("gguf"):
+    if not HAS_GGUF:
         print("Without the gguf package, their oracle, the kernels are tested only through the back end.", flush=True)
         command += ["--ignore", "tests/runtime/cuda/kernels"]
     if tiny:

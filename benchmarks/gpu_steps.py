@@ -116,8 +116,8 @@ def streamed(log: ResultsLog, scale: Scale, key: str, budget: int) -> None:
                 | _memory(plan)
             )
 
-        log.measure(f"{key}, CPU", lambda: rate(1))
         log.measure(key, lambda: rate(0))
+        log.measure(f"{key}, CPU", lambda: rate(1))
 
 
 def compile_kernels(scale: Scale, model: str) -> None:
@@ -127,8 +127,9 @@ def compile_kernels(scale: Scale, model: str) -> None:
 
 
 def _plan(config: ModelConfig, room: int, context: int) -> CudaPlan:
-    planner = CudaPlanner(config, layout_of(config), room, lambda: planning.measured_speeds(default_threads()))
-    return planner.within(int(0.9 * psutil.virtual_memory().available), context) or planner.smallest(context)
+    planner = CudaPlanner(config, layout := layout_of(config), room)
+    plan = planner.within(int(0.9 * psutil.virtual_memory().available), context) or planner.smallest(context)
+    return loading.with_cpu(plan, config, layout, default_threads())
 
 
 def _engine(config: ModelConfig, plan: CudaPlan) -> NativeEngine:

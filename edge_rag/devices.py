@@ -20,6 +20,7 @@ LABELS = {"cuda": "CUDA", "mlx": "MLX", "cpu": "the CPU"}
 EXTRAS = {"cuda": ("triton", "torch"), "mlx": ("mlx",)}  # best first; each extra's modules
 CHECK_TIMEOUT_S = 300  # it compiles kernels
 GPU_MEMORY_UNUSED = "--gpu-memory has no effect with --device cpu."
+_FULL = "too little of its memory was free"  # which says nothing of next time
 _FORMAT_VERSION = 1
 
 
@@ -73,7 +74,8 @@ def examine(device: str, progress: ProgressCallback | None, retry: bool = False)
     failure = _remembered(device, found)
     if failure is None or (failure and retry):
         event = Progress("prepare", f"Checking {found.description} against the CPU (once)")
-        _remember(device, found, failure := _self_check(device, lambda: progress and progress(event)))
+        if (failure := _self_check(device, lambda: progress and progress(event))) != _FULL:
+            _remember(device, found, failure)
     reason = _failed(found, failure) if failure else "It passed its self-check against the CPU."
     return Finding(device, found, reason, checked=not failure)
 
@@ -107,7 +109,7 @@ def _self_check(device: str, waiting: Callable[[], object]) -> str:
     import subprocess
     from tempfile import TemporaryFile
 
-    from edge_rag.runtime.self_check import PASSED
+    from edge_rag.runtime.self_check import FULL_STATUS, PASSED
 
     # -P: a file in the working folder must not stand in for a module.
     command = [sys.executable, "-P", "-m", "edge_rag.runtime.self_check", device]
@@ -130,6 +132,8 @@ def _self_check(device: str, waiting: Callable[[], object]) -> str:
         lines = output.read().strip().splitlines()
     if process.returncode == 0 and PASSED in lines:
         return ""
+    if process.returncode == FULL_STATUS:
+        return _FULL
     return lines[-1][:300] if process.returncode == 1 and lines else f"it crashed, with status {process.returncode}"
 
 

@@ -1,6 +1,7 @@
 """From a request to an engine that is ready to run."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from edge_rag import paths
@@ -57,6 +58,9 @@ def _load_as_planned(request: ModelRequest, setup: Setup) -> Loaded:
     with ExitStack() as engines:
         engine = package_of(setup.device).load_engine(checkpoint, plan=plan, head=output.head, **options(setup.name))
         engines.enter_context(closing(engine))
+        if smaller := engine.kv_backend.replanned:
+            setup, plan = replace(setup, placement=replace(setup.placement, plan=smaller)), smaller
+            notify(request.progress, f"The GPU had less memory free than expected, so it holds less of {setup.name}.")
         if output.gathered:
             output.gathered.watch(engine)
         drafter = None

@@ -26,6 +26,10 @@ class Unsupported(ModelFault):
     """A model, an option or a budget that a device cannot serve, although the CPU might."""
 
 
+class DeviceFull(ModelFault):
+    """Too little of a device's own memory is free. Another time there may be enough."""
+
+
 @dataclass(frozen=True)
 class Found:
     description: str  # for people: the card, and its memory or capability

@@ -1,4 +1,4 @@
-"""Compares a device with the CPU on two tiny random models: `python -m edge_rag.runtime.self_check DEVICE`.
+"""Compares a device with the CPU on small random models: `python -m edge_rag.runtime.self_check DEVICE`.
 
 Between them they take a prompt, single tokens, uneven eviction, the compressed head, latent attention, experts
 and streaming through the device, with 4-, 5-, 6- and 8-bit weights.
@@ -20,7 +20,7 @@ from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
 from edge_rag.runtime.config import Latent, Mixture, ModelConfig
-from edge_rag.runtime.devices import Device, DevicePlan, Unsupported, package_of
+from edge_rag.runtime.devices import Device, DeviceFull, DevicePlan, Unsupported, package_of
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
@@ -32,7 +32,8 @@ from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 PASSED = "The device agrees with the CPU."
 # Of a token's logits, as a share of their size. Rounding the activations, as the CPU does, gives up to 0.06.
 MOST_ERROR = 0.12
-_PROMPT, _CONTEXT = 40, 64
+FULL_STATUS = 75  # the exit status when the device had no room for the check
+_LATER_TOKENS = 24  # of a context, after the prompt
 
 _DENSE = ModelConfig(
     architecture="qwen3",
@@ -43,7 +44,7 @@ _DENSE = ModelConfig(
     kv_heads=2,
     head_size=64,
     feed_forward=256,
-    max_context=_CONTEXT,
+    max_context=2048,
     norm_epsilon=1e-6,
     rope_frequencies=tuple(1000 ** (-pair / 32) for pair in range(32)),
     rope_magnitude=1.0,
@@ -51,6 +52,15 @@ _DENSE = ModelConfig(
     attention_bias=True,
     qk_norm=True,
     tied_head=False,
+)
+# On a card, only sizes like a real model's reach cuBLAS, unsplit attention and the loops over columns and cached rows.
+_LARGE = replace(
+    _DENSE,
+    heads=2,
+    kv_heads=1,
+    head_size=128,
+    feed_forward=4352,
+    rope_frequencies=tuple(1000 ** (-pair / 64) for pair in range(64)),
 )
 # Every expert is used, so that rounding cannot change the choice.
 _SPARSE = replace(
@@ -72,17 +82,21 @@ class _Trial:
     quantize: str
     compressed_head: bool = False
     streamed: bool = False
+    prompt: int = 40  # tokens
 
 
-def check(device: Device, folder: Path) -> None:
-    """Raises ModelFault, or whatever the device does. `folder` is for the models."""
+def check(device: Device, folder: Path, large: bool = False) -> None:
+    """Raises ModelFault, or whatever the device does. `folder` is for the models. `large` is too slow to emulate."""
     dense, sparse = random_model(folder / "dense", _DENSE), random_model(folder / "sparse", _SPARSE)
-    for trial in (
+    trials = [
         _Trial("a dense model", dense, "q4"),
         _Trial("a compressed head", dense, "q4", compressed_head=True),
         _Trial("experts", sparse, "q8"),
         _Trial("streamed weights", sparse, "q8", streamed=True),
-    ):
+    ]
+    if large:
+        trials.append(_Trial("a long prompt", random_model(folder / "large", _LARGE), "q4", prompt=1100))
+    for trial in trials:
         expected = dict(_results(package_of("cpu"), replace(trial, streamed=False)))
         for what, found in dict(_results(device, trial)).items():
             errors = np.linalg.norm(found - expected[what], axis=1) / np.linalg.norm(expected[what], axis=1)
@@ -109,20 +123,21 @@ def least_plan(device: Device, checkpoint: Checkpoint, quantize: str, context: i
 
 def _results(device: Device, trial: _Trial) -> Iterator[tuple[str, NDArray[np.float32]]]:
     checkpoint, config, random = trial.checkpoint, trial.checkpoint.config, np.random.default_rng(0)
-    tokens, head = random.integers(config.vocabulary, size=_PROMPT + 6).tolist(), None
+    tokens, head = random.integers(config.vocabulary, size=trial.prompt + 6).tolist(), None
+    context = trial.prompt + _LATER_TOKENS
     if trial.compressed_head:
         machine = start_machine(1)
         with closing(exact_rows(checkpoint, machine)) as rows:
             factors = fit(rows, random.standard_normal((512, config.width), np.float32), machine)
         head = ArcWeights(factors, checkpoint, rescoring=False)
-    plan = least_plan(device, checkpoint, trial.quantize, _CONTEXT)[1] if trial.streamed else None
+    plan = least_plan(device, checkpoint, trial.quantize, context)[1] if trial.streamed else None
     folder = checkpoint.files[0].parent
     engine = device.load_engine(
-        checkpoint, folder, context=_CONTEXT, plan=plan, threads=1, quantize=trial.quantize, head=head
+        checkpoint, folder, context=context, plan=plan, threads=1, quantize=trial.quantize, head=head
     )
     with closing(engine):
-        yield "a prompt", engine.extend(tokens[:_PROMPT], 4)
-        yield "single tokens", np.vstack([engine.extend([token]) for token in tokens[_PROMPT:-3]])
+        yield "a prompt", engine.extend(tokens[: trial.prompt], 4)
+        yield "single tokens", np.vstack([engine.extend([token]) for token in tokens[trial.prompt : -3]])
         if not (config.latent or head):
             cache, count = engine.kv_backend.cache, len(engine.tokens)
             cache.evict([span(0, count)[:: 2 + each] for each in range(cache.count)], count, 0)
@@ -142,7 +157,10 @@ def random_model(path: Path, config: ModelConfig) -> Checkpoint:
 def main(device: str) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
-            check(package_of(device), Path(folder))
+            package = package_of(device)
+            check(package, Path(folder), large=device == "cuda" and package.probe().automatic)
+        except DeviceFull:
+            sys.exit(FULL_STATUS)
         except ModelFault as fault:
             sys.exit(str(fault))
     print(PASSED)

@@ -52,6 +52,8 @@ class CudaKvCache(KvCache):
         """Once it has to grow, it takes all its budget, so that an answer never stops to move it."""
         lengths = self.lengths(position)
         if (lengths + count > self._capacities).any():
+            if not lengths.any():  # what a larger budget took, perhaps in a move that failed, goes first
+                self._allocate(lengths)
             rows = [span(0, length) for length in lengths.ravel().tolist()]
             self._move(rows, lengths + max(count, self.budget - mean_rows(lengths)))
 

@@ -5,22 +5,25 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 import triton
 
 from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.cuda import driver
 from edge_rag.runtime.cuda.backend import CudaBackend
 from edge_rag.runtime.cuda.card import Card
 from edge_rag.runtime.cuda.faults import CardFull
+from edge_rag.runtime.cuda.overflow_speed import Speeds, most_tokens_for_cpu
 from edge_rag.runtime.cuda.plan import CudaPlan
 from edge_rag.runtime.cuda.planning import card_room, planner
 from edge_rag.runtime.devices import DevicePlan, Unavailable, Unsupported
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
-from edge_rag.runtime.native import architecture, check_limits, machine
+from edge_rag.runtime.native import architecture, check_limits, estimate, machine
 from edge_rag.runtime.native.engine import NativeEngine
 from edge_rag.runtime.native.layout import Layout
 from edge_rag.runtime.native.loading import from_pack
@@ -67,6 +70,19 @@ def bus_bytes_per_second(size: int = 64 << 20) -> float:
     return size / best
 
 
+@cache
+def measured_speeds(threads: int) -> Speeds:
+    operations = machine.SUSTAINED_SHARE * machine.prefill_operations_per_second(threads)
+    return Speeds(bus_bytes_per_second(), estimate.memory_bytes_per_second(threads), operations)
+
+
+def with_cpu(plan: CudaPlan, config: ModelConfig, layout: Layout, threads: int) -> CudaPlan:
+    if plan.cpu_chosen or not plan.overflows:
+        return plan
+    layer_tokens, expert_tokens = most_tokens_for_cpu(config, layout, measured_speeds(threads))
+    return replace(plan, cpu_layer_tokens=layer_tokens, cpu_expert_tokens=expert_tokens, cpu_chosen=True)
+
+
 def load_engine(
     checkpoint: Checkpoint,
     cache_folder: Path,
@@ -105,6 +121,7 @@ def load_engine(
         rows = files.enter_context(closing(exact_rows(checkpoint, kernels))) if head and head.rescoring else None
 
         def load(plan: CudaPlan, layout: Layout, packed: Pack | None) -> CudaBackend:
+            plan = with_cpu(plan, config, layout, threads)
             source = PackSource(layout, packed) if packed else GgufSource(layout, checkpoint)
             return CudaBackend(
                 config, plan, open_card(), source, embedding, kernels, kv_type=kv_type, factors=factors, exact_rows=rows
@@ -122,7 +139,9 @@ def load_engine(
                     progress=progress,
                 )
             if replans and (smaller := replanned(plan)):
-                return attempt(smaller, replans - 1)
+                backend = attempt(smaller, replans - 1)
+                backend.replanned = backend.plan
+                return backend
             raise CardFull
 
         backend = attempt(first, REPLANS)

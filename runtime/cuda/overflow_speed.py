@@ -38,5 +38,5 @@ def most_tokens_for_cpu(config: ModelConfig, layout: Layout, speeds: Speeds) -> 
     layer_tokens = longest(*totals(False, config.layers), 1, LAYER_TRIPS)
     if not (mixture := config.mixture):
         return layer_tokens, 0
-    # Sending experts takes a trip too, to learn which.
-    return layer_tokens, longest(*totals(True, len(mixture.layers)), mixture.used / mixture.experts, 0)
+    # Sending experts takes a trip too, to learn which, so the CPU takes only one more.
+    return layer_tokens, longest(*totals(True, len(mixture.layers)), mixture.used / mixture.experts, 1)

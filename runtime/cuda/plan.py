@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import cache
 
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.cuda import sizes
-from edge_rag.runtime.cuda.overflow_speed import Speeds, most_tokens_for_cpu
+from edge_rag.runtime.cuda.faults import CardTooSmall
 from edge_rag.runtime.devices import Part, Unsupported
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.disk import whole_pages
@@ -52,6 +51,7 @@ class CudaPlan:
     # Passes of up to so many tokens multiply by the overflow on the CPU, and leave the bus alone.
     cpu_layer_tokens: int = 0
     cpu_expert_tokens: int = 0
+    cpu_chosen: bool = False  # those two are settled at loading, since timing the bus needs torch
 
     @property
     def card_bytes(self) -> int:
@@ -92,7 +92,7 @@ class CudaPlan:
 
 
 class CudaPlanner:
-    """See `DevicePlanner`. `card_room` is what tensors may take there. `speeds` is asked only if weights overflow.
+    """See `DevicePlanner`. `card_room` is what tensors may take there.
 
     `head_bytes` is a compressed head's. `reading_bytes` is what the host's threads hold.
     """
@@ -102,7 +102,6 @@ class CudaPlanner:
         config: ModelConfig,
         layout: Layout,
         card_room: int,
-        speeds: Callable[[], Speeds],
         *,
         kv_type: str = "f16",
         head_bytes: int | None = None,
@@ -110,9 +109,8 @@ class CudaPlanner:
         draft_bytes: Callable[[int], int] = lambda context: 0,
     ) -> None:
         self.longest_context = min(config.max_context, LARGEST_DIMENSION)
-        self._config, self._layout, self._kv_type = config, layout, kv_type
+        self._config, self._kv_type = config, kv_type
         self._card_room = card_room
-        self._speeds = cache(speeds)
         self._host_bytes = reading_bytes + (head_bytes or 0)  # a compressed head is there until all is loaded
         self._draft_bytes = draft_bytes
         size = {group: whole_pages(len(extent)) for group, extent in group_extents(layout).items()}
@@ -141,7 +139,7 @@ class CudaPlanner:
         modest = [plan for plan in plans if plan.context <= roomy[-1].context or plan.kv_bytes <= self._card_room // 8]
         for plan in [plan for plan in roomy if not plan.overflows] + modest:
             if fitting := next((each for each in self._on_host(plan) if each.total_bytes <= room), None):
-                return self._with_cpu(replace(fitting, host_room=room))
+                return replace(fitting, host_room=room)
         return None
 
     def _on_card(self, context: int) -> CudaPlan | None:
@@ -205,12 +203,6 @@ class CudaPlanner:
                     host_slot_bytes=slots * self._slot_bytes(layers, experts, Tier.DISK, plan.round_experts),
                 )
 
-    def _with_cpu(self, plan: CudaPlan) -> CudaPlan:
-        if not plan.overflows:
-            return plan
-        layer_tokens, expert_tokens = most_tokens_for_cpu(self._config, self._layout, self._speeds())
-        return replace(plan, cpu_layer_tokens=layer_tokens, cpu_expert_tokens=expert_tokens)
-
     def _bytes(self, layers: tuple[Tier, ...], experts: tuple[Tier, ...], tier: Tier) -> int:
         return sum(_of(self._layers, layers, tier)) + sum(_of(self._experts, experts, tier))
 
@@ -218,10 +210,10 @@ class CudaPlanner:
         largest_expert = max(_of(self._expert, experts, tier), default=0)
         return max(_of(self._layers, layers, tier), default=0) + round_experts * largest_expert
 
-    def _too_small(self, context: int) -> Unsupported:
+    def _too_small(self, context: int) -> CardTooSmall:
         least = min(plan.card_bytes for plan in self._ever_less_on_card(context))
         needed, given = (max(size + sizes.CONTEXT_BYTES, 0) / 1e6 for size in (least, self._card_room))
-        return Unsupported(
+        return CardTooSmall(
             f"With a context of {context:,}, the model needs {needed + 0.5:.0f}MB on the GPU even when it is streamed, "
             f"and only {given:.0f}MB may be used. Raise --gpu-memory, close other programs that use the GPU, lower "
             "--context, or use --device cpu."

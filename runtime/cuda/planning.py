@@ -1,13 +1,10 @@
-"""Gives the planner this machine's facts. Torch is not imported before a plan is known to fit the host's memory."""
+"""Gives the planner this machine's facts. It imports no torch, whose memory a plan for the CPU would not allow for."""
 
 from collections.abc import Callable
-from functools import cache, partial
 
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.cuda import driver, sizes
-from edge_rag.runtime.cuda.overflow_speed import Speeds
 from edge_rag.runtime.cuda.plan import CudaPlanner
-from edge_rag.runtime.native import estimate, machine
 from edge_rag.runtime.native.layout import plan_layout
 from edge_rag.runtime.native.plan import THREAD_BYTES
 from edge_rag.runtime.native.readers import READERS
@@ -26,14 +23,6 @@ def card_room(gpu_memory: int | None) -> int:
     return free if gpu_memory is None else min(free, gpu_memory - sizes.CONTEXT_BYTES)
 
 
-@cache
-def measured_speeds(threads: int) -> Speeds:
-    from edge_rag.runtime.cuda.loading import bus_bytes_per_second
-
-    operations = machine.SUSTAINED_SHARE * machine.prefill_operations_per_second(threads)
-    return Speeds(bus_bytes_per_second(), estimate.memory_bytes_per_second(threads), operations)
-
-
 def planner(
     checkpoint: Checkpoint,
     room: int,
@@ -49,7 +38,6 @@ def planner(
         checkpoint.config,
         plan_layout(checkpoint, quantize),
         room,
-        partial(measured_speeds, threads),
         kv_type=kv_type,
         head_bytes=head_bytes,
         reading_bytes=staging + threads * THREAD_BYTES,

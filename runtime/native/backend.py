@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.devices import DevicePlan
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.native import architecture
 from edge_rag.runtime.native.architecture import MixtureOperations, Rows
@@ -79,6 +80,7 @@ class KvBackend(ABC):
     config: ModelConfig
     cache: KvCache
     identity = ""  # whatever decides the cache's values besides the weights, `device`, `kernels` and the KV type
+    replanned: DevicePlan | None = None  # what it carried out, if the plan that it was given did not fit
     observer: Callable[[Floats], None] | None = None  # `forward` shows it the head's input for every token
 
     @abstractmethod

@@ -162,6 +162,7 @@ def test_a_request_has_models_arguments_and_defaults():
     [
         ("from edge_rag.runtime.native import load_engine, planner", ""),
         ("def load_engine(*_, **__): raise RuntimeError('no kernel image')", "RuntimeError: no kernel image"),
+        ("from edge_rag.runtime.devices import DeviceFull\ndef load_engine(*_, **__): raise DeviceFull", devices._FULL),
         ("import os; os._exit(134)", "it crashed, with status 134"),
         ("import os; os._exit(0)", "it crashed, with status 0"),
         ("import time; time.sleep(60)", "it did not finish in 0.5 s"),
@@ -171,12 +172,31 @@ def test_the_self_checks_process_may_end_in_any_way(behaviour, failure, tmp_path
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, types\n"
         "card = sys.modules['edge_rag.runtime.cuda'] = types.ModuleType('card')\n"
+        "card.probe = lambda: types.SimpleNamespace(automatic=False)\n"
         f"exec({behaviour!r}, vars(card))\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=";" if sys.platform == "win32" else ":")
     if "sleep" in behaviour:
         monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.5)
     assert devices._self_check("cuda", lambda: None) == failure
+
+
+def test_a_card_that_was_too_full_for_its_check_is_checked_again(card, run):
+    card.failure = devices._FULL
+    assert run()[0] == "cpu"
+    card.failure = ""
+    assert (run()[0], card.checks) == ("cuda", 2)
+
+
+def test_a_second_plan_is_told_and_followed(card, run):
+    def load_engine(checkpoint, plan, **options):
+        engine = native.load_engine(checkpoint, plan=plan, **options)
+        engine.kv_backend.replanned = replace(plan, absent_expert_bytes=1)
+        return engine
+
+    card.load_engine = load_engine
+    _, notices = run()
+    assert "less memory free than expected" in notices and "read from the disk" in notices
 
 
 def unrotated(engine, patch):

@@ -14,7 +14,7 @@ def cuda_extra():
     import torch
 
     if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
+        assert os.environ.setdefault("TRITON_INTERPRET", "1") == "1", "a card was asked for, and torch finds none"
     return os.environ.get("TRITON_INTERPRET") != "1"
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from benchmarks.gpu_models import SHAPES, layout_of
 from edge_rag.runtime.config import Mixture
 from edge_rag.runtime.cuda import driver, sizes
-from edge_rag.runtime.cuda.overflow_speed import Speeds
+from edge_rag.runtime.cuda.overflow_speed import Speeds, most_tokens_for_cpu
 from edge_rag.runtime.cuda.plan import CudaPlanner, Tier
 from edge_rag.runtime.devices import Unavailable, Unsupported
 from edge_rag.runtime.native.disk import whole_pages
@@ -35,8 +35,8 @@ def layout(name):
     return layout_of(CONFIGS[name])
 
 
-def planner(name, card_room, speeds=DESKTOP):
-    return CudaPlanner(CONFIGS[name], layout(name), card_room, lambda: speeds)
+def planner(name, card_room):
+    return CudaPlanner(CONFIGS[name], layout(name), card_room)
 
 
 def plan_for(name, card_room, host_room, context=None):
@@ -85,17 +85,16 @@ def test_too_small_a_card_is_told_a_budget_that_works(name):
 
 def test_twelve_gigabytes_hold_8b_whole_and_stream_70b_from_memory():
     room = 12 * GB - sizes.CONTEXT_BYTES
-    whole = CudaPlanner(CONFIGS["8B"], layout("8B"), room, lambda: pytest.fail("measured")).within(4 * GB)
+    whole = CudaPlanner(CONFIGS["8B"], layout("8B"), room).within(4 * GB)
     assert (whole.overflows, whole.context, whole.batch) == (False, 4096, 2048)
     large = plan_for("70B", room, 48 * GB)
-    assert large.resident and large.card_slots == 2 and large.card_weight_bytes > 7 * GB
+    assert large.resident and large.card_slots == 2 and Tier.CARD in large.layers
     assert large.spare_kv_bytes < 0.6 * GB  # no layer more would fit
 
 
 def test_the_cpu_takes_the_overflow_only_where_it_beats_the_bus():
     def tokens(name, **speeds):
-        plan = planner(name, 4 * GB, replace(DESKTOP, **speeds)).within(64 * GB)
-        return plan.cpu_layer_tokens, plan.cpu_expert_tokens
+        return most_tokens_for_cpu(CONFIGS[name], layout(name), replace(DESKTOP, **speeds))
 
     # A layer of 70B: 0.51 GB cross the bus in 20.6 ms. A token's 1.7e9 operations take 1.7 ms, and trips 0.6 ms.
     assert tokens("70B") == (11, 0)
@@ -108,7 +107,7 @@ def test_experts_of_different_types_are_refused():
     name = "blk.3.exp.5.ffn_up.weight"
     mixed = layout("mixture") | {name: replace(layout("mixture")[name], type="Q8_0")}
     with pytest.raises(Unsupported, match="different types"):
-        CudaPlanner(CONFIGS["mixture"], mixed, 24 * GB, lambda: DESKTOP)
+        CudaPlanner(CONFIGS["mixture"], mixed, 24 * GB)
 
 
 def fake_driver(monkeypatch, cards, status=0):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import weakref
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 
 from edge_rag.runtime.cuda import sizes
 from edge_rag.runtime.cuda.faults import CardFull
+from edge_rag.runtime.cuda.overflow_speed import Speeds
 from edge_rag.runtime.cuda.plan import Tier
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native.kv_cache import span
@@ -135,11 +137,12 @@ def test_a_plan_fits_its_budget_and_closing_frees_everything(tmp_path, stand_in,
     whole = tiny.planner(checkpoint).within(1 << 40, tiny.CONTEXT)
     room = whole.card_bytes - int(share * 0.6 * whole.card_weight_bytes)
     plan = tiny.planner(checkpoint, gpu_memory=room + sizes.CONTEXT_BYTES).smallest(tiny.CONTEXT)
+    plan = replace(plan, cpu_chosen=True)
     assert plan.overflows == bool(share)
     stand_in.memory_bytes = plan.card_bytes
     engine = load(checkpoint, plan)
     cache, backend = engine.kv_backend.cache, weakref.ref(engine.backend)
-    assert backend().plan is plan
+    assert not backend().replanned
     assert sum(stand_in.pinned.values()) == plan.ram_bytes + plan.host_slot_bytes
     cache.evict([span(0, 100 - head) for head in range(cache.count)], 100, 0)
     cache.reserve(100, 1)
@@ -152,12 +155,15 @@ def test_a_plan_fits_its_budget_and_closing_frees_everything(tmp_path, stand_in,
 
 
 def test_a_card_that_fills_up_after_planning_gets_a_smaller_plan(tmp_path, stand_in, monkeypatch):
+    from edge_rag.runtime.cuda import loading
+
     monkeypatch.setattr(sizes, "HEADROOM_BYTES", 0)
     checkpoint = make(tmp_path, tiny.LLAMA, layers=6, feed_forward=4096, width=256)
     plan = tiny.planner(checkpoint).within(1 << 40, tiny.CONTEXT)
+    monkeypatch.setattr(loading, "measured_speeds", lambda threads: Speeds(1e9, 1e9, 1e9))
     stand_in.memory_bytes = plan.card_bytes - plan.card_weight_bytes // 3
     with closing(load(checkpoint, plan)) as engine:
-        assert Tier.RAM in engine.backend.plan.layers
+        assert Tier.RAM in engine.backend.replanned.layers
         assert engine.backend.plan.card_bytes <= stand_in.memory_bytes
 
     stand_in.memory_bytes = plan.scratch_bytes
@@ -169,11 +175,13 @@ def test_a_card_that_fills_up_after_planning_gets_a_smaller_plan(tmp_path, stand
 def test_running_out_of_memory_later_is_a_clear_error_that_can_be_survived(tmp_path, stand_in):
     checkpoint = make(tmp_path, tiny.LLAMA)
     with closing(load(checkpoint)) as engine:
-        engine.kv_backend.cache.clear()
-        room, stand_in.memory_bytes = stand_in.memory_bytes, stand_in.used_bytes + 20_000  # for one layer
+        cache = engine.kv_backend.cache
+        stand_in.memory_bytes = stand_in.used_bytes + cache.allocated_bytes // 2
+        cache.budget = 3 * tiny.CONTEXT  # as for a document; the first of the two layers then takes all there is
+        cache.clear()
         with pytest.raises(CardFull):
             run(engine, 2)
-        stand_in.memory_bytes = room
+        cache.budget = tiny.CONTEXT
         assert error(run(engine, 2), tiny.expected_logits(checkpoint, TOKENS[:2])) < 5e-3
 
 

@@ -57,7 +57,7 @@ def placed(checkpoint, layers, experts="", slots=2, **changes):
     """A letter for each layer, and for each one's experts: on the card, in RAM or on the disk."""
     layers, experts = (tuple(_TIERS[letter] for letter in letters) for letters in (layers, experts))
     plan = planner(checkpoint).within(1 << 40, CONTEXT)
-    return replace(plan, layers=layers, experts=experts, card_slots=slots, host_slots=slots, **changes)
+    return replace(plan, layers=layers, experts=experts, card_slots=slots, host_slots=slots, cpu_chosen=True, **changes)
 
 
 def load(checkpoint, plan=None, **options):

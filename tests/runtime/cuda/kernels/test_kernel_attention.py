@@ -80,6 +80,11 @@ def test_attention_with_each_cards_tiles(kernels, any_tiles, tokens):
     check_attention(kernels, np.float16, [70], tokens, 2, 32)
 
 
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_attention_over_a_prompt_of_real_length(kernels, tokens):
+    check_attention(kernels, np.float16, [2500, 70], tokens, 2, 128)
+
+
 def test_a_few_tokens_attend_as_they_would_alone(kernels):
     rng = np.random.default_rng(0)
     cache, queries = Cache(kernels, rng, np.float16, [253], 8, 32, 32), rng.standard_normal((8, 4, 32))

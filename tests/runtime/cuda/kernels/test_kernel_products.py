@@ -67,6 +67,14 @@ def test_several_matrices_of_different_types_share_an_input(kernels, any_tiles, 
         assert_is_product(result, x, values, exact=tokens == 1)
 
 
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_rows_as_long_as_a_real_models(kernels, tokens):
+    rng = np.random.default_rng(tokens)
+    matrix, weights = kernels.matrix(rng, "Q4_K", 40, 4352)
+    x = inputs(rng, tokens, 4352)
+    assert_is_product(*linear(kernels, x, [matrix], kernels.workspace(1 << 23)), x, weights, exact=tokens == 1)
+
+
 def test_a_few_tokens_get_the_results_that_they_would_alone(kernels):
     rng = np.random.default_rng(0)
     matrix, _ = kernels.matrix(rng, "Q4_K", 20, 256)
