@@ -110,6 +110,10 @@ def measured_turn(chat: Chat, notes: Notes, kind: str) -> Row:
     zlib.compress(_YARDSTICK, 1)
     yardstick = time.thread_time() - started
     process = psutil.Process()
+    if sys.platform == "win32":
+        handles = process.num_handles()
+    else:
+        handles = process.num_fds()
     return {
         "kind": kind,
         "ended": ended,
@@ -118,7 +122,7 @@ def measured_turn(chat: Chat, notes: Notes, kind: str) -> Row:
         "yardstick_s": yardstick,
         "rss_mb": process.memory_info().rss / 1e6,
         "threads": process.num_threads(),
-        "handles": process.num_handles() if sys.platform == "win32" else process.num_fds(),
+        "handles": handles,
         "children": len(process.children()),
     }
 
