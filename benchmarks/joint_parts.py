@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, takewhile
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +16,7 @@ from benchmarks.footprint import bytes_in, peak_of_family
 from benchmarks.joint_setting import Result, is_right
 from benchmarks.joint_stacks import Comparison
 from benchmarks.results_log import ResultsLog
-from edge_rag import paths
+from edge_rag import Library, paths
 
 DOCUMENT_CHARACTERS = 6500  # about 1,400 tokens
 BUDGET, KEEP = "1200MB", 0.2
@@ -58,7 +58,7 @@ def each_off(comparison: Comparison, count: int) -> None:
     """A process answers from the library. Another then answers from a document that was pinned before it started."""
     log, document, vectors = comparison.log, next(documents(comparison.data)), setting.work_folder() / "vectors.npy"
     questions = squad_questions(comparison.data, "report")[:count]
-    library, pins = comparison.library(), setting.work_folder() / "pins.db"
+    library, pins = comparison.library(), _library_of([document])
     setting.prepare(log, setting.weights())
     usual = {"model": setting.weights(), "threads": comparison.threads, "context": setting.CONTEXT}
     usual |= {"memory": BUDGET, "head": "arc"}
@@ -94,13 +94,14 @@ def each_off(comparison: Comparison, count: int) -> None:
 
 def all_on(log: ResultsLog, data: Path, threads: int, count: int) -> None:
     """Larger shares are tried until one is within five points of the dense head, full KV and no budget."""
-    asked = [document for document, _ in zip(documents(data), range(count), strict=False)]
+    asked = list(islice(documents(data), count))
     usual = {"model": ADAPTED_MODEL, "threads": threads, "context": setting.CONTEXT, "max_tokens": 48}
+    pins = _library_of(asked)
     setting.prepare(log, ADAPTED_MODEL)
 
     def run(document: Document, keep: float, **options: Any) -> Result:
         setting.forget_stored_kv()
-        with setting.edge_rag(setting.work_folder() / "pins.db", **usual, **options) as worker:
+        with setting.edge_rag(pins, **usual, **options) as worker:
             pin = worker.call("pin", path=document.path, keep=keep)
             answers = [worker.call("ask", question=question.text) for question in document.questions]
             return {"pin": pin, "answers": answers, "peak_bytes": peak_of_family(worker.pid)}
@@ -121,6 +122,12 @@ def all_on(log: ResultsLog, data: Path, threads: int, count: int) -> None:
         print(f"  Against full KV: {gain([ours - other for ours, other in zip(right, exact, strict=True)])}")
         if sum(exact) - sum(right) <= 0.05 * len(exact):
             break
+
+
+def _library_of(held: list[Document]) -> Path:
+    with Library(setting.work_folder() / "pins.db") as library:
+        library.ingest(*(document.path for document in held))
+    return library.path
 
 
 def _read_for_a_token(answers: list[Result]) -> float:

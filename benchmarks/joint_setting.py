@@ -59,7 +59,7 @@ def prepare(log: ResultsLog, model: Path | str) -> None:
 @contextmanager
 def edge_rag(library: Path, **options: Any) -> Iterator[Worker]:
     with Worker(sys.executable, "benchmarks.joint_ours", work_folder() / "edge-rag.log") as worker:
-        opened = worker.call("open", library=library, **{"max_tokens": MAX_TOKENS} | options)
+        opened = worker.call("open", library=library, **{"max_tokens": MAX_TOKENS, "device": "cpu"} | options)
         assert options.get("head", "auto") in ("auto", opened["head"])
         yield worker
 
