@@ -147,6 +147,7 @@ def test_tokens_are_appended_in_place(small, tmp_path):
     from edge_rag.runtime.mlx.matrices import host_view
 
     with opened(small, tmp_path) as engine:
+        engine.extend([1, 2])  # an empty cache has no room to spare
         addresses = set()
         for token in range(5):
             engine.extend([token])
