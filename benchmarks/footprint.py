@@ -27,14 +27,14 @@ def bytes_in(*paths: Path) -> int:
 
 
 def installed_bytes(*requirements: str) -> int:
-    """The files that pip or uv recorded for these packages and all that they need, in this Python."""
+    """The files of these packages and all that they need, in this Python. Bytecode, which only pip makes, aside."""
     seen: set[tuple[str, str]] = set()
     files: set[Path] = set()
     waiting = [*map(Requirement, requirements)]
     while waiting:
         wanted = waiting.pop()
         package = metadata.distribution(wanted.name)
-        files.update(Path(str(file.locate())) for file in package.files or ())
+        files.update(Path(str(file.locate())) for file in package.files or () if file.suffix != ".pyc")
         for extra in ("", *wanted.extras):
             if (package.name, extra) not in seen:
                 seen.add((package.name, extra))

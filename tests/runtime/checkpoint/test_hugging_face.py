@@ -32,7 +32,7 @@ def test_a_snapshot_is_named_after_its_repository():
 
 
 def test_a_weights_file_stands_for_its_folder(folder):
-    assert open_checkpoint(folder / "model.safetensors") == open_checkpoint(folder)
+    assert vars(open_checkpoint(folder / "model.safetensors")) == vars(open_checkpoint(folder))
 
 
 def test_the_older_spelling_of_rope_settings(folder):
