@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.answers_data import Question, corpus_library, gain, remembering, share, squad_questions
+from benchmarks.answers_data import Question, corpus_library, gain, is_right, remembering, share, squad_questions
 from benchmarks.results_log import ResultsLog
 from edge_rag import Chat, Generation, Hit, Library, Model
 from edge_rag.answering.attribution import attribute
@@ -47,10 +47,6 @@ PIPELINES = {"plain": plain, "ours": ours}
 def _result(reply: Generation, read: list[Hit]) -> Result:
     counts = {"prompt_tokens": reply.stats.prompt_tokens, "generated_tokens": reply.stats.generated_tokens}
     return {"text": reply.text, **counts, "read": [hit.id for hit in read]}
-
-
-def is_right(question: Question, result: Result) -> bool:
-    return not result.get("declined") and question.is_answered_in(result["text"])
 
 
 def cited(question: Question, result: Result) -> str | None:

@@ -4,7 +4,6 @@ import gzip
 import json
 import math
 import random
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,9 +13,10 @@ from itertools import groupby
 from pathlib import Path
 from statistics import mean, stdev
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Any, Literal
 
 from benchmarks import llama_cpp_peer
+from benchmarks.gold import holds_gold
 from benchmarks.retrieval_data import RememberingReranker
 from edge_rag import Library, search_models
 
@@ -35,13 +35,11 @@ class Question:
         return article_of(self.relevant[0])
 
     def is_answered_in(self, text: str) -> bool:
-        """Whether `text` holds a gold answer as whole words, apart from case, punctuation and articles."""
-        return any(gold.strip() and gold in _normalized(text) for gold in map(_normalized, self.answers))
+        return holds_gold(text, self.answers)
 
 
-def _normalized(text: str) -> str:
-    words = [word for word in re.findall(r"\w+", text.lower()) if word not in ("a", "an", "the")]
-    return f" {' '.join(words)} "
+def is_right(question: Question, result: dict[str, Any]) -> bool:
+    return not result.get("declined") and question.is_answered_in(result["text"])
 
 
 def article_of(paragraph_id: str) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 
 from benchmarks import joint_setting as setting
 from benchmarks import kv_data
-from benchmarks.answers_data import Question, gain, share, squad_questions
+from benchmarks.answers_data import Question, gain, is_right, share, squad_questions
 from benchmarks.footprint import bytes_in, peak_of_family
-from benchmarks.joint_setting import Result, is_right
+from benchmarks.joint_setting import Result
 from benchmarks.joint_stacks import Comparison
 from benchmarks.results_log import ResultsLog
 from edge_rag import Library, paths

@@ -3,8 +3,7 @@
 from pathlib import Path
 from statistics import mean, median
 
-from benchmarks.answers_data import gain, share
-from benchmarks.joint_setting import is_right
+from benchmarks.answers_data import gain, is_right, share
 from benchmarks.joint_stacks import STACKS, Answered
 
 TIMES = {"search_s": "Search", "first_token_s": "To the first token", "answer_s": "To the finished answer"}
@@ -15,14 +14,18 @@ def _column(answered: Answered, field: str) -> list[float]:
     return [result[field] for _, result in answered]
 
 
+def _not_declined(timed: dict[str, Answered]) -> dict[str, Answered]:
+    """A declined question costs us almost nothing, so it is timed for nobody."""
+    declined = {question for question, result in timed["ours"] if result["declined"]}
+    return {name: [one for one in timed[name] if one[0] not in declined] for name in STACKS}
+
+
 def print_costs(timed: dict[str, Answered], disk: dict[str, dict[str, int]]) -> None:
     def row(title: str, cells: list[str]) -> None:
         print(f"|{title}|{'|'.join(cells)}|")
 
-    # A declined question costs us almost nothing, so it is timed for nobody.
-    kept = [place for place, (_, result) in enumerate(timed["ours"]) if not result["declined"]]
-    answered = {name: [timed[name][place] for place in kept] for name in STACKS}
-    row(f"{len(kept)} of {len(timed['ours'])} questions not declined", [*STACKS.values()])
+    answered = _not_declined(timed)
+    row(f"{len(answered['ours'])} of {len(timed['ours'])} questions not declined", [*STACKS.values()])
     for field, title in TIMES.items():
         row(f"{title}, median s", [f"{median(_column(answered[name], field)):.2f}" for name in STACKS])
     ours = _column(answered["ours"], "answer_s")
@@ -49,8 +52,7 @@ def print_accuracy(ours: Answered, theirs: Answered) -> None:
 def draw(timed: dict[str, Answered], disk: dict[str, dict[str, int]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    declined = {question for question, result in timed["ours"] if result["declined"]}
-    answered = {name: [one for one in timed[name] if one[0] not in declined] for name in STACKS}
+    answered = _not_declined(timed)
     panels = {
         "First token, s": [median(_column(answered[name], "first_token_s")) for name in STACKS],
         "Finished answer, s": [median(_column(answered[name], "answer_s")) for name in STACKS],

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import llama_cpp_peer
-from benchmarks.answers_data import Question
 from benchmarks.engine_models import model_file
 from benchmarks.results_log import ResultsLog
 from benchmarks.worker import Worker
@@ -62,7 +61,3 @@ def edge_rag(library: Path, **options: Any) -> Iterator[Worker]:
         opened = worker.call("open", library=library, **{"max_tokens": MAX_TOKENS, "device": "cpu"} | options)
         assert options.get("head", "auto") in ("auto", opened["head"])
         yield worker
-
-
-def is_right(question: Question, result: Result) -> bool:
-    return not result.get("declined") and question.is_answered_in(result["text"])
