@@ -119,10 +119,32 @@ def download(
             # The leann extra holds the client below 1.0, where it takes no such class and draws a bar of its own.
             if "tqdm_class" in inspect.signature(hf_hub_download).parameters:
                 options["tqdm_class"] = _reporting_bar(report, done, size, total)
-            hf_hub_download(repository, name, **options)
+            with _plain_http_for(size):
+                hf_hub_download(repository, name, **options)
             done += size
     report(done, total)
     return folder
+
+
+def _needs_xet(size: int) -> bool:
+    from huggingface_hub import constants
+
+    return size > constants.MAX_HTTP_DOWNLOAD_SIZE
+
+
+@contextmanager
+def _plain_http_for(size: int) -> Iterator[None]:
+    """Unless the file is too large for it. Xet, the client's default, may hold gigabytes and cannot be cancelled."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_DISABLE_XET or _needs_xet(size):
+        yield
+        return
+    constants.HF_HUB_DISABLE_XET = True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_XET = False
 
 
 def _disk_of(folder: Path) -> int:
@@ -143,10 +165,13 @@ def _reporting_bar(report: Callable[[int, int], None], before: int, size: int, t
             try:
                 report(before + min(int(self.n), size), total)
             except Exception as error:
-                raise _FromCallback(error) from error
+                if not _needs_xet(size):  # which would only print it, and go on
+                    raise _FromCallback(error) from error
 
-        def update_transfer(self, n: int) -> None:
+        def update_transfer(self, *_: object, **__: object) -> None:
             """Its presence stops the client from making a second bar, for bytes on the wire."""
+
+        set_transfer_postfix_str = update_transfer  # which the client then expects too
 
     return Bar
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from edge_rag import hub, paths
-from edge_rag.errors import ModelError
+from edge_rag.errors import ModelError, StorageError
 from edge_rag.progress import ProgressCallback, notify
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.kv import adapter
@@ -33,7 +33,7 @@ def fetch_published(repository: str, progress: ProgressCallback | None) -> None:
     for name in _repositories(adapter.model_name(repository.rpartition("/")[2])):
         try:
             hub.fetch(name, _FILES, progress=progress)
-        except ModelError as error:
+        except (ModelError, StorageError) as error:
             notify(progress, f"Pinned documents will be compressed without the adapter {name}. {error}")
 
 

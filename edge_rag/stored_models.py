@@ -51,14 +51,17 @@ def delete_download(model: str) -> int:
         raise ModelError(f"{model} is your own file, not a download. Leave out --download, and delete it yourself.")
     files = _find(model)
     snapshot = next(folder for folder in files[0].parents if folder.parent.name == "snapshots")
-    repository, freed = snapshot.parents[1], delete_prepared(model) + _size(files)
+    repository, cache, freed = snapshot.parents[1], snapshot.parents[2], delete_prepared(model)
     stored = {file.resolve() for file in files}
-    for link in list(repository.glob("snapshots/**/*")):  # other revisions may share the same stored files
-        if link.resolve() in stored:
-            link.unlink()
-    for file in stored:
-        if repository.resolve() in file.parents:
-            file.unlink(missing_ok=True)
+    # Other revisions may link to the same files. So may other repositories, if the files are in the cache's own blobs.
+    links = [link for link in repository.rglob("*") if link.is_symlink() and link.resolve() in stored]
+    wanted = {link.resolve() for link in cache.glob("*--*/blobs/*") if link.parents[1] != repository}
+    for link in links:
+        link.unlink()
+    for file in stored - wanted:
+        if any(file.is_relative_to(folder.resolve()) for folder in (repository, cache / "blobs")):
+            freed += _size([file])
+            file.unlink()
     if not any(file.suffix in _WEIGHTS for file in repository.glob("snapshots/**/*")):
         shutil.rmtree(repository)
     return freed

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from edge_rag import DownloadError, ModelError, StorageError, hub, model_files, paths
+from edge_rag import DownloadError, ModelError, StorageError, hub, model_files, paths, restore_adapters
 
 FILES = {"config.json": b"{}", "onnx/model.onnx": b"weights" * 1000}
 SMALL_FILES = dict.fromkeys(("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"), b"{}")
@@ -146,3 +146,43 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(mock_hub, name):
     with pytest.raises(ModelError, match="There is no model at"):
         model_files.locate(name)
     assert mock_hub.requests == []
+
+
+@pytest.fixture
+def xet_file(mock_hub, monkeypatch, tmp_path):
+    """A file that is offered by Xet too, to a client that has Xet on, as it has by default."""
+    from huggingface_hub import constants
+
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    pytest.importorskip("hf_xet")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    mock_hub.offer_by_xet(contents := FILES["onnx/model.onnx"], tmp_path / "store")
+    mock_hub.repositories["acme/model"] = {"model.gguf": contents}
+    yield contents
+    assert not constants.HF_HUB_DISABLE_XET
+
+
+def test_xet_is_not_used_where_plain_http_will_do(mock_hub, xet_file):
+    """Xet may hold gigabytes of memory, and a callback cannot cancel it."""
+    assert model_files.locate("acme/model").read_bytes() == xet_file
+    assert mock_hub.downloaded == ["model.gguf"]
+
+
+def test_a_file_too_large_for_plain_http_comes_by_xet_in_silence(mock_hub, xet_file, monkeypatch, capfd):
+    def cancel(event):
+        if event.done:
+            raise ZeroDivisionError
+
+    monkeypatch.setattr("huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE", len(xet_file) - 1)
+    with pytest.raises(ZeroDivisionError):
+        model_files.locate("acme/model", progress=cancel)
+    assert model_files.on_disk("acme/model").read_bytes() == xet_file
+    assert (mock_hub.downloaded, capfd.readouterr().err) == ([], "")
+
+
+def test_a_model_is_kept_when_the_disk_has_no_room_for_its_adapter(mock_hub):
+    mock_hub.repositories["Qwen/Qwen3-8B-GGUF"] = {"Qwen3-8B-Q4_K_M.gguf": b"x"}
+    mock_hub.repositories["higokri/RestoreKV-Qwen3-8B"] = dict.fromkeys(restore_adapters._FILES, b"x")
+    mock_hub.claimed_sizes = dict.fromkeys(restore_adapters._FILES, 10**18)
+    assert model_files.locate("Qwen/Qwen3-8B-GGUF").read_bytes() == b"x"

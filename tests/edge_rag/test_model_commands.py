@@ -91,6 +91,22 @@ def test_downloads_are_listed_and_deleted_one_at_a_time(run_command, downloads, 
     assert not downloads.exists() and stored_models.downloaded() == [] and stored_models.prepared_bytes() == 0
 
 
+def test_a_file_in_the_caches_shared_store_goes_with_the_last_download_that_has_it(downloads, random_model):
+    """The hub's client keeps what came by Xet there, and links to it from each repository."""
+    (stored := downloads.parent / "blobs" / "ab" / "abcd").parent.mkdir(parents=True)
+    (downloads / "blobs" / "Q8_0").rename(stored)
+    (downloads / "blobs" / "Q8_0").symlink_to("../../blobs/ab/abcd")
+    other = downloads.with_name("models--some--other")
+    for folder in "blobs", "snapshots/abc":
+        (other / folder).mkdir(parents=True)
+    (other / "blobs" / "etag").symlink_to("../../blobs/ab/abcd")
+    (other / "snapshots/abc/other.gguf").symlink_to("../../blobs/etag")
+
+    assert stored_models.delete_download("some/small-GGUF:Q8_0") == 0 and stored.exists()
+    assert stored_models.delete_download("some/other") == random_model.stat().st_size and not stored.exists()
+    assert [blob.name for blob in (downloads / "blobs").iterdir()] == ["Q4_K_M"]
+
+
 def test_a_users_own_file_is_never_deleted(random_model, deep_model):
     for path in random_model, deep_model:
         Model(path).close()
