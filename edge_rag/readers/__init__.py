@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
 
-from edge_rag.readers import formats
+from edge_rag.readers import formats, superscripts
 from edge_rag.readers.source import OLE_SIGNATURE, Section, Skipped, Source, Unreadable
 
 # Raise this when the readers' output changes: the next ingestion then reads every file again.
-VERSION = 1
+VERSION = 2
 
 _OTHER_EXTENSIONS = {
     "csv": "tsv tab psv",
@@ -51,7 +51,11 @@ _SIGNATURES = {
 _SIGNATURES_OF_UNNAMED = {
     "html": re.compile(rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype html|html)"),
     "mbox": re.compile(rb"From \S+ .*\d\d:\d\d.*\n[\w-]+: "),
-    "eml": re.compile(rb"(?i)(([\w-]+:|[ \t]).*\n)*?(Return-Path|Received|Delivered-To|MIME-Version|Message-ID): "),
+    # The values count too, or any YAML with a field called "received" would be mail.
+    "eml": re.compile(
+        rb"(?i)(([\w-]+:|[ \t]).*\n)*?((Return-Path|Message-ID):\s+(<|\S+@)|Delivered-To: .*@|MIME-Version: 1\.0"
+        rb"|Received:\s+((from|by) \S+\s+(\(|by |with )|\(qmail ))"
+    ),
     "docx": re.compile(rb"(?s)PK\x03\x04.*word/"),
 }
 # Terminal colours, control codes, soft hyphens and byte-order marks.
@@ -92,6 +96,8 @@ def read(source: Source) -> Iterator[Section]:
         # Parsers meet damage with any exception at all. Only the system's own errors say nothing of the content.
         if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
             raise
+        if not source.size:
+            raise Unreadable("is empty") from error
         detail = " ".join(str(error).split())[:120] or type(error).__name__
         raise Unreadable(f"is damaged, or is not really {name.upper()} ({detail})") from error
 
@@ -115,6 +121,7 @@ def within(part: str, section: Section) -> Section:
 
 def clean(text: str) -> str:
     """Text fit to store, with its lines where they were."""
+    text = superscripts.resolved(text)
     text = _INVISIBLE.sub("", text.replace("\r\n", "\n")).replace("\r", " ").replace("\f", " ").replace("\v", " ")
     return text if text.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
 

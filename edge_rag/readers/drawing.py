@@ -3,18 +3,23 @@
 import re
 from collections.abc import Iterator
 
-from edge_rag.readers import outline, tables
+from edge_rag.readers import outline, superscripts, tables
 from edge_rag.readers.package import Element, Package, Relation, attribute, name_of
 
 _FRACTION = re.compile(r"-?\d+\.\d{12,}(E-?\d+)?")
+_ABOVE_ZERO = re.compile("[1-9]")
 
 
 def paragraphs(parent: Element) -> str:
-    lines = (
-        "".join("\n" if name_of(piece) == "br" else piece.text or "" for piece in paragraph.iter("{*}t", "{*}br"))
-        for paragraph in parent.iter("{*}p")
-    )
+    lines = ("".join(map(_run, paragraph.iter("{*}t", "{*}br"))) for paragraph in parent.iter("{*}p"))
     return "\n".join(line for line in lines if line.strip())
+
+
+def _run(piece: Element) -> str:
+    if name_of(piece) == "br":
+        return "\n"
+    is_raised = _ABOVE_ZERO.match(attribute(piece.getprevious(), "baseline"))
+    return superscripts.marked(piece.text or "") if is_raised else piece.text or ""
 
 
 def table(element: Element) -> str:

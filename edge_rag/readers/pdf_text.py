@@ -14,6 +14,7 @@ from edge_rag.readers.layout import RIGHT_TO_LEFT, Line
 _HYPHEN = "\x02"
 _ROW = re.compile(r"[^\r\n\x02]+\x02?")
 _WORD = re.compile(r"\S+")
+_FIGURES = re.compile(r"\d[-+−–\d]*\d")
 _ALEF_LAM = re.compile("[\u0622\u0623\u0625\u0627]\u0644")
 _LATIN_BEFORE_ARABIC = re.compile("(?<=[A-Za-z])(?=[\u0621-\u064a])")
 # A vowel mark that is painted apart from its letter comes before it, as if it began a word.
@@ -65,13 +66,29 @@ def _word(text: str, start: int, end: int, box: Callable[[int], Box]) -> Line:
         """PDFium reverses Arabic by character, which also turns round the two letters of one glyph."""
         return pair[0][::-1] if box(start + pair.start()) == box(start + pair.start() + 1) else pair[0]
 
+    def with_exponent(figures: re.Match[str]) -> str:
+        at, count = start + figures.start(), len(figures[0])
+        base = box(at)
+        if not _is_raised(box(at + count - 1), base):
+            return figures[0]
+        cut = next(index for index in range(1, count) if _is_raised(box(at + index), base))
+        return f"{figures[0][:cut]}^{figures[0][cut:]}"
+
     word = text[start:end]
+    # The first substitution keeps the length, so that the second too finds each character's box.
+    word = _FIGURES.sub(with_exponent, word if word.isascii() else _ALEF_LAM.sub(unswapped, word))
     if not word.isascii():
-        word = _LATIN_BEFORE_ARABIC.sub(" ", _ALEF_LAM.sub(unswapped, word))
+        word = _LATIN_BEFORE_ARABIC.sub(" ", word)
         if _SURROGATE.search(word):
             word = word.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     first, last = box(start), box(end - 1)
     return Line(word, min(first[0], last[0]), first[1], max(first[2], last[2]), first[3])
+
+
+def _is_raised(character: Box, base: Box) -> bool:
+    """Smaller as well as higher: on a slanted line, every character is higher than the last."""
+    height = base[3] - base[1]
+    return base[3] - character[3] > 0.2 * height and character[3] - character[1] < 0.9 * height
 
 
 def _mended(words: list[Line], spans: list[tuple[int, int]], handle: Any, box: Callable[[int], Box]) -> list[Line]:

@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 
 from edge_rag.index.records import Locator
@@ -30,8 +31,12 @@ def cell_text(value: object) -> str:
         case float():
             return f"{value:.15g}"  # A spreadsheet's own precision, which hides 0.30000000000000004.
         case datetime.datetime():
-            rounded = (value + datetime.timedelta(milliseconds=500)).replace(microsecond=0)
-            return rounded.isoformat(" ").removesuffix(" 00:00:00")
+            with suppress(OverflowError):  # Databases write the last instant of the year 9999 for "no end".
+                value += datetime.timedelta(milliseconds=500)
+            return value.replace(microsecond=0).isoformat(" ").removesuffix(" 00:00:00")
+        case datetime.timedelta():
+            minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+            return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     return str(value)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from edge_rag.readers import drawing, outline, read_attachment
+from edge_rag.readers import drawing, outline, read_attachment, superscripts
 from edge_rag.readers.numbering import Numbering
 from edge_rag.readers.outline import Block
 from edge_rag.readers.package import Element, Package, attribute, name_of
@@ -68,7 +68,8 @@ class _Document:
         for child in _children(parent):
             name = name_of(child)
             if name == "t":
-                yield child.text or ""
+                is_raised = attribute(parent.find("{*}rPr/{*}vertAlign"), "val") == "superscript"
+                yield superscripts.marked(child.text or "") if is_raised else child.text or ""
             elif name in _CHARACTERS:
                 yield _CHARACTERS[name]
             elif name == "txbxContent":

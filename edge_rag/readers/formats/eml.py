@@ -18,6 +18,7 @@ from edge_rag.readers.source import Section, Source, Unreadable
 # Every header is read as plain text: the parsers for addresses and dates raise on much real mail.
 _AS_TEXT = HeaderRegistry(use_default_map=False)
 _HEADERS = ("Subject", "From", "To", "Cc", "Date")
+_TRANSFER_ENCODING = "Content-Transfer-Encoding"
 _EMLX_LENGTH = re.compile(rb"\A\d+ *\r?\n")
 
 
@@ -46,7 +47,7 @@ def _message(message: EmailMessage, source: Source, depth: int) -> Iterator[Sect
     yield Section(f"{head}\n\n{body}".strip(), title=headers["Subject"])
     for part in attached:
         if part.is_multipart():
-            for inner in cast(list[EmailMessage], part.get_payload()):
+            for inner in _enclosed(part):
                 yield from _message(inner, source, depth + 1)
             continue
         name = part.get_filename() or f"attachment{mimetypes.guess_extension(part.get_content_type()) or ''}"
@@ -57,7 +58,7 @@ def _message(message: EmailMessage, source: Source, depth: int) -> Iterator[Sect
 def _header(message: EmailMessage, name: str) -> str:
     raw = ", ".join(str(value) for key, value in message.raw_items() if key.lower() == name.lower())
     if not raw.isascii():
-        raw = decode(raw.encode("utf-8", "surrogateescape"), message.get_content_charset())
+        raw = decode(raw.encode("utf-8", "surrogateescape"), message.get_content_charset() or "ascii")
     return str(_AS_TEXT(name, " ".join(raw.split())))
 
 
@@ -85,5 +86,20 @@ def _body(part: EmailMessage, attached: list[EmailMessage]) -> str:
     return ""
 
 
+def _enclosed(part: EmailMessage) -> list[EmailMessage]:
+    """The standard forbids base64 for a message within a message, so Python leaves it encoded. Mailers use it."""
+    messages = cast(list[EmailMessage], part.get_payload())
+    if _transfer_encoding(part) != "base64" or len(messages) != 1 or messages[0].keys():
+        return messages
+    messages[0][_TRANSFER_ENCODING] = "base64"
+    return [email.message_from_bytes(_payload(messages[0]), policy=email.policy.default)]
+
+
+def _transfer_encoding(part: EmailMessage) -> str:
+    return str(part.get(_TRANSFER_ENCODING, "")).strip(" \t;").lower()
+
+
 def _payload(part: EmailMessage) -> bytes:
+    if (encoding := _transfer_encoding(part)) in ("base64", "quoted-printable"):
+        part.replace_header(_TRANSFER_ENCODING, encoding)  # With a space after it, Python would not decode.
     return cast(bytes, part.get_payload(decode=True) or b"")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from lxml import etree
 
-from edge_rag.readers import outline
+from edge_rag.readers import outline, superscripts
 from edge_rag.readers.decoding import decode
 from edge_rag.readers.outline import Block, one_line
 from edge_rag.readers.source import Section, Source
@@ -92,6 +92,8 @@ class Page:
             self.title += text
             return
         self._has_own_words |= not self._open["a"] and any(map(str.isalnum, text))
+        if self._open["sup"]:
+            text = superscripts.marked(text)
         if self._open["pre"]:
             self._pieces.append(text)
         elif text.strip() or (self._pieces and self._pieces[-1] != "\n"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from edge_rag.readers import within
 from edge_rag.readers.formats import eml
-from edge_rag.readers.source import Section, Source, Unreadable, check_piece
+from edge_rag.readers.source import Section, Source, check_piece
 
 # Not every program escapes a paragraph that begins with "From ", so a separator must have a time or one word.
 _SEPARATOR = re.compile(rb"(?:\xef\xbb\xbf)?From (?:\S*\s*$|\S+ .*\d\d:\d\d.* \d{4})")
@@ -17,7 +17,9 @@ def read(source: Source) -> Iterator[Section]:
     for number, message in enumerate(_messages(source), 1):
         try:
             sections = list(eml.read_message(message, source))
-        except (Unreadable, ValueError, LookupError, RecursionError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # The mail parser meets damage with any exception at all.
             source.warn(f"message {number} could not be read: {error}")
             continue
         yield from (within(f"message {number}", section) for section in sections)

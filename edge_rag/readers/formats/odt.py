@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import outline
+from edge_rag.readers import outline, superscripts
 from edge_rag.readers.outline import Block
 from edge_rag.readers.package import Element, Package, attribute, name_of
 from edge_rag.readers.source import Section, Source
@@ -14,11 +14,13 @@ _DROPPED = {"tracked-changes", "note-citation", "ruby-text", "page-number", "for
 _NOTES = {"note": "footnote", "annotation": "comment"}
 _DRAWING = "{urn:oasis:names:tc:opendocument:xmlns:drawing:1.0}"
 _SPACES = re.compile(r"[ \t\r\n]+")
+_RAISED = re.compile("super|[1-9]")
 
 
 def read(source: Source) -> Iterator[Section]:
     package = Package(source)
     content = package.xml("content.xml")
+    _mark_superscripts(content)
     if slides := content.findall(f"{{*}}body/*/{_DRAWING}page"):
         for number, slide in enumerate(slides, 1):
             yield Section(outline.joined(_blocks(slide)), Locator(slide=number))
@@ -26,6 +28,17 @@ def read(source: Source) -> Iterator[Section]:
     pages = package.xml("styles.xml").iter("{*}master-page") if "styles.xml" in package else ()
     margins = dict.fromkeys(outline.joined(_blocks(page)) for page in pages)
     yield from outline.sections([*map(Block, margins), *_blocks(content)], package.title())
+
+
+def _mark_superscripts(content: Element) -> None:
+    raised = {
+        attribute(properties.getparent(), "name")
+        for properties in content.iter("{*}text-properties")
+        if _RAISED.match(attribute(properties, "text-position"))
+    }
+    for span in content.iter("{*}span"):
+        if span.text and attribute(span, "style-name") in raised:
+            span.text = superscripts.marked(span.text)
 
 
 def _blocks(parent: Element) -> Iterator[Block]:

@@ -31,7 +31,11 @@ def read(source: Source) -> Iterator[Section]:
         unread: list[int] = []
         has_text = False
         for index in range(len(document)):
-            page = document[index]
+            try:
+                page = document[index]
+            except pypdfium2.PdfiumError:
+                source.warn(f"page {index + 1} is damaged")
+                continue
             text = layout.arrange(list(pdf_text.lines_of(page)))
             garbled = len(_UNMAPPED.findall(text)) * 3 > len(text)
             if garbled or (len(text) < _STAMP_CHARACTERS and _is_picture(page, text)):
@@ -63,6 +67,8 @@ def _open(source: Source) -> Any:
     for password in (None, *source.reading.passwords):
         try:
             return pypdfium2.PdfDocument(source.stream, password=password)
+        except UnicodeEncodeError:
+            continue  # A password that was typed in another encoding than the system's.
         except pypdfium2.PdfiumError as error:
             if error.err_code == pdfium.FPDF_ERR_SECURITY:
                 raise Unreadable("is encrypted with a certificate or DRM; save a copy without it") from error

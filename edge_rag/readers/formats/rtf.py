@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from edge_rag.readers import outline
+from edge_rag.readers import outline, superscripts
 from edge_rag.readers.formats import txt
 from edge_rag.readers.outline import Block
 from edge_rag.readers.source import Section, Source
@@ -68,6 +68,7 @@ class _Group:
     aside: str | None = None
     dropped: bool = False
     deleted: bool = False
+    raised: bool = False
     font: int | None = None
     fallback_length: int = 1
     level: int = 0
@@ -145,7 +146,9 @@ class _Parser:
             case "f", _:
                 group.font = number
             case "plain", _:
-                group.font, group.deleted = None, False
+                group.font, group.deleted, group.raised = None, False, False
+            case "super" | "sub" | "nosupersub", _:
+                group.raised = word == "super" and number != 0
             case "deleted", _:
                 group.deleted = number != 0
             case "pard", _:
@@ -173,7 +176,7 @@ class _Parser:
     def _write(self, text: str) -> None:
         group = self._groups[-1]
         if not group.dropped and not group.deleted:
-            group.text.append(text)
+            group.text.append(superscripts.marked(text) if group.raised else text)
 
     def _end_paragraph(self) -> None:
         self._blocks += [Block(_take(self._body), self._groups[-1].level), *self._asides]

@@ -1,3 +1,4 @@
+import base64
 from email.message import EmailMessage
 
 import pytest
@@ -64,3 +65,47 @@ def test_mailboxes(name, newline):
 def test_endless_forwarding_is_refused():
     with pytest.raises(Unreadable, match="nested"):
         text_of("a.eml", "Content-Type: message/rfc822\n\n" * 40 + "Subject: core\n\ntext")
+
+
+@pytest.mark.parametrize(
+    "odd", [b"Content-Type: text/html\n\n" + bytes(range(256)), b"Content-Type: text/plain; name*\n\nx"]
+)
+def test_one_odd_message_does_not_cost_the_mailbox(odd):
+    messages = [b"Subject: First\n\nOne", odd, b"Subject: \x01\x02 Third \xe9\n\nThree"]
+    data = b"".join(b"From a@b Mon Jan  1 00:00:00 2020\n" + text + b"\n\n" for text in messages)
+    reading = Reading()
+    assert [item.text.split()[-1] for item in sections_of("a.mbox", data, reading)] == ["One", "Three"]
+    assert [warning[:27] for warning in reading.warnings] == ["message 2 could not be read"]
+
+
+@pytest.mark.parametrize("encoding", ["base64", "BASE64 "])
+def test_encoded_bodies_and_forwarded_messages_are_decoded(encoding):
+    def part(kind, data):
+        return (
+            f"--b\nContent-Type: {kind}\nContent-Transfer-Encoding: {encoding}\n\n{base64.encodebytes(data).decode()}"
+        )
+
+    parts = part("text/plain", b"See below") + part("message/rfc822", message("Earlier", "Forwarded").as_bytes())
+    mail = f"Content-Type: multipart/mixed; boundary=b\n\n{parts}--b--\n"
+    assert text_of("a.eml", mail) == "See below\n\nSubject: Earlier\n\nForwarded"
+
+
+@pytest.mark.parametrize("field", ["received: 2024-01-01", "Received: by post", "message-id: 17", "delivered-to: Ann"])
+def test_a_file_of_fields_is_not_taken_for_mail(field):
+    text = f"number: 17\n{field}\namount: 500"
+    assert text_of("invoice.yaml", text) == text
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        "Return-Path: <>",
+        "Received: from a.example.org\n by b.example.org; Mon, 1 Jan 2024 09:30:00 +0000",
+        "Received: by 2002:a05:6a10::1 with SMTP id x",
+        "Delivered-To: ann@example.org",
+        "MIME-Version: 1.0",
+        "Message-ID:\n <1@example.org>",
+    ],
+)
+def test_mail_is_known_without_an_extension(field):
+    assert text_of("1704101400.M1.host", f"Subject: Keys\n{field}\n\nUnder the mat") == "Subject: Keys\n\nUnder the mat"

@@ -163,3 +163,9 @@ def test_damage_gives_clean_text_or_a_reason(name, data):
             assert b"\0" not in text_of(name, bytes(damaged)).encode()
         except (Unreadable, Skipped) as fault:
             assert str(fault)
+
+
+@pytest.mark.parametrize("name", ["a.docx", "a.xlsx", "a.pdf", "a.epub"])
+def test_a_file_of_no_bytes_is_called_empty(name):
+    with pytest.raises(Unreadable, match=r"^is empty$"):
+        sections_of(name, b"")

@@ -112,3 +112,11 @@ def test_ocr_reads_a_picture_of_columns(tmp_path, turn):
     page = pypdfium2.PdfDocument(pdf(painted((column, row) for column in range(2) for row in range(4))))[0]
     page.render(scale=2.5, crop=(0, 600, 200, 50)).to_pil().rotate(turn, expand=True).save(tmp_path / "a.png")
     assert text_of("a.png", (tmp_path / "a.png").read_bytes()).split() == " ".join(COLUMNS[0] + COLUMNS[1]).split()
+
+
+def test_a_damaged_page_does_not_cost_the_others():
+    whole = pdf(*(placed(50, 700, word) for word in ("one", "two", "three")))
+    reading = Reading()
+    found = sections_of("a.pdf", whole.replace(b" 5 0 R 7", b" 0 0 R 7"), reading)
+    assert [(item.locator.page, item.text) for item in found] == [(1, "one"), (3, "three")]
+    assert reading.warnings == ["page 2 is damaged"]

@@ -134,3 +134,15 @@ def test_opendocument_spreadsheets():
 def test_exports_that_only_claim_to_be_excel():
     assert text_of("a.xls", "<table><tr><td>a<td>b</table>") == "a | b"
     assert text_of("a.xls", "a\tb\nx\t1") == "a | b\na: x | b: 1"
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        (datetime.datetime(9999, 12, 31, 23, 59, 59, 997000), "9999-12-31 23:59:59"),  # databases' "no end"
+        (datetime.timedelta(hours=37, minutes=30), "37:30:00"),
+        (datetime.timedelta(minutes=-90), "-1:30:00"),
+    ],
+)
+def test_the_last_date_and_long_durations(value, shown):
+    assert text_of("a.xlsx", workbook(S=[["who", "time"], ["Ann", value]])).endswith(f"time: {shown}")
