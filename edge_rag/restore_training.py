@@ -56,7 +56,7 @@ def require_torch(device: str) -> str:
 
 def read_passages(files: Sequence[Path]) -> list[examples.Passage]:
     passages: list[examples.Passage] = []
-    for named in map(Path.expanduser, files):
+    for named in map(Path, map(os.path.expanduser, files)):
         for path in sorted(filter(Path.is_file, named.rglob("[!.]*"))) if named.is_dir() else [named]:
             try:
                 passages += _records(path) or _paragraphs(path)
@@ -90,7 +90,8 @@ def train(
     contexts = examples.make_contexts(passages, wording, *sizes, course.seed)
     if len(contexts) < 2:
         raise InputError(f"Training needs at least {2 * course.context_tokens:,} tokens of text. Name more files.")
-    output = (output or restore_adapters.own_folder() / adapter.folder_name(checkpoint)).expanduser().absolute()
+    output = output or restore_adapters.own_folder() / adapter.folder_name(checkpoint)
+    output = Path(os.path.expanduser(output)).absolute()
     output.mkdir(parents=True, exist_ok=True)
     work = paths.cache_folder() / "restore-training" / _digest(checkpoint.fingerprint, quantize)
     work.mkdir(0o700, parents=True, exist_ok=True)

@@ -14,6 +14,9 @@ from edge_rag.errors import EdgeRagError, storage_error
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # a service or a scheduled job may start with any of them closed
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack a document's characters
@@ -26,17 +29,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = INTERRUPTED
     except EdgeRagError as error:
-        warn(f"Error: {error}")
+        _complain(error, error.__cause__)
         return FAILED
     except OSError as error:
         if not isinstance(error, BrokenPipeError):  # a reader such as `head` has had enough
-            warn(f"Error: {storage_error(error, 'the output')}")
+            _complain(storage_error(error, "the output"), error)
         # Python flushes once more as it exits, and would report the same failure.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     if status == INTERRUPTED:
         warn("Interrupted.")
     return status
+
+
+def _complain(error: EdgeRagError, cause: BaseException | None) -> None:
+    message = str(error)
+    if isinstance(cause, FileNotFoundError) and not cause.filename:
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            message = "The current folder has been deleted. Change to another."
+    warn(f"Error: {message}")
 
 
 def _run(arguments: Sequence[str] | None) -> int:

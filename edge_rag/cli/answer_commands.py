@@ -15,7 +15,7 @@ import edge_rag
 from edge_rag.cli.answer_display import print_sources, print_trail
 from edge_rag.cli.kv_commands import file_to_pin, pin_options
 from edge_rag.cli.model_options import model_arguments, model_options
-from edge_rag.cli.options import json_option, library_option
+from edge_rag.cli.options import at_home, json_option, library_option
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report
@@ -126,7 +126,7 @@ def generate(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
 @model_options
 def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> None:
     """Chat with your documents in the terminal, after ingesting any PATH."""
-    if missing := [path for path in paths if not path.expanduser().exists()]:
+    if missing := [path for path in paths if not at_home(path).exists()]:
         raise InputError(f"{missing[0]} does not exist. Check the path.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("Chat needs a terminal. In a script, use `edge-rag ask QUESTION`; see `edge-rag --help`.")

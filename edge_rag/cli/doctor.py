@@ -21,8 +21,6 @@ from edge_rag.sizes import format_size
 @json_option
 def doctor(library_file: Path | None, as_json: bool) -> None:
     """Say what this machine can do, and check the library."""
-    from edge_rag import settings
-
     with ProgressDisplay() as progress, translated():
         findings = _examine_machine() | _examine_devices(progress)
     library = settings.library_path(library_file)

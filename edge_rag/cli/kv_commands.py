@@ -9,7 +9,7 @@ import click
 
 import edge_rag
 from edge_rag.cli.model_options import model_arguments, model_options
-from edge_rag.cli.options import json_option, library_option
+from edge_rag.cli.options import at_home, json_option, library_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import InputError
@@ -47,14 +47,14 @@ def pin_options(command: Command) -> Command:
 
 def file_to_pin(file: Path, library_file: Path | None) -> Path:
     """As for `show`, the end of a document's path will do. Called first, so that no model is fetched in vain."""
-    if not file.expanduser().exists():
+    if not at_home(file).exists():
         with edge_rag.Library(library_file, offline=True) as library:
             held = [path for path in map(Path, library.files()) if path.parts[-len(file.parts) :] == file.parts]
         if len(held) > 1:
             raise InputError(f"{len(held)} files are called {file}, such as {held[0]} and {held[1]}. Name one.")
         file = held[0] if held else file
-    if not file.expanduser().is_file():
-        problem = "is not a file" if file.expanduser().exists() else "does not exist"
+    if not at_home(file).is_file():
+        problem = "is not a file" if at_home(file).exists() else "does not exist"
         raise InputError(f"{file} {problem}. Check the path.")
     return file
 

@@ -1,9 +1,15 @@
 """Options that several commands share."""
 
+import os
 from functools import partial
 from pathlib import Path
 
 import click
+
+
+def at_home(path: Path) -> Path:
+    """With a leading `~` expanded. `Path.expanduser` would raise for a name such as "~draft.txt"."""
+    return Path(os.path.expanduser(path))
 
 
 def _offline(invocation: click.Context, _option: click.Parameter, given: bool | None) -> bool:

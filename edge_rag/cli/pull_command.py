@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from edge_rag.cli.options import json_option, library_option, offline_option
+from edge_rag.cli.options import at_home, json_option, library_option, offline_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import InputError, translated
@@ -36,7 +36,7 @@ def pull(
     """
     from edge_rag import Library, restore_adapters, search_models, settings
 
-    folder = folder and folder.expanduser().absolute()
+    folder = folder and at_home(folder).absolute()
     if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} is in the way. Name a new or empty folder.")
     with ProgressDisplay() as progress, translated(folder):

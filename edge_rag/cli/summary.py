@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 _EXAMPLES = 3
 _FAILURES = 20
+_LISTED_SINGLY = 10
 
 
 def print_report(report: IngestReport, write: Callable[[str], None], dry_run: bool = False) -> None:
@@ -25,8 +27,8 @@ def print_report(report: IngestReport, write: Callable[[str], None], dry_run: bo
         if dry_run
         else f"{counts}; {count(report.embedded, 'chunk')} embedded."
     )
-    for reason, paths in _by_reason(report.skipped).items():
-        write(f"Skipped, {reason}: {_some(paths)}")
+    for reason, group in _by_reason(report.skipped).items():
+        write(f"Skipped, {reason}: {_some(group)}")
     for heading, notes in (("Incomplete", report.incomplete), ("Failed", report.failed)):
         lines = [f"{heading}: {line}" for line in faults(notes)]
         for line in lines[:_FAILURES]:
@@ -45,21 +47,38 @@ def short(path: str) -> str:
 
 
 def faults(notes: Sequence[FileNote]) -> Iterator[str]:
-    """Many files with one reason, such as a folder of photographs, share a line."""
-    for reason, paths in _by_reason(notes).items():
-        if len(paths) > _FAILURES / 2:
-            yield f"{_some(paths)}: {reason}"
-        else:
-            yield from (f"{short(path)}: {reason}" for path in paths)
+    """Pictures that need OCR share a line, and so do many files with one reason. The largest groups come first."""
+    from edge_rag.readers import format_of
+    from edge_rag.readers.ocr import NEEDED
 
-
-def _by_reason(notes: Sequence[FileNote]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
+    parts_need_ocr = re.compile(rf"([^;]+ {re.escape(NEEDED)}(; )?)+(and \d+ more)?")
+    pictures: list[FileNote] = []
+    groups: dict[str, list[FileNote]] = {}
     for note in notes:
-        groups.setdefault(note.reason, []).append(note.path)
+        if note.reason == NEEDED and format_of(os.path.basename(note.path)) == "png":
+            pictures.append(note)
+        else:
+            reason = f"a page or attachment {NEEDED}" if parts_need_ocr.fullmatch(note.reason) else note.reason
+            groups.setdefault(reason, []).append(note)
+    if pictures:
+        extensions = sorted({note.path.rpartition(".")[2].lower() for note in pictures})
+        options = " ".join(f'--exclude "*.{extension}"' for extension in extensions)
+        yield f"{_some(pictures)}: {NEEDED}, or ingest with {options}"
+    for reason, group in sorted(groups.items(), key=lambda item: -len(item[1])):
+        if len(group) > _LISTED_SINGLY:
+            yield f"{_some(group)}: {reason}"
+            continue
+        for note in group:  # The remedy is given once a line.
+            yield f"{short(note.path)}: {note.reason.replace(NEEDED, 'needs OCR', note.reason.count(NEEDED) - 1)}"
+
+
+def _by_reason(notes: Sequence[FileNote]) -> dict[str, list[FileNote]]:
+    groups: dict[str, list[FileNote]] = {}
+    for note in notes:
+        groups.setdefault(note.reason, []).append(note)
     return groups
 
 
-def _some(paths: list[str]) -> str:
-    more = len(paths) - _EXAMPLES
-    return ", ".join(map(short, paths[:_EXAMPLES])) + (f" and {more:,} more" if more > 0 else "")
+def _some(notes: list[FileNote]) -> str:
+    more = len(notes) - _EXAMPLES
+    return ", ".join(short(note.path) for note in notes[:_EXAMPLES]) + (f" and {more:,} more" if more > 0 else "")

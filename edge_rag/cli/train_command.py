@@ -13,7 +13,7 @@ from edge_rag.errors import translated
 @click.command("train-restore", short_help="Train an adapter that mends compressed documents.")
 @click.argument("files", nargs=-1, required=True, type=Path, metavar="PATH...")
 @click.option("--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder or repo[:quantization].")
-@click.option("--quantize", type=click.Choice(["q4", "q8", "none"]), default="q4", help="For safetensors (default q4).")
+@click.option("--quantize", type=click.Choice(["q4", "q8", "none"]), help="For safetensors (default q4).")
 @click.option("--output", type=Path, metavar="FOLDER", help="Default: your data folder, where `pin` finds it.")
 @click.option("--contexts", type=click.IntRange(2), default=28, metavar="N", help="Texts to learn from (default 28).")
 @click.option(
@@ -29,7 +29,7 @@ from edge_rag.errors import translated
 def train_restore(
     files: tuple[Path, ...],
     model: str | None,
-    quantize: str,
+    quantize: str | None,
     output: Path | None,
     device: str,
     threads: int | None,
@@ -45,22 +45,23 @@ def train_restore(
     from edge_rag.model_setup import set_up
     from edge_rag.runtime.kv.training.examples import ROOM
 
+    weights: str = quantize or settings.get("quantize") or "q4"
     course = restore_training.Course(**sizes)
     with ProgressDisplay() as progress, translated():
         passages = restore_training.read_passages(files)
         device = restore_training.require_torch(device)
         setup = set_up(
             model or settings.get("model"),
-            quantize=quantize,
+            quantize=weights,
             head="dense",
             device="cpu",
             threads=threads or settings.get("threads"),
             context=course.context_tokens + ROOM,
             with_library=False,
-            offline=offline or bool(settings.get("offline")),
+            offline=offline,
             progress=progress,
         )
-        trained = restore_training.train(setup, quantize, passages, course, device, output, progress)
+        trained = restore_training.train(setup, weights, passages, course, device, output, progress)
     if as_json:
         return say_json(trained)
     say("KL divergence from the full cache's answers, on texts that were not trained on:")

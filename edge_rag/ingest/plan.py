@@ -71,12 +71,12 @@ class Plan:
             else:
                 self._add_file(key, found, has_passwords)
         self.report.failed += (FileNote(key_of(root), self.absence(root)) for root in roots if root not in present)
-        self._add_absent([key_of(root) for root in present], seen)
+        self._add_absent(present, seen, selection)
 
     def absence(self, root: str) -> str:
         count = sum(is_within(path, key_of(root)) for path in self.stamps)
         if not count:
-            return "does not exist; check the path"
+            return _why_unseen(root)
         return (
             f"is missing, so nothing was removed: the library keeps its {count} document{'s' * (count > 1)}. "
             "Connect its disk, or forget it with `edge-rag remove`"
@@ -111,15 +111,18 @@ class Plan:
         else:
             self.to_read.append(file)
 
-    def _add_absent(self, roots: list[str], seen: set[str]) -> None:
+    def _add_absent(self, roots: list[str], seen: set[str], selection: Selection) -> None:
         """Only what is known to be deleted is removed: not what is excluded, unlistable or on an unplugged disk."""
         listing = cache(_listing)
         devices = {Digest.of(self.stamps.get(key)).device for key in seen}
         unplugged = set()
         for key in sorted((self.stamps.keys() | self.problems.keys()) - seen):
-            if not any(is_within(key, root) for root in roots):
+            if not (above := [root for root in roots if is_within(key, key_of(root))]):
                 continue
             path = path_of(key)
+            if key not in self.stamps and all(selection.excludes(path, root) for root in above):
+                self.to_remove.append(key)  # It has no text to lose: only its failure is forgotten.
+                continue
             folder, name = os.path.split(path)
             while (not os.path.lexists(folder) or os.path.isfile(folder)) and name:
                 folder, name = os.path.split(folder)
@@ -133,6 +136,16 @@ class Plan:
             else:
                 self.to_remove.append(key)
         self.report.failed += (FileNote(place, self.absence(place)) for place in sorted(unplugged))
+
+
+def _why_unseen(root: str) -> str:
+    try:
+        os.stat(root)
+    except PermissionError as error:
+        return f"cannot be opened: {error.strerror}; check the permissions of the folders above it"
+    except OSError:
+        pass
+    return "does not exist; check the path"
 
 
 def _listing(folder: str) -> set[str] | None:

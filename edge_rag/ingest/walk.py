@@ -56,6 +56,9 @@ class Selection:
                 visited.add(root)
                 yield _file(root, os.stat(os.path.dirname(root)).st_dev)
 
+    def excludes(self, path: str, root: str, is_folder: bool = False) -> bool:
+        return self._exclude is not None and _matches(self._exclude, path, root, is_folder)
+
     def _tree(self, root: str, roots: Sequence[str], visited: set[str]) -> Iterator[File | Obstacle]:
         # A stack, since folders may nest deeper than Python's calls can.
         folders = [(root, root, _inherited_ignores(root))]
@@ -96,20 +99,18 @@ class Selection:
     def _wants(self, path: str, root: str, is_folder: bool) -> bool:
         if path in self._own:
             return False
-        if self._include is None and self._exclude is None:
-            return True
-        # A pattern may be written from the root, from the current folder or in full.
-        starts = [folder for folder in (root, os.getcwd()) if is_within(path, folder)]
-        names = [_relative(path, folder, is_folder).lower() for folder in starts]
-        full = path.replace(os.sep, "/").lower() + "/" * is_folder
-
-        def matches(patterns: "tuple[GitIgnoreSpec, GitIgnoreSpec]") -> bool:
-            anywhere, anchored = patterns
-            return anywhere.match_file(names[0]) or any(map(anchored.match_file, [*names[1:], full]))
-
-        if self._exclude and matches(self._exclude):
+        if self.excludes(path, root, is_folder):
             return False
-        return is_folder or self._include is None or matches(self._include)
+        return is_folder or self._include is None or _matches(self._include, path, root, is_folder)
+
+
+def _matches(patterns: "tuple[GitIgnoreSpec, GitIgnoreSpec]", path: str, root: str, is_folder: bool) -> bool:
+    """A pattern may be written from the root, from the current folder or in full."""
+    anywhere, anchored = patterns
+    starts = [folder for folder in (root, os.getcwd()) if is_within(path, folder)]
+    names = [_relative(path, folder, is_folder).lower() for folder in starts]
+    full = path.replace(os.sep, "/").lower() + "/" * is_folder
+    return anywhere.match_file(names[0]) or any(map(anchored.match_file, [*names[1:], full]))
 
 
 def _user_patterns(patterns: Sequence[str]) -> "tuple[GitIgnoreSpec, GitIgnoreSpec] | None":

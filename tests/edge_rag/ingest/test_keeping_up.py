@@ -1,3 +1,4 @@
+import errno
 import os
 import random
 import shutil
@@ -135,6 +136,7 @@ def test_a_partly_read_file_is_reported_and_tried_again_when_ocr_arrives(library
 def test_a_password_given_later_opens_the_file_for_good(library, shared_data):
     path = shared_data / "documents" / "password-protected.pdf"
     assert "password" in library.ingest(path).failed[0].reason
+    assert "password" in library.ingest(path, passwords="caf\udce9").failed[0].reason  # typed in another encoding
     assert library.ingest(path, passwords="openpassword").added == 1
     assert counts(library.ingest(path)) == (0, 0, 1, 0)
     library.close()
@@ -180,3 +182,28 @@ def test_progress_rises_to_its_total(library, folder):
     done = [event.done for event in events if event.stage == "ingest"]
     assert done == sorted(done) and len(set(done)) > 5
     assert {event.total for event in events if event.stage == "ingest"} == {done[-1]}
+
+
+def test_excluding_a_file_forgets_that_it_failed(library, folder):
+    write(folder, {"old/a.docx": "x", "b.DOCX": "x", "c.pdf": "x", "held.docx": docx(paragraph("Keys"))})
+    library.ingest(folder)
+    library.ingest(write(folder, {"held.docx": "x"}))
+    for options in ({"include": "*.txt"}, {"exclude": "*.docx", "dry_run": True}):
+        library.ingest(folder, **options)
+        assert len(library.status().failed) == 4
+    assert library.ingest(folder, exclude=["old/", "b.docx", "held.*"]).removed == 0
+    assert reasons(library.status().failed).keys() == {"c.pdf", "held.docx"}  # Its text is held, and out of date.
+    assert library.text("held.docx") == "Keys"
+    assert len(library.ingest(folder).failed) == 4
+
+
+def test_a_path_that_may_not_be_looked_at_is_not_called_missing(library, folder, monkeypatch):
+    def refusing(path, *arguments, stat=os.stat, **options):
+        if str(path).endswith("a.txt"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, *arguments, **options)
+
+    write(folder, {"a.txt": "one"})
+    monkeypatch.setattr(os, "stat", refusing)
+    with pytest.raises(InputError, match=r"a\.txt cannot be opened: Permission denied"):
+        library.ingest(folder / "a.txt")

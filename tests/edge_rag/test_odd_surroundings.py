@@ -1,0 +1,44 @@
+"""Commands that are started without streams or a current folder, or given a name that begins with a tilde."""
+
+import os
+
+import pytest
+from click.testing import CliRunner
+
+from edge_rag import InputError, model_setup, restore_training
+from edge_rag.cli.app import app
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="changes the child process before it starts")
+
+
+@posix_only
+@pytest.mark.parametrize("closed", [(2,), (0, 1, 2)], ids=str)
+def test_ingesting_needs_no_standard_stream(run_command, tmp_path, closed):
+    (tmp_path / "blank.txt").write_text(" ")
+    result = run_command("ingest", tmp_path, "--json", preexec_fn=lambda: list(map(os.close, closed)))
+    assert result.returncode == 0, result.stderr
+    assert result.stdout[:1] == ("" if 1 in closed else "{")
+
+
+@posix_only
+def test_a_deleted_current_folder_is_named_as_the_cause(run_command, tmp_path):
+    result = run_command("ingest", "notes", cwd=tmp_path, preexec_fn=tmp_path.rmdir)
+    assert (result.returncode, result.stderr) == (1, "Error: The current folder has been deleted. Change to another.\n")
+
+
+@pytest.mark.parametrize("command", ["pin", "chat", "train-restore"])
+def test_a_tilde_that_names_no_user_is_part_of_the_name(run_command, command):
+    result = run_command(command, "~draft.txt")
+    assert result.returncode == 1 and result.stderr.startswith("Error: ") and "~draft.txt" in result.stderr
+
+
+def test_training_takes_its_options_before_the_settings(monkeypatch, tmp_path):
+    def stop(_model, *, quantize, offline, **_):
+        raise InputError(f"{quantize} {offline}")
+
+    monkeypatch.setattr(model_setup, "set_up", stop)
+    monkeypatch.setattr(restore_training, "require_torch", str)
+    monkeypatch.setenv("EDGE_RAG_OFFLINE", "1")
+    monkeypatch.setenv("EDGE_RAG_QUANTIZE", "q8")
+    for options, expected in (([], "q8 True"), (["--online", "--quantize", "q4"], "q4 False")):
+        assert str(CliRunner().invoke(app, ["train-restore", str(tmp_path), *options]).exception) == expected
