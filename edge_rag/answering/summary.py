@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from itertools import chain, takewhile
@@ -44,8 +45,8 @@ def named_files(message: str, list_files: Callable[[], list[str]], last_source: 
     wanted, files = request["named"] or request["asked"] or request["opened"] or "", list_files()
     if by_path := _by_path(wanted, files):
         # "Summarize the risks in report.pdf" is a question, not a request for all of it.
-        spelt = " ".join(by_path).replace("\\", "/").casefold()
-        words = [word.strip("\"'`.,?!") for word in wanted.replace("\\", "/").casefold().split()]
+        spelt = _folded(" ".join(by_path))
+        words = [word.strip("\"'`.,?!") for word in _folded(wanted).split()]
         before = takewhile(lambda word: word not in spelt or not stems(word), words)
         return [] if stems(" ".join(before)) - _FILLER else by_path
     name = next((word for word in wanted.split() if _FILE_NAME.search(word)), None)
@@ -63,16 +64,21 @@ def named_files(message: str, list_files: Callable[[], list[str]], last_source: 
     return [last_source] if last_source in files and last_source and _THIS_FILE.search(wanted) else []
 
 
+def _folded(path: str) -> str:
+    """macOS often stores an accent apart from its letter, and a keyboard does not."""
+    return unicodedata.normalize("NFC", path.replace("\\", "/").casefold())
+
+
 def _bare_name(path: str) -> str:
-    return re.sub(r"[\W_]", " ", os.path.splitext(os.path.basename(path))[0])
+    return re.sub(r"[\W_]", " ", unicodedata.normalize("NFC", os.path.splitext(os.path.basename(path))[0]))
 
 
 def _by_path(wanted: str, files: Sequence[str]) -> list[str]:
     """For each name that is mentioned, the file of whose path the most is spelt out."""
-    wanted = wanted.replace("\\", "/").casefold()
+    wanted = _folded(wanted)
     mentions: dict[int, list[tuple[int, str]]] = {}  # by where they end
     for path in files:
-        parts = path.replace("\\", "/").casefold().split("/")
+        parts = _folded(path).split("/")
         if parts[-1] in wanted and "." in parts[-1]:
             for ending in ("/".join(parts[-count:]) for count in range(1, len(parts) + 1)):
                 for match in re.finditer(rf"(?<![\w.-]){re.escape(ending)}(?!\.?\w)", wanted):

@@ -8,10 +8,19 @@ from edge_rag.index.terms import terms
 
 Span = tuple[int, int]
 
-_BREAK = re.compile(r"""[.!?]+[)"'”’*]*(?:\[[\w ]{1,20}\])*(?=\s)|[。！？।؟]+[」』”）]?|\n""")
+_CAPITAL = "[A-ZÀ-ÞĀ-ŽА-ЯΑ-Ω]"
+_BREAK = re.compile(
+    r"""[.!?]+(?:[ \xa0\u202f]»)?[)"'”’“»«*]*(?:\[[\w ]{1,20}\])*(?=\s)|[。！？｡।॥؟۔։።။។]+[」』”’）]*|\n"""
+)
 _ABBREVIATION = re.compile(
-    r"(?:\b(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Rev|Inc|Ltd|Co|Fig|Art|vs?|e\.g|i\.e|ca?|pp?|approx)|^\s*\d{1,2})\Z",
+    rf"(?:\b(?:{_CAPITAL}|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Rev|Inc|Ltd|Co|Fig|Art|vs?|e\.g|i\.e|ca?|pp?|approx)"
+    r"|^\s*\d{1,2})\Z",
     re.MULTILINE,
+)
+# German capitalizes its nouns, so there a capital does not show that a sentence has ended.
+_GERMAN = re.compile(
+    r"(?<=\bz)\.\s?B\.|(?:(?<=\b\d)|(?<=\b\d\d))\.\s"
+    r"(?:Januar|Februar|März|April|Mai|Ju[nl]i|August|September|Oktober|November|Dezember|Jahrhunderts?)\b"
 )
 _NEXT = re.compile(r"\s*(\S?)")
 _NEW_BLOCK = re.compile(r"[ \t\r]*(?:\n|[-*•|#>]|\d{1,2}[.)]\s)")
@@ -22,7 +31,7 @@ _ENDING = re.compile(r"(?<=...)(?:ie[sd]|ing|e[sd]|(?<!s)s|e|y)$")
 _NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 _DIGITS = {word: str(value) for value, word in enumerate(_NUMBERS.split())}
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
-_CAPITALIZED = r"[A-ZÀ-ÞĀ-ŽА-ЯΑ-Ω][\w'’&-]*"
+_CAPITALIZED = rf"{_CAPITAL}[\w'’&-]*"
 _NAME = re.compile(
     rf"(?<![\w'’-]){_CAPITALIZED}(?:(?: (?:of|the|de|von|van))* {_CAPITALIZED}|(?<=\b\w)\. {_CAPITALIZED})*"
 )
@@ -56,7 +65,7 @@ def _ends(text: str) -> Iterator[int]:
                 yield mark.end()
             line_start = mark.end()
         elif mark[0][0] not in ".!?" or not (
-            goes_on or (mark[0] == "." and _ABBREVIATION.search(text, max(at - 8, 0), at))
+            goes_on or _GERMAN.match(text, at) or (mark[0] == "." and _ABBREVIATION.search(text, max(at - 8, 0), at))
         ):
             yield mark.end()
 

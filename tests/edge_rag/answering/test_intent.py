@@ -1,4 +1,5 @@
 import json
+from unicodedata import normalize
 
 import pytest
 
@@ -83,3 +84,10 @@ def test_a_summary_finds_its_file_by_name(message, expected):
 def test_a_name_that_is_shared_or_unknown_is_refused(name, complaint):
     with pytest.raises(InputError, match=complaint):
         named_files(f"Summarize {name}.", FILES.copy, None)
+
+
+@pytest.mark.parametrize(("held", "typed"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_a_name_is_found_however_its_accents_are_encoded(held, typed):
+    files = [normalize(held, "/a/Résumé.pdf"), "/a/other.pdf"]
+    assert named_files(normalize(typed, "Summarize résumé.pdf"), files.copy, None) == files[:1]
+    assert named_files(normalize(typed, "Summarize the risks in résumé.pdf"), files.copy, None) == []

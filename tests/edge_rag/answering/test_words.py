@@ -13,6 +13,12 @@ from edge_rag.answering.words import names, sentences, stems
         ["This line of a letter was wrapped by its typist at seventy columns in\nMarch, and goes on."],
         ["|name|price|", "\n|tea|3|"],
         ["他来了。", "她走了！"],
+        ["他说：（“好！”）", "然后走了。"],
+        ["Er endet am 3. Oktober, z. B. mittags.", " Sie sagte: „Ja.“", " Es waren 3.", " Dann keine."],
+        ["Так писал А. С. Пушкин.", " Он сказал: «Да.»", " Потом ушёл."],
+        ["É. Zola dit : « Oui. »", " Puis il part."],
+        ["یہ گھر ہے۔", " وہ گیا۔"],
+        ["ቤት ነው።", " ሄደ።"],
         ["It was so.[12]", " Then not."],
     ],
 )
