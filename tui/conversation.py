@@ -129,7 +129,10 @@ class Conversation:
 def finished_turn(question: str, answer: Answer) -> Turn:
     kept = list(range(len(answer.sources)))
     if len(kept) > _MOST_UNCITED_SOURCES:
-        kept = sorted({citation.source for citation in answer.citations if citation.source is not None}) or kept[:1]
+        cited = {citation.source for citation in answer.citations if citation.source is not None}
+        # Each file keeps a passage, or its removal would not reach this answer.
+        for_each_file = {answer.sources[index].path: index for index in (*reversed(kept), *cited)}
+        kept = sorted({*cited, *for_each_file.values()})
     sentences = [
         Sentence(each.start, each.end)
         if each.source is None

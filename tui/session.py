@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import edge_rag
-from edge_rag import EdgeRagError, InputError, LibraryError, Progress, StorageError
+from edge_rag import EdgeRagError, InputError, LibraryError, Progress
 from edge_rag.tui.conversation import Conversation, Source, Step, Turn, digest_of, finished_turn
 from edge_rag.tui.jobs import Job, Lane, Result, Stopped
 from edge_rag.tui.store import Store
@@ -92,8 +92,8 @@ class Session:
         """In all that is saved, and in the open conversation. It waits for any answer that is still to be saved."""
 
         def erase() -> None:
-            self.store.erase_answers(is_from)
             self.launch.forget_stored_prompts()
+            self.store.erase_answers(is_from)
             conversation.turns[:] = [turn.erased() if is_from(turn) else turn for turn in conversation.turns]
 
         await self._run_with_model(Job("Erasing answers"), erase)
@@ -149,7 +149,7 @@ class Session:
 
     async def pin(self, job: Job, conversation: Conversation, path: str) -> edge_rag.Pin:
         def pin() -> edge_rag.Pin:
-            pinned = self._chat_for(conversation).pin(path, progress=self.model_lane.report)
+            pinned = self._chat_with_history(conversation).pin(path, progress=self.model_lane.report)
             conversation.pin = pinned.path
             self._list_files()
             return pinned
@@ -233,15 +233,18 @@ class Session:
         if model:
             model.close()
 
-    def _chat_for(self, conversation: Conversation) -> edge_rag.Chat:
-        """A chat that agrees with the conversation. A new one costs little: the model's KV cache outlives it."""
-        model, held = self._loaded_model(), self._list_files()
-        history = conversation.history(held)
+    def _chat_with_history(self, conversation: Conversation) -> edge_rag.Chat:
+        """A new one costs little: the model's KV cache outlives it."""
+        model, history = self._loaded_model(), conversation.history(self._list_files())
         if self._chat is None or list(self._chat.history) != history:
             self._chat = edge_rag.Chat(self._library, model, history=history)
-        chat = self._chat
+        return self._chat
+
+    def _chat_for(self, conversation: Conversation) -> edge_rag.Chat:
+        """A chat that agrees with the conversation in its filters and its pin too."""
+        chat = self._chat_with_history(conversation)
         chat.paths = tuple(conversation.filters)
-        if conversation.pin not in held:  # or pinning would put a removed document back into the library
+        if conversation.pin not in (self.files or ()):  # or pinning would put a removed document back into the library
             conversation.pin = None
             chat.unpin()
         elif conversation.pin and not (chat.pinned and chat.pinned.path == conversation.pin):
@@ -254,6 +257,6 @@ class Session:
         turn = conversation.add(turn, self.files or ())
         try:
             self.store.save(conversation, turn)
-        except StorageError as error:
+        except EdgeRagError as error:
             turn = replace(turn, notices=[*turn.notices, f"This answer was not saved. {error}"])
         return turn

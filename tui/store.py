@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
-from edge_rag import StorageError
+from edge_rag import EdgeRagError, StorageError
 from edge_rag.tui.conversation import Conversation, Sentence, Source, Step, Turn
 
 FORMAT_VERSION = 1
@@ -44,8 +45,9 @@ class Store:
         self.path = path
         self._find_library = library
 
-    @property
+    @cached_property
     def _library(self) -> str:
+        """Found once: the app keeps the library that it opened, whatever becomes of the settings."""
         return json.dumps(str(self._find_library().resolve()))
 
     def summaries(self) -> list[Summary]:
@@ -125,6 +127,8 @@ class Store:
                 db.execute("COMMIT")
                 if wipes:
                     db.execute("VACUUM")
+        except EdgeRagError:
+            raise  # from finding the library, and no fault of this file
         except (OSError, sqlite3.OperationalError) as error:
             reason = getattr(error, "strerror", None) or error
             raise StorageError(f"Cannot use {self.path}: {reason}. Check its disk and its permissions.") from error

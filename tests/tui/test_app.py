@@ -11,7 +11,7 @@ import pytest
 
 import edge_rag
 from edge_rag import Stream, paths, stored_kv
-from edge_rag.tui import session
+from edge_rag.tui import session, store
 from edge_rag.tui.conversation import Turn
 from edge_rag.tui.jobs import Job, Lane
 from tests.support.chat_app import chat_app, default_store, save_conversation
@@ -141,6 +141,33 @@ async def test_a_conversation_resumes_from_stored_kv_which_goes_when_it_is_delet
     assert not largest.exists()
 
 
+async def test_a_conversation_that_could_not_be_deleted_is_still_saved(notes_library, random_model, monkeypatch):
+    monkeypatch.setattr(store, "_PATIENCE_S", 0)
+    async with chat_app(random_model, max_tokens=1) as user:
+        await user.do("Who serviced the boiler?")
+        with closing(sqlite3.connect(paths.conversations_file())) as other_process:
+            other_process.execute("BEGIN IMMEDIATE")
+            await user.submit("/delete")
+            await user.until("for good")
+            await user.press("y")
+            await user.settle()
+        assert user.sees("locked")
+        await user.do("When are the tomatoes watered?")
+    assert [each.turns for each in default_store().summaries()] == [2]
+
+
+async def test_a_resumed_pin_that_cannot_be_read_does_not_stop_another(notes_library, notes, random_model, tmp_path):
+    (file := tmp_path / "old.txt").write_text("The key is under the mat.")
+    with edge_rag.Library() as library:
+        library.ingest(file)
+    file.write_bytes(bytes(range(32)) * 20)
+    async with chat_app(random_model) as user:
+        await user.settle()
+        user.app.conversation.pin = str(file)
+        await user.do(f"/pin {notes / 'garden.txt'}")
+        assert user.sees("pinned garden.txt")
+
+
 async def test_filter_pin_and_deep_reach_the_model(notes_library, notes, random_model):
     async with chat_app(random_model, max_tokens=2) as user:
         await user.settle()
@@ -182,7 +209,8 @@ async def test_what_another_process_removes_is_not_pinned_again_nor_kept_in_a_re
 
 
 async def test_errors_are_shown_and_keep_what_was_typed(notes_library, random_model, tmp_path):
-    other = tmp_path / "other.gguf"
+    (folder := tmp_path / ("long " * 20).strip()).mkdir()
+    other = folder / "other.gguf"
     other.write_bytes(random_model.read_bytes())
     async with chat_app(random_model, context=256, models=lambda: [str(other)]) as user:
         for typed, complaint in (
@@ -197,6 +225,7 @@ async def test_errors_are_shown_and_keep_what_was_typed(notes_library, random_mo
         assert user.sees("small-Q4_K_M · cpu")  # the model from before is back
         await user.submit("/model")
         await user.until("in use")
+        assert user.sees("other.gguf")
         await user.press("down", "enter")
         await user.settle()
         assert user.sees("other · cpu")

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_rag import StorageError
+from edge_rag import Answer, Citation, Hit, InputError, StorageError
 from edge_rag.cli import main
-from edge_rag.tui.conversation import Conversation, Sentence, Source, Step, Turn
+from edge_rag.tui.conversation import Conversation, Sentence, Source, Step, Turn, finished_turn
 from edge_rag.tui.store import FORMAT_VERSION, Store
 from tests.support.chat_app import save_conversation
 
@@ -99,6 +99,31 @@ def test_a_newer_foreign_or_damaged_file_is_refused_and_left_alone(store, change
         with pytest.raises(StorageError, match=complaint):
             use()
     assert store.path.read_bytes() == before
+
+
+def test_a_conversation_stays_with_its_library_when_the_setting_changes(store, tmp_path):
+    running = Store(store.path, iter([tmp_path / "library.db", tmp_path / "other.db"]).__next__)
+    running.save(conversation := Conversation(), TURN)
+    running.save(conversation, TURN)
+    assert [each.turns for each in store.summaries()] == [2]
+
+
+def test_a_fault_in_the_settings_is_not_blamed_on_the_conversations(store):
+    def unsettled():
+        raise InputError("settings.toml has a mistake.")
+
+    store.save(Conversation(), TURN)
+    with pytest.raises(InputError, match="settings"):
+        Store(store.path, unsettled).summaries()
+
+
+@pytest.mark.parametrize("cited", [[], [0], [9, 12]])
+def test_a_turn_with_many_sources_stays_tied_to_each_of_their_files(cited):
+    hits = tuple(Hit(path, None, None, "Text.", 0.0) for path in ("a.txt", "b.txt") for _ in range(8))
+    citations = tuple(Citation(0, 1, True, source) for source in cited)
+    turn = finished_turn("Summarize a.txt and b.txt", Answer("So.", None, "stop", (), hits, False, citations))
+    assert turn.paths == {"a.txt", "b.txt"} and len(turn.sources) <= 3
+    assert [turn.sources[each.source].path for each in turn.sentences] == [hits[source].path for source in cited]
 
 
 def test_writers_share_a_new_file(store):

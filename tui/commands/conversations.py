@@ -64,11 +64,16 @@ def _require_turns(conversation: Conversation) -> None:
 
 async def _delete(app: ChatApp, id: str, title: str) -> None:
     if await app.push_screen_wait(Confirm("Delete this conversation?", one_line(title), {"y": "Delete it for good"})):
-        if is_open := id == app.conversation.id:
-            app.conversation.is_deleted = True
+        conversation = app.conversation
+        if is_open := id == conversation.id:
+            conversation.is_deleted = True
             app.stop_answers()
-        await asyncio.to_thread(app.session.store.delete, id)
         app.attempt(app.session.forget_stored_prompts())
+        try:
+            await asyncio.to_thread(app.session.store.delete, id)
+        except StorageError:
+            conversation.is_deleted = False  # it stays open, so its next answers must be saved
+            raise
         await (app.open(Conversation()) if is_open else app.list_recent())
 
 

@@ -33,8 +33,11 @@ async def _pick_model(app: ChatApp) -> str:
     in_use = [loaded.name] if (loaded := app.session.model) else []
     names = list(dict.fromkeys([*in_use, *await asyncio.to_thread(app.session.launch.models_on_disk)]))
 
-    def label(index: int, _width: int) -> Content:
-        return one_line(names[index]) + Content.styled("  in use" * (names[index] in in_use), "$accent")
+    def label(index: int, width: int) -> Content:
+        """A long path loses its start: its end names the model."""
+        name, mark = names[index], "  in use" * (names[index] in in_use)
+        room = max(width - len(mark), 8)
+        return one_line(name if len(name) <= room else f"…{name[1 - room :]}") + Content.styled(mark, "$accent")
 
     hint = "Search, or write a GGUF file, a folder or a repository"
     picked = await app.push_screen_wait(Picker("Models on this machine", hint, "enter load · esc close", names, label))
