@@ -9,7 +9,7 @@ from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING
 
-from edge_rag import prompt
+from edge_rag import prompt, stored_kv
 from edge_rag.answering import intent
 from edge_rag.answering.finder import Finder
 from edge_rag.answering.planning import Request, plan_answer
@@ -50,7 +50,7 @@ class Pinned:
         if scorer is not None:
             require_choice("scorer", scorer, SCORERS)
         self._library, self._model, self._keep, self._scorer = library, model, keep, scorer
-        self._wording = Wording(model._loaded.tokenizer, model._template)
+        self._wording = Wording(model._loaded.tokenizer, model._template, model._request.think)
         self._text = ""
         self._stamp: tuple[int, int] | None = None
         self.document: Document | None = None
@@ -67,12 +67,14 @@ class Pinned:
         if path not in self._library.files():
             problem = "has no text in the library" if stamp else "does not exist"
             raise InputError(f"{path} {problem}. {'Unpin it' if self._text else 'Pin another file'}.")
-        text = self._library.text(path).strip() if touched or not self._text else self._text
+        # Another process may have ingested it. A text that is too long to hold is not worth reading for that.
+        text = self._library.text(path).strip() if touched or self.document or not self._text else self._text
         if changed := text != self._text:
             with self._model._runner.cache() as recall:
                 document = recall.plan(self._wording, text, path, self._keep, self._scorer)
                 self.pin = self._hold(recall, document, progress)
             self.document, self._text = document, text
+            self._forget_if_outdated()
         self._stamp = stamp
         return changed
 
@@ -110,15 +112,26 @@ class Pinned:
     def prefill(
         self, history: Sequence[prompt.Turn], basis: Basis, progress: ProgressCallback | None, cancelled: Event
     ) -> None:
-        if not self.document or self.pin.path not in self._library.files():
+        if not self.document or self._is_outdated():
             return
         one, other = (self._encode(history, question) for question in "A?")
         fits = len(one) < self.document.longest(self._model._loaded.longest_context)
         tokens = one[: common_prefix(one, other)] if fits else self.document.tokens
         self._model._prefill(tokens, self._basis(basis), progress, cancelled)
+        self._forget_if_outdated()
+
+    def _is_outdated(self) -> bool:
+        path = self.pin.path
+        return path not in self._library.files() or self._library.text(path).strip() != self._text
+
+    def _forget_if_outdated(self) -> None:
+        """A removal or an ingest during the reading found no entry to delete yet."""
+        if self.document and self._is_outdated():
+            stored_kv.forget(self._library.path, [self.pin.path])
 
     def _encode(self, history: Sequence[prompt.Turn], question: str) -> list[int]:
-        return self._wording.prompt(self._text, history, question, self._model._request.think)
+        assert self.document
+        return self._wording.prompt(self._text, history, question, self.document.tokens)
 
     def _basis(self, earlier: Basis) -> Basis:
         return replace(earlier.citing([self.pin.path]), document=self.document)

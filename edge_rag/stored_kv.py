@@ -1,6 +1,7 @@
 """The user's store of KV entries. Nothing here loads NumPy or a model."""
 
 import contextlib
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -14,10 +15,15 @@ def folder() -> Path:
     return paths.cache_folder() / "kv"
 
 
+def any_of(library: Path) -> str:
+    """What an entry gives as its source if it may come from any of a library's documents."""
+    return os.path.realpath(library)
+
+
 def forget(library: Path, documents: Collection[str]) -> None:
     """Delete the entries that were made from any of these documents, or from unknown ones of their library."""
     if documents:
-        doomed = {str(library), *documents}
+        doomed = {str(library), any_of(library), *documents}
         KvStore(folder()).remove(lambda header: not doomed.isdisjoint(header.sources))
 
 

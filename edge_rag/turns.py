@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from edge_rag.streams import Generation
 
@@ -46,30 +47,28 @@ class Turns:
     def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
         self._current: Callable[[], _Turn | None] = lambda: None  # weak, so that a dropped stream is forgotten
-        self._waiting: set[_Turn] = set()
+        self._waiting: set[object] = set()
 
     def take(self, run: Run, cancelled: threading.Event, unstarted: Callable[[], Generation]) -> Run:
         """`run`, once its turn has come; or what `unstarted` returns, if it is cancelled before then."""
-        turn = _Turn(run, cancelled)
-        self._waiting.add(turn)
-        try:
+        turn, taken = _Turn(run, cancelled), ""
+        with self._queued(turn):
             while not self._begin(turn):
                 if cancelled.is_set():
                     return unstarted()
-        finally:
-            self._waiting.discard(turn)
         while True:
             turn.reader = threading.current_thread()
             end = turn.end  # read first: every piece is there by the time that it is set
-            if turn.pieces:
-                yield turn.pieces.popleft()
+            if turn.pieces and not cancelled.is_set():
+                taken += (piece := turn.pieces.popleft())
+                yield piece
             elif isinstance(end, BaseException):
                 raise end
             elif end is not None:
-                return end
+                return replace(end, text=taken, stop_reason="cancelled", notices=()) if turn.pieces else end
             else:
                 with self._held() as held:
-                    if held and not turn.pieces and turn.end is None:
+                    if held and turn.end is None and (cancelled.is_set() or not turn.pieces):
                         turn.advance()
 
     @contextmanager
@@ -83,7 +82,7 @@ class Turns:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """The model, for work on its KV cache that is not a run."""
-        with self._lock:
+        with self._queued(object()), self._lock:
             while other := self._unfinished():
                 other.advance()
             yield
@@ -102,6 +101,14 @@ class Turns:
     def _unfinished(self) -> _Turn | None:
         turn = self._current()
         return turn if turn and turn.end is None and turn.reader is not threading.current_thread() else None
+
+    @contextmanager
+    def _queued(self, waiter: object) -> Iterator[None]:
+        self._waiting.add(waiter)
+        try:
+            yield
+        finally:
+            self._waiting.discard(waiter)
 
     @contextmanager
     def _held(self) -> Iterator[bool]:

@@ -83,9 +83,11 @@ class Finder:
         if reranker is None or (reranker.english_only and is_foreign(query)):
             return None
         # The best passage's sentences are judged for declining, and then again for the prompt.
-        if (asked := (query, *texts)) != self._last_judged[0]:
-            self._last_judged = asked, self.library._relevances(reranker, query, texts)
-        return list(self._last_judged[1])
+        judged, relevances = self._last_judged
+        if (asked := (query, *texts)) != judged:
+            relevances = self.library._relevances(reranker, query, texts)
+            self._last_judged = asked, relevances
+        return list(relevances)
 
     def find(self, question: str, history: Sequence[Turn], deep: bool = False) -> Found:
         hits = self.search(question)

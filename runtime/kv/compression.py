@@ -108,11 +108,11 @@ def read_document(
             kept = scoring.best_rows(scores, backend.cache.count * (recipe.rows - restored))
             evict(backend, kept, end, restored)
             scores = [each[rows] for each, rows in zip(scores, kept, strict=True)]
+        if progress:
+            progress(passes * len(tokens), passes * len(tokens))
     except BaseException:
         engine.truncate(0)
         raise
-    if progress:
-        progress(passes * len(tokens), passes * len(tokens))
 
 
 def score(

@@ -85,7 +85,9 @@ class KvSession:
             return True
         name = self.name(document.tokens, document.recipe)
         path = self.store.folder / f"{name}.kv" if self.store else None
-        found = (bool(self._cache.base) and name == self._base_name) or self._load_base(path, document)
+        if not (found := bool(self._cache.base) and name == self._base_name):
+            self._base_name = ""  # whatever an exception leaves in the cache is not the document before
+            found = self._load_base(path, document)
         if not found:
             read_document(self.engine, self.backend, document.tokens, document.recipe, document.repetition, progress)
         self._base_name, self.unstored = name, ""
@@ -114,13 +116,18 @@ class KvSession:
         tokens = self.engine.tokens[self._cache.base :]
         chain = self._chain(tokens, 0)
         start = chain[-1].end if chain else 0
+        self._touch(chain)  # or the room for the new entry might be made by deleting these
         if self.store and len(tokens) - start >= FEWEST_TOKENS:
             header = Header(self._model, len(tokens), self._cache.count, start, sorted(set(sources)))
             firsts = self._cache.lengths(self._cache.base + start).ravel().tolist()
             with contextlib.suppress(OSError):
                 name = self._prompt_family + digest(tokens, start)
                 self._write(self.store, name, header, tokens, firsts, [len(tokens) - start] * len(firsts))
-        for link in reversed(chain):  # an entry is of no use without those before it, so they must outlast it
+            self._touch(chain)
+
+    def _touch(self, chain: Sequence[_Link]) -> None:
+        """An entry is of no use without those before it, so they must outlast it."""
+        for link in reversed(chain):
             assert self.store
             self.store.touch(link.path)
 

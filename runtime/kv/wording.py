@@ -14,23 +14,33 @@ _CUE_TOKENS = 8
 
 
 class Wording:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, think: bool = False) -> None:
         self.tokenizer = tokenizer
         self._template = template
+        self._think = think
 
     def opening(self, document: str) -> list[int]:
         """The tokens up to the document's end, less any that a question after it would change."""
-        alone = self._turn(document)
+        alone = self._turn(document, self._think)
         return alone[: common_prefix(alone, self.prompt(document, (), "?"))]
 
     def prompt(
-        self, document: str, history: Sequence[tuple[str, str]], question: str, think: bool = False
+        self, document: str, history: Sequence[tuple[str, str]], question: str, opening: Sequence[int] = ()
     ) -> list[int]:
+        """It begins with the `opening` that was read, even if the template would now put other words there.
+
+        Some templates give today's date, and some move the system prompt to the last question.
+        """
         messages, lead = [Message("system", _SYSTEM)], f"{document}\n\n"
         for asked, answered in history:
             messages += [Message("user", f"{lead}Question: {asked}"), Message("assistant", answered)]
             lead = ""
-        return self._template.encode([*messages, Message("user", f"{lead}Question: {question}")], think)
+        messages.append(Message("user", f"{lead}Question: {question}"))
+        tokens = self._template.encode(messages, self._think)
+        if tokens[: len(opening)] == list(opening):
+            return tokens
+        messages[1] = Message("user", document)
+        return [*opening, *tokens[common_prefix(tokens, self._template.encode(messages, self._think)) :]]
 
     def repetition(self, tokens: Sequence[int], chunk: range) -> list[int]:
         """KVzip's request to repeat a chunk of the opening, and the answer to it."""
@@ -48,5 +58,5 @@ class Wording:
         one, other = self._turn("a"), self._turn("7")
         return common_prefix(one, other), one[len(one) - common_prefix(one[::-1], other[::-1]) :]
 
-    def _turn(self, text: str) -> list[int]:
-        return self._template.encode([Message("system", _SYSTEM), Message("user", text)])
+    def _turn(self, text: str, think: bool = False) -> list[int]:
+        return self._template.encode([Message("system", _SYSTEM), Message("user", text)], think)

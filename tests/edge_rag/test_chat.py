@@ -90,6 +90,24 @@ def test_an_unusable_question_is_refused_before_the_stream_is_read(library, real
         Chat(library, real_model).stream(question)
 
 
+def test_a_huge_question_is_refused_without_being_tokenized(library, random_model, monkeypatch):
+    with Model(random_model) as model:
+        vocabulary, lengths = type(model._loaded.tokenizer.vocabulary), []
+        encode = vocabulary.encode
+        monkeypatch.setattr(
+            vocabulary, "encode", lambda self, text, first: lengths.append(len(text)) or encode(self, text, first)
+        )
+        with pytest.raises(ContextError, match="question is too long"):
+            Chat(library, model).ask("why is it so? " * 50_000)
+    assert sum(lengths) < 100_000
+
+
+def test_a_history_may_hold_what_a_question_may(library, random_model):
+    with Model(random_model, max_tokens=1) as model:
+        chat = Chat(library, model, history=[("Who serviced the caf\udce9 boiler?", "Northgate Heating\udce9.")])
+        assert chat.ask("And when?").sources
+
+
 def test_an_empty_library_is_refused(real_model):
     with Library() as library, pytest.raises(LibraryError, match=r"(?i)ingest"):
         Chat(library, real_model).ask("Anything?")

@@ -151,6 +151,14 @@ def test_the_least_recently_used_go_first_and_prompts_before_pins(store):
     assert names(store) == ["large pin"]
 
 
+def test_a_conversation_that_resumes_in_a_full_store_does_not_push_out_its_own_start(session, store):
+    answer(session(), TOKENS[:100])
+    answer(session(), random_tokens(100, 1))
+    store.limit = sum(entry.bytes for entry in store.entries())
+    answer(session(), TOKENS[:150])
+    assert answer(session(), TOKENS)[1] == 150
+
+
 def test_removal_takes_what_was_made_from_a_file_and_what_cannot_be_read(store):
     put(store, "a", sources=["a.txt", "b.txt"])
     put(store, "b", sources=["b.txt"])
