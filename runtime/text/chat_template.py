@@ -70,9 +70,12 @@ class ChatTemplate:
             return False
 
     def _render(self, messages: Sequence[Message], thinking: bool = False) -> str:
+        from edge_rag.runtime.text.jinja import render
+
         try:
-            return self._template.render(
-                messages=[{"role": message.role, "content": message.content} for message in messages],
+            return render(
+                self._template,
+                [{"role": message.role, "content": message.content} for message in messages],
                 tools=None,
                 documents=None,
                 add_generation_prompt=True,

@@ -1,13 +1,15 @@
 """The dialect of Jinja that chat templates are written in, in a sandbox."""
 
 import json
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from edge_rag.runtime.text.limits import MOST_CHARACTERS, LimitedEnvironment, limited
 
 
 class _GenerationTag(Extension):
@@ -30,10 +32,18 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    if len(source) > MOST_CHARACTERS:
+        raise TemplateError(f"it is longer than {MOST_CHARACTERS:,} characters")
+    # The optimizer would take longer than any render that it could shorten.
+    environment = LimitedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)
+
+
+def render(template: Template, messages: Sequence[Mapping[str, str]], **variables: object) -> str:
+    with limited([len(message["content"]) for message in messages]):
+        return template.render(messages=messages, **variables)

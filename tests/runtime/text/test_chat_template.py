@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.text import ChatTemplate, Message, Tokenizer, load_tokenizer
+from edge_rag.runtime.text import ChatTemplate, Message, Tokenizer, limits, load_tokenizer
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from edge_rag.runtime.text.tokenizer import AddedToken
 from tests.support.reference_models import smollm2_folder, smollm2_vocabulary
@@ -163,3 +163,44 @@ def test_the_template_dialect():
 def test_a_bad_template_is_a_fault(source, named):
     with pytest.raises(ModelFault, match=named):
         ChatTemplate(with_template(source))
+
+
+def repeated(start, step):
+    return f"{{% set ns = namespace(x={start}) %}}{{% for _ in range(99999) %}}{step}{{% endfor %}}"
+
+
+LOOP = "{% for _ in range(99999) %}{% for _ in range(99999) %}BODY{% endfor %}{% endfor %}"
+TEXT, TIME = "more than 1,000,040 characters", "not finished after 0.5 seconds"
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        (LOOP.replace("BODY", ""), TIME),
+        ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}", TIME),
+        (LOOP.replace("BODY", "word " * 200), TEXT),
+        ("{% macro f() %}" + repeated("'a' * 99999", "{{ ns.x ~ 1 }}") + "{% endmacro %}{{ f() }}", TEXT),
+        (repeated("'a'", "{% set ns.x = ns.x ~ ns.x %}"), TEXT),
+        (repeated("[1]", "{% set ns.x = ns.x + ns.x %}"), TEXT),
+        (repeated("'a'", "{% set ns.x = [ns.x, ns.x] | join %}"), TEXT),
+        (repeated("'a'", "{% set ns.x = ns.x.replace('a', 'aa') %}"), TEXT),
+        (repeated("'a'", "{% set ns.x %}{{ ns.x }}{{ ns.x }}{% endset %}"), TEXT),
+        (repeated("3", "{% set ns.x = ns.x * ns.x %}"), TEXT),
+        ("{{ 'a' * 9999999999 }}", TEXT),
+        ("{{ 9999999999 * [1] }}", TEXT),
+        ("{{ 9 ** 9999999999 }}", TEXT),
+        ("{# #}" * 200_001, "longer than 1,000,000"),
+    ],
+    ids=lambda value: value[-40:],
+)
+def test_a_template_that_runs_on_is_stopped(source, named, monkeypatch):
+    monkeypatch.setattr(limits, "PATIENCE_S", 0.5 if named == TIME else 60)
+    with pytest.raises(ModelFault, match=named):
+        ChatTemplate(with_template(source))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_limits_leave_room_for_any_conversation(name):
+    _, template = real_template(name)
+    turns = [Message(role, "word " * 1000) for _ in range(150) for role in ("user", "assistant")]
+    assert template._render([*turns, Message("user", "word " * 500_000)]).count("word") == 800_000
