@@ -1,6 +1,7 @@
 """The model that runs when the user names none."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from edge_rag.small_files import write_json
 PATIENCE_S = 15
 TYPICAL_PROMPT_TOKENS = 500
 _SCRATCH_BYTES = 100_000_000
+_GPU_SCRATCH_BYTES = 1_300_000_000  # with CUDA's context, and what its planner leaves free
 _FORMAT_VERSION = 1
 
 
@@ -33,7 +35,10 @@ class Candidate:
     def memory_needed(self, context: int | None) -> int:
         """To keep all of it in memory."""
         beside = placement.process_bytes(self.vocabulary) + library_memory.USUAL_BYTES + _SCRATCH_BYTES
-        return int(self.weight_bytes) + self.kv_bytes_per_token * (context or COMFORTABLE_CONTEXT) + beside
+        return self.own_bytes(context) + beside
+
+    def own_bytes(self, context: int | None) -> int:
+        return int(self.weight_bytes) + self.kv_bytes_per_token * (context or COMFORTABLE_CONTEXT)
 
     def first_token_s(self, operations_per_s: float) -> float:
         return 2 * self.layer_parameters * TYPICAL_PROMPT_TOKENS / (operations_per_s * machine.SUSTAINED_SHARE)
@@ -58,9 +63,18 @@ def remembered(budget: int | None = None) -> str | None:
 
 
 def choose(
-    *, budget: int | None, context: int | None, threads: int, offline: bool, progress: ProgressCallback | None
+    *,
+    budget: int | None,
+    context: int | None,
+    threads: int,
+    offline: bool,
+    progress: ProgressCallback | None,
+    gpu_bytes: Callable[[], int] = lambda: 0,
 ) -> tuple[str, Path]:
-    """The default model's name and files. `budget` is the user's limit on memory, which has a choice of its own."""
+    """The default model's name and files. `budget` is the user's limit on memory, which has a choice of its own.
+
+    A model that lies wholly on a GPU is taken to be quick. It must fit the host's memory too, in case the GPU fails.
+    """
     if (earlier := remembered(budget)) and (path := model_files.on_disk(earlier)):
         room = min(budget or memory.installed_bytes(), memory.installed_bytes())
         if all(known.memory_needed(None) <= room for known in RANKED[:-1] if known.model == earlier):
@@ -72,10 +86,13 @@ def choose(
         raise ModelError(f"No default model runs in {format_size(room)}. Allow more than {format_size(least)}.")
     # If none fits, the smallest is streamed, or refused by the planner with the least that it needs.
     fitting = [candidate for candidate in RANKED if candidate.memory_needed(context) <= room] or [RANKED[-1]]
-    quick = [candidate for candidate in fitting if candidate.first_token_s(speed) <= PATIENCE_S]
+    gpu_room = gpu_bytes() - _GPU_SCRATCH_BYTES
+    on_gpu = [candidate for candidate in fitting if candidate.own_bytes(context) <= gpu_room]
+    quick = [candidate for candidate in fitting if candidate in on_gpu or candidate.first_token_s(speed) <= PATIENCE_S]
     slow = sorted((candidate for candidate in fitting if candidate not in quick), key=lambda c: c.layer_parameters)
     passed_over = {c: f"needs {format_size(c.memory_needed(context))}" for c in RANKED if c not in fitting}
-    passed_over |= {c: f"would take {c.first_token_s(speed):.0f} s to start" for c in slow}
+    where = " on the CPU, and is too large for the GPU" if gpu_room > 0 else ""
+    passed_over |= {c: f"would take {c.first_token_s(speed):.0f} s to start{where}" for c in slow}
 
     unreachable: DownloadError | None = None  # once the network has failed, only the disk is asked
     failure: Exception | None = None
@@ -93,11 +110,12 @@ def choose(
             passed_over[candidate], failure = "could not be stored", error
         else:
             better = [f"{other.name} {passed_over[other]}" for other in RANKED[: RANKED.index(candidate)]]
+            wait = f"should start an answer in about {max(candidate.first_token_s(speed), 1):.0f} s"
             notify(
                 progress,
                 f"Chose {candidate.name}: it needs {format_size(candidate.memory_needed(context))} of the "
-                f"{format_size(room)} available and should start an answer in about "
-                f"{max(candidate.first_token_s(speed), 1):.0f} s. {'; '.join(better) or 'It is first on the list'}. "
+                f"{format_size(room)} available and {'fits the GPU' if candidate in on_gpu else wait}. "
+                f"{'; '.join(better) or 'It is first on the list'}. "
                 f"Use --model for another, or delete {choice_file()} to choose again.",
             )
             _remember(budget, candidate.model)

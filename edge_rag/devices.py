@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from edge_rag import __version__, paths
+from edge_rag import __version__, memory, paths
 from edge_rag.model_request import ModelRequest
 from edge_rag.progress import Progress, ProgressCallback, notify
 from edge_rag.runtime.devices import Found, Unavailable, package_of
@@ -48,11 +48,9 @@ def choose(request: ModelRequest) -> str:
         notify(request.progress, GPU_MEMORY_UNUSED)
     if request.device != "auto":
         return request.device
-    is_mac = sys.platform == "darwin"  # only there is MLX quicker than the CPU
-    if is_mac and request.gpu_memory is not None:
+    if not (candidates := _candidates(request)):
         notify(request.progress, "--gpu-memory keeps MLX from being chosen. On a Mac, drop it and use --memory.")
-        return "cpu"
-    for device in EXTRAS if is_mac else ["cuda"]:
+    for device in candidates:
         finding = examine(device, request.progress)
         if finding.checked:
             return device
@@ -61,6 +59,33 @@ def choose(request: ModelRequest) -> str:
         elif request.gpu_memory is not None:
             notify(request.progress, f"--gpu-memory has no effect, since the CPU is used. {finding.reason}")
     return "cpu"
+
+
+def tries_any(request: ModelRequest) -> bool:
+    """Whether `choose` may load a device's libraries and then leave the model to the CPU."""
+    return any(all(map(_is_installed, EXTRAS[device])) for device in _candidates(request))
+
+
+def gpu_bytes(request: ModelRequest) -> int:
+    """What may be used of the memory of the GPU that `choose` would take. 0 for the CPU, or an emulation."""
+    if request.device in EXTRAS:
+        found: Found | None = probe(request.device)
+    else:
+        findings = (examine(device, request.progress) for device in _candidates(request))
+        found = next((finding.found for finding in findings if finding.checked), None)
+    if not (found and found.automatic):
+        return 0
+    own = found.memory_bytes or memory.installed_bytes()
+    return min(own, request.gpu_budget or own)
+
+
+def _candidates(request: ModelRequest) -> list[str]:
+    """Those that `auto` tries, in order."""
+    if request.device != "auto":
+        return []
+    if sys.platform != "darwin":  # only there is MLX quicker than the CPU
+        return ["cuda"]
+    return list(EXTRAS) if request.gpu_memory is None else []
 
 
 def examine(device: str, progress: ProgressCallback | None, retry: bool = False) -> Finding:

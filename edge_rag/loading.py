@@ -10,11 +10,11 @@ from edge_rag.errors import ModelError
 from edge_rag.loaded import Loaded
 from edge_rag.memory import release_freed
 from edge_rag.model_request import ModelRequest
-from edge_rag.model_setup import Setup, settle_head
+from edge_rag.model_setup import Setup, fall_back, settle_head
 from edge_rag.progress import counter, notify
 from edge_rag.recall import NativeRecall
 from edge_rag.runtime import native
-from edge_rag.runtime.devices import Unavailable, Unsupported, package_of
+from edge_rag.runtime.devices import DeviceFull, Unavailable, Unsupported, package_of
 from edge_rag.runtime.drafting import DraftModel, same_vocabulary
 from edge_rag.runtime.text import load_tokenizer
 from edge_rag.sizes import format_size
@@ -32,9 +32,9 @@ def load(request: ModelRequest) -> Loaded:
 def _load_native(request: ModelRequest, setup: Setup) -> Loaded:
     try:
         return _load_as_planned(request, setup)
-    except (Unavailable, Unsupported) as refusal:
-        setup = setup.on_cpu(request, refusal)
-    return _load_as_planned(request, setup)
+    except (Unavailable, Unsupported, DeviceFull) as refusal:
+        fall_back(request, setup.device, refusal)
+    return _load_as_planned(request, setup.on_cpu())  # only now has the refusal let go of what was loaded
 
 
 def _load_as_planned(request: ModelRequest, setup: Setup) -> Loaded:

@@ -1,6 +1,7 @@
 """How much memory this process has, may have, and has used."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -82,6 +83,13 @@ def peak_bytes() -> int:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def held_bytes() -> int:
+    """What is resident once garbage is gone."""
+    gc.collect()
+    release_freed()
+    return resident_bytes()
 
 
 def release_freed() -> None:

@@ -45,12 +45,17 @@ def process_bytes(vocabulary: int) -> int:
     return INTERPRETER_BYTES + TOKEN_BYTES * vocabulary
 
 
-def place(name: str, checkpoint: Checkpoint, planner: DevicePlanner, request: ModelRequest) -> Placement:
-    """With no budget, it is what is free now, or the least that works if that is more."""
+def place(
+    name: str, checkpoint: Checkpoint, planner: DevicePlanner, request: ModelRequest, left_bytes: int = 0
+) -> Placement:
+    """With no budget, it is what is free now, or the least that works if that is more.
+
+    `left_bytes` are held by the libraries of a device that was tried in vain.
+    """
     budget, context = request.budget, request.context
     if context and context > planner.longest_context:
         raise InputError(f"{name} allows a context of at most {planner.longest_context:,} tokens. Lower --context.")
-    process = process_bytes(checkpoint.config.vocabulary)
+    process = process_bytes(checkpoint.config.vocabulary) + left_bytes
     library = library_memory.needed() if request.with_library else 0
     least = process + library + planner.smallest(context).total_bytes
     room = min(budget or max(memory.usable_bytes(), least), memory.installed_bytes())
@@ -60,7 +65,8 @@ def place(name: str, checkpoint: Checkpoint, planner: DevicePlanner, request: Mo
     limit = "--memory allows" if room == budget else "this machine has"
     at_context = f" with a context of {context:,}" if context else ""
     remedy = f"Use --memory {-(-least // 10**6)}MB or more, or" if least <= memory.installed_bytes() else "Use"
+    saving = f" --device cpu would save the {format_size(left_bytes)} that trying the GPU took." if left_bytes else ""
     raise ModelError(
         f"{name} needs at least {format_size(least)} of memory{at_context}, even when streamed from the disk, but "
-        f"{limit} {format_size(room)}. {remedy} a smaller model{' or --context' if context else ''}."
+        f"{limit} {format_size(room)}. {remedy} a smaller model{' or --context' if context else ''}.{saving}"
     )

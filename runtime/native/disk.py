@@ -56,7 +56,7 @@ class DiskFile:
         self._file.close()
 
     def _read_some(self, offset: int, buffer: NDArray[np.uint8]) -> int:
-        if sys.platform == "win32":
+        if sys.platform == "win32" or not hasattr(os, "preadv"):  # which macOS has only from version 11
             with self._position_lock:
                 self._file.seek(offset)
                 return self._file.readinto(buffer.data) or 0

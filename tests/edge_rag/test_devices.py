@@ -4,17 +4,19 @@ import inspect
 import json
 import sys
 from dataclasses import fields, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from edge_rag import InputError, Model, ModelError, devices, paths
+from edge_rag import InputError, Model, ModelError, devices, memory, model_files, paths
 from edge_rag.cli import main
 from edge_rag.model_request import ModelRequest
+from edge_rag.model_setup import locate
 from edge_rag.runtime import native, self_check
-from edge_rag.runtime.devices import Found, Unavailable, Unsupported
+from edge_rag.runtime.devices import DeviceFull, Found, Unavailable, Unsupported
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native import architecture
+from edge_rag.runtime.native import architecture, machine
 
 
 @pytest.fixture(autouse=True)
@@ -240,3 +242,56 @@ def test_the_self_check_sees_a_fault(fault, complaint, tmp_path, monkeypatch):
 
     with pytest.raises(ModelFault, match=complaint):
         self_check.check(SimpleNamespace(load_engine=load_engine, planner=native.planner), tmp_path)
+
+
+@pytest.mark.parametrize("step", ["probe", "planner", "load_engine"])
+def test_what_a_device_left_in_memory_counts_against_the_cpus_plan(card, random_model, step):
+    libraries = []
+
+    def fail(*_, **__):
+        libraries.append(b"x" * 100_000_000)  # as torch stays, once it is imported
+        raise Unavailable("torch cannot use this GPU.")
+
+    def placement(**arguments):
+        with Model(random_model, threads=1, context=256, with_library=False, **arguments) as model:
+            assert model.device == "cpu"
+            return model._loaded.setup.placement
+
+    alone = placement(device="cpu")
+    setattr(card, step, fail)
+    assert 90_000_000 < placement(memory="1GB").total_bytes - alone.total_bytes < 150_000_000
+    with pytest.raises(ModelError, match=r"needs at least.*--device cpu"):
+        placement(memory=alone.total_bytes + 50_000_000)
+
+
+def test_auto_falls_back_from_a_card_that_fills_up_while_loading(card, run):
+    card.load_engine = raising(DeviceFull("The GPU ran out of memory."))
+    assert run() == ("cpu", "The CPU is used in place of CUDA. The GPU ran out of memory.")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found", "failure", "expected"),
+    [
+        ({}, {}, "", "Qwen3-8B"),
+        ({}, {"memory_bytes": 6 * 10**9}, "", "Qwen3-4B"),
+        ({"gpu_memory": "6GB"}, {}, "", "Qwen3-4B"),
+        ({"context": 40_000}, {}, "", "Qwen3-4B"),
+        ({"memory": "4GB"}, {}, "", "Qwen3-4B"),
+        ({}, {"memory_bytes": None}, "", "Qwen3-8B"),  # it shares the host's
+        ({"device": "cuda"}, {}, "never checked", "Qwen3-8B"),
+        ({}, {}, "its logits differ", "SmolLM2-360M"),
+        ({"device": "cpu"}, {}, "", "SmolLM2-360M"),
+        ({"device": "cuda"}, {"automatic": False}, "", "SmolLM2-360M"),
+    ],
+)
+def test_the_default_model_is_the_best_that_a_usable_gpu_holds(card, monkeypatch, arguments, found, failure, expected):
+    monkeypatch.setattr(machine, "prefill_operations_per_second", lambda threads: 50e9)
+    monkeypatch.setattr(memory, "installed_bytes", lambda: 32 * 10**9)
+    monkeypatch.setattr(memory, "usable_bytes", lambda: 32 * 10**9)
+    monkeypatch.setattr(model_files, "on_disk", Path)
+    card.found, card.failure, events = replace(card.found, **found), failure, []
+    request = ModelRequest(**arguments, progress=events.append)
+    assert expected in locate(request)[0]
+    assert ("fits the GPU" in events[-1].message) == ("Qwen" in expected)
+    card.probe = raising(SystemExit)
+    assert expected in locate(request)[0]  # a remembered choice asks no driver

@@ -203,3 +203,12 @@ def test_a_forked_child_streams_on(shared_rig):
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_file_is_read_where_python_has_no_preadv(tmp_path, monkeypatch):
+    """As on Windows, and on a Mac if Python was built for a macOS before 11."""
+    monkeypatch.delattr(os, "preadv", raising=False)
+    (tmp_path / "file").write_bytes(bytes(range(256)))
+    with closing(DiskFile(tmp_path / "file")) as file:
+        file.read(100, buffer := np.empty(3, np.uint8))
+    assert buffer.tolist() == [100, 101, 102]
