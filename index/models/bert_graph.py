@@ -2,14 +2,17 @@
 
 The graph takes one unpadded text, so it has no attention mask. Its output is the last hidden state, or the logits
 where the checkpoint has a classifier.
+
+A language model may already fill most of the memory budget, so only one tensor is held at a time. Each is written as
+a model of its own, since protobuf reads a run of messages as their union.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 from safetensors import safe_open
 
 from edge_rag.index.errors import IndexFault
@@ -30,11 +33,11 @@ _DISTILBERT = {
 }
 # Without VNNI, x86 sums pairs of byte products in 16 bits, which full-range weights would overflow.
 _WEIGHT_LIMIT = 64
+_WORDS_AT_ONCE = 1024
 
 
-def build_graph(config: dict[str, Any], weights: Path, quantize: bool) -> bytes:
-    with safe_open(weights, "np") as tensors:
-        return _Builder(config, tensors, quantize).build()
+def write_graph(config: dict[str, Any], weights: Path, quantize: bool, output: BinaryIO) -> None:
+    _Builder(config, weights, quantize, output).build()
 
 
 def _quantize_rows(rows: NDArray[np.float32], limit: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
@@ -43,7 +46,7 @@ def _quantize_rows(rows: NDArray[np.float32], limit: int) -> tuple[NDArray[np.in
 
 
 class _Builder:
-    def __init__(self, config: dict[str, Any], tensors: Any, quantize: bool) -> None:
+    def __init__(self, config: dict[str, Any], weights: Path, quantize: bool, output: BinaryIO) -> None:
         self.family = family = config.get("model_type")
         settings = (
             ("architecture", family, ("bert", "distilbert", *_ROBERTAS)),
@@ -56,9 +59,11 @@ class _Builder:
                     f"Cannot build an ONNX graph for the {what} {value!r} (only {', '.join(supported)}). "
                     "Choose a model that comes with onnx/model.onnx."
                 )
-        self.config, self.tensors, self.quantize = config, tensors, quantize
+        self.config, self.weights, self.quantize, self.output = config, weights, quantize, output
+        with safe_open(weights, "np") as tensors:
+            self.shapes = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
         self.names: dict[str, str] = {}
-        for stored in tensors.keys():  # noqa: SIM118 (not a dict)
+        for stored in self.shapes:
             name = stored.removeprefix("bert.").removeprefix("roberta.").removeprefix("distilbert.")
             for theirs, ours in _DISTILBERT.items():
                 name = name.replace(theirs, ours)
@@ -69,21 +74,26 @@ class _Builder:
             ir_version=8,
         )
 
-    def tensor(self, name: str) -> NDArray[np.float32]:
-        return np.asarray(self.tensors.get_tensor(self.names[name]), np.float32)
+    def tensor(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        with safe_open(self.weights, "np") as tensors:  # What has been read stays in memory until it is closed.
+            return np.asarray(tensors.get_slice(self.names[name])[rows], np.float32)
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         """Adds a node and returns its output. An input is an earlier output's name, or a constant."""
         graph = self.model.graph
-        names = []
-        for value in inputs:
-            if not isinstance(value, str):
-                graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"c{len(graph.initializer)}"))
-                value = graph.initializer[-1].name
-            names.append(value)
         output = f"v{len(graph.node)}"
+        names = [
+            value if isinstance(value, str) else self.constant(f"{output}c{place}", value)
+            for place, value in enumerate(inputs)
+        ]
         graph.node.append(helper.make_node(kind, names, [output], **attributes))
         return output
+
+    def constant(self, name: str, value: Any) -> str:
+        part = ModelProto()
+        part.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        self.output.write(part.SerializeToString())
+        return name
 
     def linear(self, x: str, name: str, exact: bool = False) -> str:
         weight, bias = self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias")
@@ -101,13 +111,11 @@ class _Builder:
         name = "embeddings.word_embeddings.weight"
         if not self.quantize:
             return self.op("Gather", self.tensor(name), "input_ids")
-        table = self.tensors.get_slice(self.names[name])
-        rows = table.get_shape()[0]
-        parts = [
-            _quantize_rows(np.asarray(table[row : min(row + 8192, rows)], np.float32), 127)
-            for row in range(0, rows, 8192)
-        ]
-        levels, scales = (np.concatenate(column) for column in zip(*parts, strict=True))
+        count, width = self.shapes[self.names[name]]
+        levels, scales = np.empty((count, width), np.int8), np.empty(count, np.float32)
+        for first in range(0, count, _WORDS_AT_ONCE):
+            rows = slice(first, min(first + _WORDS_AT_ONCE, count))
+            levels[rows], scales[rows] = _quantize_rows(self.tensor(name, rows), 127)
         found = self.op("Cast", self.op("Gather", levels, "input_ids"), to=TensorProto.FLOAT)
         return self.op("Mul", found, self.op("Gather", scales[:, None], "input_ids"))
 
@@ -143,7 +151,7 @@ class _Builder:
                 return self.linear(self.op(activation, self.linear(first_token, hidden, True)), output, True)
         return x
 
-    def build(self) -> bytes:
+    def build(self) -> None:
         x = self.embeddings()
         for number in range(self.config.get("num_hidden_layers") or self.config["n_layers"]):
             x = self.layer(x, f"encoder.layer.{number}")
@@ -151,4 +159,4 @@ class _Builder:
         graph.output.append(helper.make_tensor_value_info(self.classifier(x), TensorProto.FLOAT, None))
         for name in ("input_ids", "position_ids", "token_type_ids"):
             graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, [1, "tokens"]))
-        return bytes(self.model.SerializeToString())
+        self.output.write(self.model.SerializeToString())

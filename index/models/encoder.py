@@ -15,7 +15,7 @@ from tokenizers import Encoding, Tokenizer
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.files import find_weights, read_settings
 
-# Raise it with any change to what bert_graph.py builds.
+# Raise it with any change to what the graphs of bert_graph.py compute.
 _GRAPH_VERSION = 1
 _ENGLISH = "people would often walk through the quiet streets before their children woke early every morning"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 70_000
@@ -42,13 +42,12 @@ def prepare_graph(folder: Path, cache: Path, quantize: bool = True) -> Path:
     key = ascii((_GRAPH_VERSION, str(weights), facts.st_size, facts.st_mtime_ns, config, quantize))
     path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.onnx"
     if not path.is_file():
-        from edge_rag.index.models.bert_graph import build_graph  # onnx takes a second to import
+        from edge_rag.index.models.bert_graph import write_graph  # onnx takes a second to import
 
-        graph = build_graph(config, weights, quantize)
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             with open(Path(scratch, path.name), "wb") as file:
-                file.write(graph)
+                write_graph(config, weights, quantize, file)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(file.name, path)
