@@ -29,7 +29,8 @@ from numpy.typing import NDArray
 
 from benchmarks.results_log import FOLDER, ResultsLog
 from edge_rag import Library, search_models
-from edge_rag.index import Embedder, usable_cpus
+from edge_rag.index import Embedder
+from edge_rag.index.workers import ingesting_threads
 
 WORK = FOLDER / "ingest"
 WORDS = re.findall(r"\b[a-z]+\b", " ".join(topics.values()))
@@ -78,7 +79,7 @@ def ingest_here(library_path: str, folder: str, embedder_kind: str) -> None:
     for start, end in sorted(loaded[0].spans):
         busy += max(0.0, end - max(start, reached))
         reached = max(reached, end)
-    every_thread = sum(end - start for start, end in loaded[0].spans) / usable_cpus()
+    every_thread = sum(end - start for start, end in loaded[0].spans) / ingesting_threads()
     shares = {"busy": round(busy / seconds, 3), "busy_over_all_cores": round(every_thread / seconds, 3)}
     print(json.dumps(result | {"seconds": round(seconds, 2)} | (shares if busy else {})))
 

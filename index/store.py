@@ -3,13 +3,12 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
 
-from edge_rag.index import documents, integrity, status
+from edge_rag.index import documents, integrity, status, workers
 from edge_rag.index.coding import Coder, valid_unicode
 from edge_rag.index.database import Database, from_column, increase, set_setting, setting, to_column
 from edge_rag.index.errors import Damage, IndexFault, decoding, expect
@@ -33,7 +32,6 @@ from edge_rag.index.reindexing import reindex
 from edge_rag.index.search import Searcher
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import update_graph
-from edge_rag.kernels_cpu.cpus import usable_cpus
 
 # Compacting takes time in proportion to the whole library, so it waits for a removal or for this share to change.
 _CHANGE_WORTH_COMPACTING = 0.1
@@ -60,8 +58,8 @@ class Store:
         self._verified: tuple[Space, Embedder] | None = None
         self._embedder_lock = threading.RLock()
         # Two pools, so that a search does not queue behind an ingestion.
-        self._ingestion_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-embed")
-        self.search_workers = ThreadPoolExecutor(threads or usable_cpus(), "edge-rag-search")
+        self._ingestion_workers = workers.for_ingesting(threads)
+        self.search_workers = workers.for_searching(threads)
         self.searcher = Searcher(self._database, self._embedder_for, self.search_workers)
 
     def __enter__(self) -> Self:
@@ -71,8 +69,8 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        for workers in (self._ingestion_workers, self.search_workers):
-            workers.shutdown(cancel_futures=True)
+        for pool in (self._ingestion_workers, self.search_workers):
+            pool.shutdown(cancel_futures=True)
         self._database.close()
         # A store is in reference cycles, so what is large would otherwise wait for a full garbage collection.
         self._verified = None

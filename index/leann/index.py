@@ -5,7 +5,6 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +17,7 @@ from edge_rag.index.leann.worker import Worker
 from edge_rag.index.ranking import Ranked
 from edge_rag.index.records import Filter, Hit, Locator, Mode, Passage, Reranker, Status
 from edge_rag.index.terms import terms
+from edge_rag.index.workers import for_searching
 
 # leann recomputes embeddings all along its walk, so asking it for more than its default width costs dearly.
 _CANDIDATES = 64
@@ -52,7 +52,7 @@ class LeannIndex:
         reranker: Reranker | None = None,
     ) -> list[Hit]:
         query = ranking.checked_query(query, k, mode)
-        with self._lock, ThreadPoolExecutor() as workers:
+        with self._lock, for_searching() as workers:
             return ranking.reranked(lambda count: self._search(query, count, mode, where), query, k, reranker, workers)
 
     def paths(self) -> list[str]:

@@ -2,6 +2,7 @@ import random
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_rag.index import EmbedderMismatch, IndexFault, Locator, Problem, Section, Store, terms
+from edge_rag.index import EmbedderMismatch, IndexFault, Locator, Problem, Section, Store, terms, workers
 from tests.index.stand_in import BagOfWords, document, invented_word, prose
 
 
@@ -207,3 +208,16 @@ def test_the_language_notice(store, embedder):
     embedder.english_only = False
     store.reindex(embedder)
     assert store.language_notice() is None
+
+
+def test_the_threads_that_run_models_do_not_grow_with_a_large_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "usable_cpus", lambda: 64)
+    with Store(tmp_path / "library.db", lambda name: BagOfWords()) as store:
+        for pool, most in ((store.search_workers, 4), (store._ingestion_workers, 16)):
+            release = threading.Event()
+            before = threading.active_count()
+            for _ in range(64):
+                pool.submit(release.wait)
+            started = threading.active_count() - before
+            release.set()
+            assert started == most
