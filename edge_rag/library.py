@@ -48,7 +48,8 @@ class Library:
         self._embedder_name = search_models.embedder_name(embedder) if embedder else None
         self._reranker_name = reranker
         self._offline = bool(settings.get("offline")) if offline is None else offline
-        self._progress = progress
+        self._usual_progress = progress
+        self._writer = threading.local()  # `progress` of the write that this thread is doing
         self._opening = threading.RLock()
         self._opened: Store | LeannIndex | None = None
         self._reranker: Reranker | None = None
@@ -275,11 +276,15 @@ class Library:
         with lock.writing(self.path, progress):
             store = self._open(create=True)
             assert isinstance(store, indexes.Store)
-            usual, self._progress = self._progress, progress  # It hears of the embedder's download.
+            self._writer.progress = progress  # It hears of the embedder's download.
             try:
                 yield store
             finally:
-                self._progress = usual
+                self._writer.progress = None
+
+    @property
+    def _progress(self) -> ProgressCallback | None:
+        return getattr(self._writer, "progress", None) or self._usual_progress
 
     def _load_embedder(self, recorded: str | None) -> Embedder:
         name = self._embedder_name or search_models.chosen_embedder(recorded)

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from edge_rag import InputError, Library, LibraryError
+from edge_rag import InputError, Library, LibraryError, search_models
 from tests.index.stand_in import prose
 from tests.support.documents import pdf, placed
 from tests.support.ingesting import write
@@ -104,6 +104,28 @@ def test_another_embedder_is_refused_until_reindexing(library, folder):
         other.ingest(folder)
     library.reindex("other/model")
     assert (library.status().embedder, library.search("boiler", k=1)[0].page) == ("other/model", 2)
+
+
+def test_a_writers_callback_does_not_hear_of_another_threads_work(library, folder, monkeypatch):
+    library.ingest(write(folder, FILES))
+    told = []
+
+    def refuse(offline, progress, name):
+        told.append(progress)
+        raise InputError("no reranker")
+
+    def search():
+        with pytest.raises(InputError):
+            library.search("boiler", rerank=True)
+
+    def search_meanwhile(event):
+        searching = threading.Thread(target=search)
+        searching.start()
+        searching.join()
+
+    monkeypatch.setattr(search_models, "load_reranker", refuse)
+    library.ingest(write(folder, {"new.txt": "More words."}), progress=search_meanwhile)
+    assert set(told) == {None}
 
 
 def test_the_commands(run_command, folder):
