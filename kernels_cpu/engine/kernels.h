@@ -71,7 +71,7 @@ struct Kernels {
     void (*quantize_activations)(const float* values, int columns, ActivationBlock* blocks);
     // Writes sums[token][panel][row], which has room for a whole number of token tiles.
     void (*multiply)(const Panels&, const Activations&, float* sums, uint8_t* scratch);
-    void (*read_row)(const Matrix&, int row, float* values);
+    void (*read_rows)(const Matrix&, Rows, float* values);
     // Sixteen rows, `columns` apart, into one panel. The type is one that can_quantize_to.
     void (*quantize_panel)(Type, const float* rows, int columns, uint8_t* panel);
     void (*widen)(Type, const uint8_t* source, size_t count, float* values);

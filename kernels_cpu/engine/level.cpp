@@ -8,6 +8,7 @@
 #include "loops/probes.h"
 #include "loops/quantized_product.h"
 #include "loops/quantizer.h"
+#include "loops/row_reader.h"
 #include "loops/rowwise.h"
 #include "loops/scoring.h"
 
@@ -38,16 +39,22 @@ void multiply_panels(const Panels& panels, const Activations& input, float* sums
     });
 }
 
-void read_row(const Matrix& matrix, int row, float* values) {
-    const uint8_t* panel = matrix.data + row / kPanelRows * panel_bytes(matrix.type, matrix.columns);
-    with_type(matrix.type, [&](auto kind) {
-        constexpr Type kKind = decltype(kind)::value;
-        if constexpr (is_float(kKind)) {
-            read_unquantized_row<typename ElementOf<kKind>::type>(panel, row % kPanelRows, matrix.columns, values);
-        } else {
-            read_quantized_row<kKind>(panel, row % kPanelRows, matrix.columns, values);
-        }
-    });
+void read_rows(const Matrix& matrix, Rows rows, float* values) {
+    for (int row = rows.first; row < rows.end;) {
+        const uint8_t* panel = matrix.data + row / kPanelRows * panel_bytes(matrix.type, matrix.columns);
+        const int lane = row % kLanes, count = lesser(kLanes - lane, rows.end - row);
+        const WantedRows wanted{row % kPanelRows - lane, {lane, lane + count}, matrix.columns, values};
+        with_type(matrix.type, [&](auto kind) {
+            constexpr Type kKind = decltype(kind)::value;
+            if constexpr (is_float(kKind)) {
+                read_unquantized_rows<typename ElementOf<kKind>::type>(panel, wanted);
+            } else {
+                read_quantized_rows<kKind>(panel, wanted);
+            }
+        });
+        row += count;
+        values += size_t(count) * matrix.columns;
+    }
 }
 
 void widen(Type type, const uint8_t* source, size_t count, float* values) {
@@ -65,7 +72,7 @@ extern const Kernels EDGE_TABLE = {
     .tile_tokens = kTileTokens,
     .quantize_activations = quantize_activations,
     .multiply = multiply_panels,
-    .read_row = read_row,
+    .read_rows = read_rows,
     .quantize_panel = quantize_panel,
     .widen = widen,
     .gate = gate,

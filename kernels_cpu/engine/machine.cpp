@@ -277,7 +277,14 @@ void Machine::read_rows(const Matrix& matrix, std::span<const int> rows, const B
     require(rows.size() <= size_t(output.rows) && output.width == matrix.columns, "the rows do not fit the output");
     for (int row : rows) require(row >= 0 && row < matrix.rows, "no such row");
     const auto turn = take_turn();
-    each_token({0, int(rows.size())}, [&](int token) { kernels_.read_row(matrix, rows[token], output.row(token)); });
+    const int count = int(rows.size());
+    pool_->run(pieces(count, kPanelRows), [&](int task, int) {
+        const int end = std::min((task + 1) * kPanelRows, count);
+        for (int first = task * kPanelRows, next = first; first < end; first = next) {
+            while (next < end && rows[next] - rows[first] == next - first) ++next;
+            kernels_.read_rows(matrix, {rows[first], rows[next - 1] + 1}, output.row(first));
+        }
+    });
 }
 
 void Machine::pack(Type from, Type to, const uint8_t* source, int rows, int columns, uint8_t* packed) {

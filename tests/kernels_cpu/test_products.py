@@ -40,6 +40,17 @@ def test_packing_keeps_every_value(level, kind):
 
 @every_level
 @every_type
+def test_any_choice_of_rows_is_read_alike(level, kind):
+    rng, machine, columns = np.random.default_rng(1), Machine(level, 2), 2 * block_values(kind)
+    matrix = pack(machine, kind, random_rows(rng, kind, 83, columns)[0], columns)
+    chosen = [*range(5, 42), 41, 41, 82, *range(20, 10, -1), *rng.integers(0, 83, 20).tolist(), *range(79, 83)]
+    values = np.full((len(chosen) + 1, columns), 7, np.float32)
+    machine.read_rows(matrix, chosen, values)
+    assert np.array_equal(values[:-1], read_rows(machine, matrix, 83, columns)[chosen]) and (values[-1] == 7).all()
+
+
+@every_level
+@every_type
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 97), (131, 1280), (64, 2305)])
 def test_products_of_awkward_sizes_are_right_and_do_not_depend_on_batch_or_threads(level, kind, rows, columns):
     rng = np.random.default_rng(rows)

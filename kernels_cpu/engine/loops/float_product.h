@@ -78,15 +78,5 @@ void multiply_unquantized(const Panels& panels, const Activations& input, float*
     }
 }
 
-template <class Element>
-void read_unquantized_row(const uint8_t* panel, int lane, int columns, float* values) {
-    const Element* elements = reinterpret_cast<const Element*>(panel) + lane / kLanes * kLanes;
-    for (int column = 0; column < columns; ++column, elements += kPanelRows) {
-        float lanes[kLanes];
-        store(lanes, load(elements));
-        values[column] = lanes[lane % kLanes];
-    }
-}
-
 }  // namespace
 }  // namespace edge

@@ -100,48 +100,5 @@ struct Unpack {
     }
 };
 
-template <Type Kind>
-void read_quantized_row(const uint8_t* panel, int lane, int columns, float* values) {
-    using Weights = Unpack<Kind>;
-    constexpr Format kFormat = Weights::kFormat;
-    const int first_lane = lane / kLanes * kLanes, within = lane - first_lane;
-    for (int column = 0; column < columns; column += kFormat.values, panel += kFormat.superblock_bytes) {
-        float scales[Weights::kSpans][kLanes], offsets[Weights::kSpans][kLanes];
-        Weights::scales(panel, first_lane, [&](int span, Floats scale, Floats offset) {
-            store(scales[span], scale);
-            store(offsets[span], offset);
-        });
-        for (int i = 0; i < kFormat.values; i += 4) {
-            const uint8_t* block = panel + kFormat.header_bytes + i / kBlockValues * kFormat.block_bytes;
-            int8_t codes[kLanes][4];
-            store_ints(codes, Weights::codes(block + 4 * first_lane, i % kBlockValues / 4));
-            const int span = i / kFormat.span;
-            for (int j = 0; j < 4; ++j) {
-                const int code = Weights::kBiased ? uint8_t(codes[within][j]) : codes[within][j];
-                values[column + i + j] = scales[span][within] * float(code) + offsets[span][within];
-            }
-        }
-    }
-}
-
-template <>
-inline void read_quantized_row<Type::ARC>(const uint8_t* panel, int lane, int columns, float* values) {
-    const int first_lane = lane / kLanes * kLanes, within = lane - first_lane;
-    const uint8_t* lines = panel + arc_codes_at(columns) + 4 * first_lane;
-    for (int block = 0; block < (columns - kArcRank) / kBlockValues; ++block) {
-        float scales[kLanes], offsets[kLanes];
-        Unpack<Type::ARC>::arc_scales(panel, first_lane, block, [&](Floats scale, Floats offset) {
-            store(scales, scale);
-            store(offsets, offset);
-        });
-        for (int group = 0; group < kBlockValues / 4; ++group) {
-            uint8_t codes[kLanes][4];
-            store_ints(codes, Unpack<Type::ARC>::codes(lines + block * format_of(Type::ARC).block_bytes, group));
-            for (uint8_t code : codes[within]) *values++ = scales[within] * float(code) + offsets[within];
-        }
-    }
-    for (int i = 0; i < kArcRank; ++i) values[i] = int8_t(panel[kLineBytes + i * kPanelRows + lane]);
-}
-
 }  // namespace
 }  // namespace edge
