@@ -165,7 +165,7 @@ def status(library_file: Path | None, as_json: bool) -> None:
     if as_json:
         say_json(held)
         return
-    say(f"Library    {held.path}")
+    say(f"Library    {held.path}{'' if library.path.exists() else ' (not made yet)'}")
     say(f"Holds      {count(held.documents, 'document')} in {count(held.chunks, 'chunk')}")
     if held.chunks:
         parts = ", ".join(

@@ -54,7 +54,12 @@ _OPTIONS = (
     *_PLACEMENT,
     _number("--temperature", "The default, 0, takes the likeliest token."),
     _count("--top-k", 0, "Sample from this many tokens (default 0: all)."),
-    _number("--top-p", "Sample from this much probability (default 1).", most=1),
+    click.option(
+        "--top-p",
+        type=click.FloatRange(0, 1, min_open=True),
+        metavar="X",
+        help="Sample from this much probability (default 1).",
+    ),
     _number("--min-p", "Skip tokens below this share of the best's probability (default 0).", most=1),
     _number("--repetition-penalty", "Above the default, 1, it discourages repeats.", least=0.01, most=100),
     click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable."),

@@ -31,3 +31,8 @@ def test_status_gives_one_line_to_many_files_with_one_fault(run_command, tmp_pat
 
 def test_doctor_names_the_model_in_the_settings(run_command):
     assert "acme/model" in run_command("doctor", env={"EDGE_RAG_MODEL": "acme/model"}).stdout
+
+
+def test_status_says_when_the_library_is_not_there(run_command, notes_library, tmp_path):
+    assert "not made yet" in run_command("status", "--library", tmp_path / "typo.db").stdout
+    assert "not made yet" not in run_command("status").stdout
