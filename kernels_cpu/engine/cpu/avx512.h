@@ -21,10 +21,10 @@ constexpr int kDirectTokens = 6;
 constexpr int kFloatAccumulators = 24;
 constexpr bool kMultipliesSigned = false;
 
-// Weights are asked for twice: from far ahead into the second-level cache, which can await more lines at once, and
-// then into the first. On Zen 4 that streams them about 1.2 times as fast as one request does.
-#define EDGE_PREFETCHES_TWICE
-EDGE_INLINE void prefetch_twice(const void* address, size_t ahead) {
+// A stream is asked for twice: from far ahead into the second-level cache, which can await more lines at once, and
+// then into the first. On Zen 4 that reads it about 1.2 times as fast as one request does.
+#define EDGE_OWN_PREFETCH_STREAM
+EDGE_INLINE void prefetch_stream(const void* address, size_t ahead) {
     _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(address) + ahead + 3072), _MM_HINT_T1);
     prefetch(address, ahead + 384);
 }

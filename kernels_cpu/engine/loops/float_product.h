@@ -37,7 +37,11 @@ EDGE_FLAT void float_tile(const FloatProduct<Element>& product, int first_panel)
         Floats column[V];
         EDGE_UNROLL for (int v = 0; v < V; ++v) {
             const Element* address = weights + v / kPanelVectors * product.panel_stride + v % kPanelVectors * kLanes;
-            if (v % kPanelVectors == 0) prefetch(address, (P > 1 ? 1 : 2) * kPrefetchBytes);
+            if (v % kPanelVectors == 0) {
+                constexpr size_t kAhead = P > 1 ? 0 : kPrefetchBytes;
+                // A full tile waits for arithmetic instead.
+                T < kFloatInputs ? prefetch_stream(address, kAhead) : prefetch(address, kAhead + kPrefetchBytes);
+            }
             column[v] = load(address);
         }
         EDGE_UNROLL for (int t = 0; t < T; ++t) {

@@ -106,11 +106,7 @@ template <int Bytes>
 EDGE_INLINE void prefetch_panels(const uint8_t* first_panel, size_t stride) {
     EDGE_UNROLL for (int line = 0; line < Bytes; line += 64) {
         EDGE_UNROLL for (int panel = 0; panel < kTaskPanels; ++panel) {
-#ifdef EDGE_PREFETCHES_TWICE
-            prefetch_twice(first_panel + panel * stride, line);
-#else
-            prefetch(first_panel + panel * stride, kPrefetchBytes + line);
-#endif
+            prefetch_stream(first_panel + panel * stride, line);
         }
     }
 }

@@ -8,6 +8,11 @@ constexpr int kPanelVectors = kPanelRows / kLanes;
 // For each of four streams. Nearer stalls the heavier types; further takes buffers from the hardware's prefetcher.
 constexpr size_t kPrefetchBytes = 768;
 
+#ifndef EDGE_OWN_PREFETCH_STREAM
+// For a loop that waits for memory: asks for what it will read some time after `address + ahead`.
+EDGE_INLINE void prefetch_stream(const void* address, size_t ahead) { prefetch(address, ahead + kPrefetchBytes); }
+#endif
+
 template <auto Value>
 struct Constant {
     static constexpr auto value = Value;
