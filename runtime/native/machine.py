@@ -12,7 +12,7 @@ from edge_rag.runtime import MOST_THREADS
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.native.memory import allocate, allocate_rows
 
-SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2
+SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2 and AVX-512
 
 
 def kernel_levels() -> list[str]:
