@@ -81,7 +81,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         allowance.check(size)
         return value
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         return self.made(super().call(context, function, *arguments, **named))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -91,7 +91,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
                 _allowance.get().check(_size(value) * count)
         return self.made(super().call_binop(context, operator, left, right))
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """The output of a template, a macro or a block."""
         kept, size = [], 0
         for piece in filter(None, pieces):
