@@ -18,7 +18,7 @@ class _Prompt(Exception):
 
 
 class _PromptCatcher(Model):
-    def _run(self, tokens: Sequence[int], *_: Any) -> Any:
+    def _reply(self, tokens: Sequence[int], *_: Any, **__: Any) -> Any:
         raise _Prompt(list(tokens))
 
 
