@@ -8,11 +8,15 @@ import io
 import pkgutil
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from importlib import import_module
+from typing import IO, TypeVar
 
-from edge_rag.readers import formats, superscripts
+from edge_rag.index.records import Locator
+from edge_rag.readers import formats, superscripts, wording
+from edge_rag.readers.document import Block, Part, Table
 from edge_rag.readers.source import OLE_SIGNATURE, Section, Skipped, Source, Unreadable
 
 # Raise this when the readers' output changes: the next ingestion then reads every file again.
@@ -61,6 +65,7 @@ _SIGNATURES_OF_UNNAMED = {
 # Terminal colours, control codes, soft hyphens and byte-order marks.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|[\x00-\x08\x0e-\x1f\x7f\xad\ufeff\ufffe\uffff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_T = TypeVar("_T")
 
 
 def format_of(name: str) -> str | None:
@@ -82,12 +87,53 @@ def detect_format(source: Source) -> str:
 
 
 def read(source: Source) -> Iterator[Section]:
-    """A file's sections, some of which may be blank. Raises `Unreadable` or `Skipped`."""
+    """A file's text, in sections. Raises `Unreadable` or `Skipped`."""
+    return map(_cleaned, wording.sections(blocks(source)))
+
+
+def blocks(source: Source) -> Iterator[Block]:
+    """A file's blocks, from the reader of its format. Raises `Unreadable` or `Skipped`."""
     name = detect_format(source)
     reader = import_module(f"{formats.__name__}.{name}")
+    with _explained(source, name):
+        yield from _guarded(reader.read(source), lambda: _explained(source, name))
+
+
+def attachment(
+    parent: Source, name: str, content: bytes | IO[bytes], size: int = 0, charset: str | None = None
+) -> Part:
+    """A file within a file, as bytes or as a seekable stream of `size`. What cannot be read of it is a warning."""
+    stream, size = (io.BytesIO(content), len(content)) if isinstance(content, bytes) else (content, size)
+    source = parent.inner(name, stream, size, charset)
+    return Part(_guarded(blocks(source), lambda: _reported(source)), Locator(part=name))
+
+
+def _guarded(items: Iterable[_T], guard: Callable[[], AbstractContextManager[None]]) -> Iterator[_T]:
+    """Rows and parts are read after their block is yielded, so they need the guard too."""
+    with guard():
+        for item in items:
+            if isinstance(item, Table):
+                yield replace(item, rows=_guarded(item.rows, guard))  # type: ignore[misc]
+            elif isinstance(item, Part):
+                yield replace(item, blocks=_guarded(item.blocks, guard))  # type: ignore[misc]
+            else:
+                yield item
+
+
+@contextmanager
+def _reported(source: Source) -> Iterator[None]:
     try:
-        for section in reader.read(source):
-            yield _cleaned(section)
+        yield
+    except Skipped as kind:
+        source.warn(f"was passed over: {kind}")
+    except Unreadable as fault:
+        source.warn(str(fault))
+
+
+@contextmanager
+def _explained(source: Source, name: str) -> Iterator[None]:
+    try:
+        yield
     except (Unreadable, Skipped, MemoryError):
         raise
     except RecursionError as error:

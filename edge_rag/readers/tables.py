@@ -4,9 +4,11 @@ import datetime
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice, zip_longest
+from dataclasses import replace
+from itertools import chain, groupby, islice, zip_longest
 
 from edge_rag.index.records import Locator
+from edge_rag.readers import document
 from edge_rag.readers.outline import one_line
 from edge_rag.readers.source import Section
 
@@ -174,3 +176,37 @@ def _line(row: Row, names: Row) -> str:
     if row and row == names:
         return _line(row, [])
     return " | ".join(f"{name}: {cell}" if name else cell for name, cell in pairs if cell)
+
+
+def worded(table: document.Table) -> Iterator[tuple[str, Locator]]:
+    rows = list(_grid(table))
+    texts = [_trimmed(cells) for cells, _ in rows]
+    if table.header_rows is None:
+        _, end, names = _header(texts[:_SURVEYED_ROWS])
+    else:
+        end = table.header_rows
+        names = [" ".join(dict.fromkeys(filter(None, parts))) for parts in zip_longest(*texts[:end], fillvalue="")]
+    for page, numbers in groupby(range(len(rows)), lambda number: rows[number][1]):
+        lines = (_line(texts[number], names if number >= end else []) for number in numbers)
+        yield "\n".join(filter(None, lines)), replace(table.place, page=page or table.place.page)
+
+
+def _grid(table: document.Table) -> Iterator[tuple[Row, int | None]]:
+    above: Row = []
+    covered: dict[int, int] = {}
+    for given in table.rows:
+        row = given if isinstance(given, document.Row) else document.Row(given)
+        texts: Row = []
+        for cell in row.cells:
+            while covered.get(len(texts)):
+                covered[len(texts)] -= 1
+                texts.append(above[len(texts)])
+            if isinstance(cell, document.Merged):
+                texts += (texts[-1:] if cell is document.Merged.LEFT else above[len(texts) :][:1]) or [""]
+                continue
+            cell = document.Cell(cell) if isinstance(cell, str) else cell
+            for _ in range(min(cell.columns, 1000)):
+                covered[len(texts)] = cell.rows - 1
+                texts.append(cell.text)
+        above = texts + above[len(texts) :]
+        yield texts, row.page
