@@ -16,7 +16,7 @@ from benchmarks.engine_runners import OURS
 from benchmarks.engine_speed import CEILING, Rates, busy_round, speed_round, start_round
 from benchmarks.llama_cpp_binding import import_llama_cpp
 from benchmarks.results_log import ResultsLog
-from edge_rag.runtime.native.machine import default_threads, selected_kernels
+from edge_rag.runtime.machine import default_threads, selected_kernels
 
 # By name: the model, its quantization, and the prompt's length (none for process start).
 CASES = {

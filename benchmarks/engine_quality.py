@@ -20,9 +20,9 @@ from benchmarks.engine_models import checkpoint_folder, model_file
 from benchmarks.engine_runners import Runner, our_engine, peer_engines
 from benchmarks.results_log import ResultsLog
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.native.layout import file_size, plan_layout
-from edge_rag.runtime.native.machine import default_threads
+from edge_rag.runtime.machine import default_threads
 from edge_rag.runtime.text import load_tokenizer
+from edge_rag.runtime.weights.layout import file_size, plan_layout
 
 WINDOW = 512
 ROWS = {

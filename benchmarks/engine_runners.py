@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from benchmarks import llama_cpp_peer
 from benchmarks.llama_cpp_binding import import_llama_cpp
+from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.native import load_engine
 
 OURS = "edge-rag"
 PEER_BATCH = 512

@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks import llama_cpp_peer
 from benchmarks.engine_runners import OURS, PEER_BATCH, PEER_SETTINGS, Runner, home_folder, our_engine, peer_engines
+from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.native import architecture
-from edge_rag.runtime.native.layout import plan_layout
-from edge_rag.runtime.native.machine import start_machine
+from edge_rag.runtime.machine import start_machine
+from edge_rag.runtime.weights.layout import plan_layout
 
 CEILING = "ceiling"  # the tokens a second that the machine's peak would allow
 DECODE_TURNS, TOKENS_IN_TURN = 6, 6

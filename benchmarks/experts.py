@@ -27,8 +27,8 @@ from benchmarks.engine_runners import OURS, PEER_SETTINGS, our_engine, peer_engi
 from benchmarks.inside import setup_of
 from benchmarks.results_log import ResultsLog
 from edge_rag import Model, memory
-from edge_rag.runtime.native import machine
-from edge_rag.runtime.native.expert_guesses import Guesses
+from edge_rag.runtime import machine
+from edge_rag.runtime.backends.cpu.expert_guesses import Guesses
 
 PROMPT_TOKENS = 256
 FEW_LAYERS = 8

@@ -8,9 +8,9 @@ from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
 from edge_rag.runtime.config import Latent, Mixture, ModelConfig
-from edge_rag.runtime.native import Planner
-from edge_rag.runtime.native.layout import file_size, plan_layout
+from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+from edge_rag.runtime.weights.layout import file_size, plan_layout
 
 QWEN_LAYERS = 48
 

@@ -106,10 +106,11 @@ def report(results: dict[str, Any]) -> list[str]:
 
 
 def _command(step: str, tiny: bool) -> list[str]:
+    stand_in = ["tests.support.cuda_stand_in"] * tiny
     if step == "self-check":
-        return ["edge_rag.runtime.self_check", "cuda"]
+        return [*stand_in, "edge_rag.runtime.self_check", "cuda"]
     if step != "tests":
-        return ["benchmarks.gpu", "--step", step, *["--tiny"] * tiny]
+        return [*stand_in, "benchmarks.gpu", "--step", step, *["--tiny"] * tiny]
     # Without the other tests' fixtures, which need the whole base install. Compiling takes the time, so share it out.
     command = ["pytest", "-q", "-m", "slow", "--confcutdir", "tests/runtime/cuda", "tests/runtime/cuda"]
     if not HAS_GGUF:

@@ -13,9 +13,9 @@ from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
 from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.native.layout import Layout, group_of, plan_layout
-from edge_rag.runtime.native.sources import Bytes, Read, Source
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+from edge_rag.runtime.weights.layout import Layout, group_of, plan_layout
+from edge_rag.runtime.weights.sources import Bytes, Read, Source
 
 _POOL_ROWS = 256  # that a matrix repeats
 

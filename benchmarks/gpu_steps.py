@@ -14,13 +14,13 @@ import torch
 
 from benchmarks.gpu_models import SHAPES, RandomEmbedding, RandomSource, layout_of
 from benchmarks.results_log import ResultsLog
-from edge_rag.runtime import cuda
+from edge_rag.runtime.backends import cuda
+from edge_rag.runtime.backends.cuda import loading, planning, sizes
+from edge_rag.runtime.backends.cuda.backend import CudaBackend
+from edge_rag.runtime.backends.cuda.plan import CudaPlan, CudaPlanner, Tier
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.cuda import loading, planning, sizes
-from edge_rag.runtime.cuda.backend import CudaBackend
-from edge_rag.runtime.cuda.plan import CudaPlan, CudaPlanner, Tier
-from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.machine import default_threads, start_machine
+from edge_rag.runtime.machine import default_threads, start_machine
 
 
 @dataclass(frozen=True)

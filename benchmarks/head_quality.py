@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from benchmarks.head_peers import FloatHead, Floats, papers_recipe, quantized
 from benchmarks.head_states import WINDOW, Model
 from benchmarks.results_log import ResultsLog
+from edge_rag.runtime.backends.cpu.head import HEAD_BATCH, DenseHead, Head
 from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
 from edge_rag.runtime.head.calibration import SHORT_TOKENS
 from edge_rag.runtime.head.check import log_softmax
 from edge_rag.runtime.head.fit import fit
-from edge_rag.runtime.native.head import HEAD_BATCH, DenseHead, Head
-from edge_rag.runtime.native.machine import default_threads, start_machine
+from edge_rag.runtime.machine import default_threads, start_machine
 from edge_rag.runtime.sampling import Sampler, Sampling
 
 SIZES = ("135M", "360M", "1.7B")

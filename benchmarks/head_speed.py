@@ -19,16 +19,16 @@ from benchmarks.engine_models import QWEN_SHAPE, checkpoint_folder, model_file
 from benchmarks.page_cache import evict
 from benchmarks.results_log import ResultsLog
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime import architecture
+from edge_rag.runtime.backends.cpu.head import DenseHead, Head
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
 from edge_rag.runtime.head import factors
 from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
 from edge_rag.runtime.head.check import check
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.head.gathering import ENOUGH, HELD_OUT
-from edge_rag.runtime.native import architecture
-from edge_rag.runtime.native.head import DenseHead, Head
-from edge_rag.runtime.native.machine import default_threads, start_machine
-from edge_rag.runtime.native.memory import allocate
+from edge_rag.runtime.machine import default_threads, start_machine
+from edge_rag.runtime.weights.memory import allocate
 
 SHAPES = ("135M", "360M", "1.7B", "Qwen3-4B")
 COLD = "`arc`, cold rows"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from benchmarks import llama_cpp_peer
 from benchmarks.engine_models import checkpoint_folder
 from edge_rag import paths
-from edge_rag.runtime import native
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.head import calibration
 from edge_rag.runtime.text import Tokenizer, load_tokenizer
@@ -48,7 +48,7 @@ class Model:
         path = llama_cpp_peer.cache_folder() / "head" / f"{self.size}-{name}.npz"
         if not path.exists() or len(np.load(path)["tokens"]) < least:
             chosen = passages(load_tokenizer(self.checkpoint))
-            engine = native.load_engine(self.checkpoint, paths.packed_folder(), context=WINDOW, threads=self._threads)
+            engine = cpu.load_engine(self.checkpoint, paths.packed_folder(), context=WINDOW, threads=self._threads)
             with closing(engine):
                 states = calibration.final_states(engine, chosen)
             path.parent.mkdir(parents=True, exist_ok=True)

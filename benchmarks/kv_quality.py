@@ -24,13 +24,13 @@ from benchmarks.inside import recall_of
 from benchmarks.kv_data import Paragraph, articles
 from benchmarks.kv_report import FULL, SCORERS, SHARES, Results, condition, plot, table
 from benchmarks.results_log import ResultsLog
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.generation import Generator
 from edge_rag.runtime.kv import compression, scoring
+from edge_rag.runtime.kv.cache import span
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
 from edge_rag.runtime.kv.wording import Wording
-from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.kv_cache import span
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, NEEDLES, QUESTIONS = 2000, 16, 12  # for each context

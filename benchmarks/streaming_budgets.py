@@ -16,8 +16,9 @@ from benchmarks.engine_runners import home_folder, packed_folder
 from benchmarks.page_cache import evict
 from benchmarks.results_log import ResultsLog
 from edge_rag.model_setup import set_up
-from edge_rag.runtime.native import load_engine, packed_path
-from edge_rag.runtime.native.estimate import disk_bytes_per_second
+from edge_rag.runtime.backends.cpu import load_engine
+from edge_rag.runtime.estimate import disk_bytes_per_second
+from edge_rag.runtime.weights.pack_file import packed_path
 
 BUDGETS_MB = (500, 750, 1000, 1250, 1500, 1750, 2100)
 CONTEXT = 256

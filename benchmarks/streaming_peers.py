@@ -15,8 +15,8 @@ from benchmarks.page_cache import evict
 from benchmarks.random_gguf import Type, write_random_gguf
 from benchmarks.results_log import ResultsLog
 from benchmarks.streaming_budgets import CONTEXT, PROMPT, generate
-from edge_rag.runtime.native import machine
-from edge_rag.runtime.native.estimate import disk_bytes_per_second
+from edge_rag.runtime import machine
+from edge_rag.runtime.estimate import disk_bytes_per_second
 
 HUGE_TOKENS = 4
 

@@ -11,9 +11,9 @@ from benchmarks.engine_runners import packed_folder
 from benchmarks.results_log import ResultsLog
 from edge_rag.model_request import DEFAULT_MAX_TOKENS
 from edge_rag.model_setup import set_up
+from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.generation import Generator
-from edge_rag.runtime.native import load_engine
 from edge_rag.runtime.text import load_tokenizer
 
 BUDGET, CONTEXT = "1GB", 1024

@@ -9,8 +9,8 @@ from edge_rag import library_memory, memory, model_files, paths, placement
 from edge_rag.errors import DownloadError, ModelError, StorageError
 from edge_rag.hub import NotOnHub
 from edge_rag.progress import ProgressCallback, notify
-from edge_rag.runtime.native import machine
-from edge_rag.runtime.native.plan import COMFORTABLE_CONTEXT
+from edge_rag.runtime import machine
+from edge_rag.runtime.plan import COMFORTABLE_CONTEXT
 from edge_rag.sizes import format_size
 from edge_rag.small_files import write_json
 

@@ -16,14 +16,15 @@ from edge_rag import paths
 from edge_rag.errors import ModelError
 from edge_rag.memory import release_freed
 from edge_rag.progress import ProgressCallback, counter
-from edge_rag.runtime import native
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.head import calibration, check, fit, gathering
 from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
 from edge_rag.runtime.head.calibration import SHORT_TOKENS, THOROUGH_TOKENS, Passage
 from edge_rag.runtime.head.factors import resident_bytes
 from edge_rag.runtime.head.store import HeadFile, Record
-from edge_rag.runtime.native.machine import start_machine
+from edge_rag.runtime.machine import start_machine
+from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.text import load_tokenizer
 from edge_rag.sizes import format_size
 
@@ -92,11 +93,11 @@ class Fitter:
 
     def _states(self, passages: list[Passage]) -> States:
         total = sum(map(len, passages))
-        planner = native.Planner(self.checkpoint, quantize=self.quantize, threads=self.threads, head_bytes=0)
+        planner = Planner(self.checkpoint, quantize=self.quantize, threads=self.threads, head_bytes=0)
         context, room = min(_PASSAGE_TOKENS, planner.longest_context), self.room - 5 * total * self._shape[1]
         if not (plan := planner.within(room, context) or planner.within(room)):
             raise self._too_tight(format_size(planner.smallest().total_bytes - room))
-        engine = native.load_engine(
+        engine = cpu.load_engine(
             self.checkpoint,
             paths.packed_folder(),
             context=plan.context,

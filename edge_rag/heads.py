@@ -10,14 +10,15 @@ from edge_rag import paths
 from edge_rag.errors import storage_error
 from edge_rag.memory import release_freed
 from edge_rag.progress import ProgressCallback, notify
+from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.head import gathering
 from edge_rag.runtime.head.arc_head import ArcWeights
 from edge_rag.runtime.head.check import LEAST_AGREEMENT, MOST_DIVERGENCE
 from edge_rag.runtime.head.factors import resident_bytes
 from edge_rag.runtime.head.store import DamagedHead, HeadFile, NewerHead, Record
-from edge_rag.runtime.native import architecture, packed_path
-from edge_rag.runtime.native.layout import plan_layout
+from edge_rag.runtime.weights.layout import plan_layout
+from edge_rag.runtime.weights.pack_file import packed_path
 from edge_rag.sizes import format_size
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from edge_rag.model_request import ModelRequest
 from edge_rag.model_setup import locate
 from edge_rag.placement import INTERPRETER_BYTES, Placement
 from edge_rag.progress import notify
+from edge_rag.runtime import machine
 from edge_rag.runtime.checkpoint import is_gguf
 from edge_rag.runtime.llama import library
 from edge_rag.runtime.llama.model_file import ModelFile, open_model_file
 from edge_rag.runtime.llama.plan import LlamaPlan, LlamaPlanner
-from edge_rag.runtime.native import machine
-from edge_rag.runtime.native.plan import COMFORTABLE_CONTEXT, contexts_to_try
+from edge_rag.runtime.plan import COMFORTABLE_CONTEXT, contexts_to_try
 from edge_rag.sizes import format_size
 
 HEAD_REASON = "llama.cpp uses the file's own."

@@ -13,7 +13,7 @@ from edge_rag.model_request import ModelRequest
 from edge_rag.model_setup import Setup, fall_back, settle_head
 from edge_rag.progress import counter, notify
 from edge_rag.recall import NativeRecall
-from edge_rag.runtime import native
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.devices import DeviceFull, Unavailable, Unsupported, package_of
 from edge_rag.runtime.drafting import DraftModel, same_vocabulary
 from edge_rag.runtime.text import load_tokenizer
@@ -65,7 +65,7 @@ def _load_as_planned(request: ModelRequest, setup: Setup) -> Loaded:
             output.gathered.watch(engine)
         drafter = None
         if setup.draft:
-            drafting = engines.enter_context(closing(native.load_engine(setup.draft, **options(request.draft))))
+            drafting = engines.enter_context(closing(cpu.load_engine(setup.draft, **options(request.draft))))
             drafter = DraftModel(drafting, min(checkpoint.config.vocabulary, setup.draft.config.vocabulary))
         if not plan.resident:
             notify(

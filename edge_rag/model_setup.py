@@ -14,10 +14,11 @@ from edge_rag.heads import Choice, Heads
 from edge_rag.model_request import ModelRequest
 from edge_rag.placement import Placement, place
 from edge_rag.progress import notify
-from edge_rag.runtime import native
+from edge_rag.runtime import machine
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
 from edge_rag.runtime.devices import Unavailable, Unsupported, package_of
-from edge_rag.runtime.native import machine
+from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.text.gguf_vocabulary import check_vocabulary
 
 Placer = Callable[[int | None], Placement]  # with a head of so many bytes, or the dense one
@@ -72,7 +73,7 @@ def plan_native(request: ModelRequest, name: str, checkpoint: Checkpoint) -> Set
     if request.draft is not None:
         draft = opened(locate(replace(request, model=request.draft))[1])
     shared: dict[str, Any] = {"quantize": request.quantize, "kv_type": request.kv_type, "threads": threads}
-    draft_planner = native.Planner(draft, **shared) if draft else None
+    draft_planner = Planner(draft, **shared) if draft else None
 
     @cache
     def placed(device: str, left_bytes: int, head_bytes: int | None) -> Placement:
@@ -125,7 +126,7 @@ def fall_back(request: ModelRequest, device: str, refusal: Exception) -> None:
 
 def opened(path: Path) -> Checkpoint:
     checkpoint = open_checkpoint(path)
-    native.check_shape(checkpoint)
+    cpu.check_shape(checkpoint)
     if checkpoint.format == "gguf":
         check_vocabulary(checkpoint.settings)
     return checkpoint

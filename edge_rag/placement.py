@@ -7,7 +7,7 @@ from edge_rag.errors import InputError, ModelError
 from edge_rag.model_request import ModelRequest
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.devices import DevicePlan, DevicePlanner
-from edge_rag.runtime.native import Plan
+from edge_rag.runtime.plan import Plan
 from edge_rag.sizes import format_size
 
 # Peaks, measured on Linux and rounded up.

@@ -12,13 +12,13 @@ from edge_rag.errors import InputError
 from edge_rag.model_request import ModelRequest
 from edge_rag.model_setup import Setup
 from edge_rag.progress import ProgressCallback, counter
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.kv import compression
 from edge_rag.runtime.kv.adapter import Adapter
 from edge_rag.runtime.kv.session import Document, KvSession
 from edge_rag.runtime.kv.store import KvStore
 from edge_rag.runtime.kv.wording import Wording
-from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.layout import effective_quantization
+from edge_rag.runtime.weights.layout import effective_quantization
 
 _COUNTED_CHARACTERS = 20_000  # at once, so that a huge text is refused without being tokenized
 

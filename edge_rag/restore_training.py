@@ -17,11 +17,11 @@ from edge_rag.errors import EdgeRagError, InputError, ModelError
 from edge_rag.model_setup import Setup
 from edge_rag.progress import ProgressCallback, counter
 from edge_rag.readers.source import Skipped, Source, Unreadable
-from edge_rag.runtime import native
+from edge_rag.runtime.backends import cpu
+from edge_rag.runtime.backends.cpu.backend import CpuBackend
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.training import examples
 from edge_rag.runtime.kv.wording import Wording
-from edge_rag.runtime.native.cpu_backend import CpuBackend
 from edge_rag.runtime.text import ChatTemplate, load_tokenizer
 
 _HELD_OUT = 7  # one context in so many is never trained on
@@ -103,7 +103,7 @@ def train(
     except Timeout as error:
         raise EdgeRagError(f"Another process is training an adapter for {setup.name}. Wait for it to end.") from error
     options = {"context": context, "threads": setup.threads, "quantize": quantize, "progress": preparing}
-    with lock, closing(native.load_engine(checkpoint, paths.packed_folder(), **options)) as engine:  # type: ignore[arg-type]
+    with lock, closing(cpu.load_engine(checkpoint, paths.packed_folder(), **options)) as engine:  # type: ignore[arg-type]
         backend = engine.backend
         assert isinstance(backend, CpuBackend)
         files = [work / f"{_digest(wording.opening(each.text), each.questions)}.example" for each in contexts]

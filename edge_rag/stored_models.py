@@ -11,7 +11,7 @@ from edge_rag.errors import ModelError
 from edge_rag.runtime.checkpoint import is_gguf, open_checkpoint
 from edge_rag.runtime.errors import ModelFault, UnsupportedModel
 from edge_rag.runtime.llama.model_file import open_model_file
-from edge_rag.runtime.native.pack_file import prepared_files
+from edge_rag.runtime.weights.pack_file import prepared_files
 
 _WEIGHTS = (".gguf", ".safetensors", ".bin", ".onnx", ".pt", ".pth", ".h5", ".msgpack")
 

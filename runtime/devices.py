@@ -1,4 +1,4 @@
-"""What a device's package gives: `runtime.cuda`, `runtime.mlx`, and for the CPU, `runtime.native`.
+"""What a device's package gives: `backends.cpu`, `backends.cuda` and `backends.mlx`.
 
 Importing one loads no heavy library.
 """
@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 from edge_rag.runtime.errors import ModelFault
 
 if TYPE_CHECKING:
+    from edge_rag.runtime.backends.engine import NativeEngine
     from edge_rag.runtime.checkpoint import Checkpoint
     from edge_rag.runtime.head.arc_head import ArcWeights
-    from edge_rag.runtime.native.engine import NativeEngine
-    from edge_rag.runtime.native.plan import Planner
+    from edge_rag.runtime.plan import Planner
 
 
 class Unavailable(ModelFault):
@@ -110,4 +110,4 @@ class Device(Protocol):
 
 
 def package_of(device: str) -> Device:
-    return cast(Device, import_module(f"edge_rag.runtime.{'native' if device == 'cpu' else device}"))
+    return cast(Device, import_module(f"edge_rag.runtime.backends.{device}"))

@@ -24,10 +24,10 @@ from edge_rag.runtime.devices import Device, DeviceFull, DevicePlan, Unsupported
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
-from edge_rag.runtime.native.disk import PAGE
-from edge_rag.runtime.native.kv_cache import span
-from edge_rag.runtime.native.machine import start_machine
+from edge_rag.runtime.kv.cache import span
+from edge_rag.runtime.machine import start_machine
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+from edge_rag.runtime.weights.disk import PAGE
 
 PASSED = "The device agrees with the CPU."
 # Of a token's logits, as a share of their size. Rounding the activations, as the CPU does, gives up to 0.06.

@@ -47,7 +47,7 @@ def _examine_machine() -> dict[str, Any]:
     import sqlite3
 
     from edge_rag import default_model, memory, model_files
-    from edge_rag.runtime.native import machine
+    from edge_rag.runtime import machine
 
     threads = machine.default_threads()
     speed = machine.prefill_operations_per_second(threads)

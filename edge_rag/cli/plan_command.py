@@ -72,7 +72,7 @@ def _natively(setup: Setup) -> dict[str, Any]:
 
 
 def _on_the_cpu(setup: Setup) -> dict[str, Any]:
-    from edge_rag.runtime.native.estimate import estimate
+    from edge_rag.runtime.estimate import estimate
 
     placement, chosen = setup.placement, setup.placement.cpu_plan
     return {

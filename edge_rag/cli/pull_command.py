@@ -70,7 +70,7 @@ def pull(
 
 def _language_model(name: str | None, memory: int | None, **fetching: Any) -> tuple[str, Path]:
     from edge_rag import default_model, model_files, settings
-    from edge_rag.runtime.native import machine
+    from edge_rag.runtime import machine
 
     if name := name or settings.get("model"):
         return name, model_files.locate(name, **fetching)

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime import architecture
+from edge_rag.runtime.backends.cpu.head import HEAD_BATCH, Product
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.head.factors import RANK, Factors, padded_width
-from edge_rag.runtime.native import architecture
-from edge_rag.runtime.native.head import HEAD_BATCH, Product
-from edge_rag.runtime.native.rows import TensorRows
+from edge_rag.runtime.weights.rows import TensorRows
 
 RESCORED = 64
 

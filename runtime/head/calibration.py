@@ -10,8 +10,8 @@ from importlib.resources import files
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native.engine import NativeEngine
 from edge_rag.runtime.text import ChatTemplate, Message, Tokenizer
 
 SHORT_TOKENS = 1024

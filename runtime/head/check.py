@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.backends.cpu.head import Head
 from edge_rag.runtime.head.fit import SLACK_BYTES, unthreaded_products
-from edge_rag.runtime.native.head import Head
-from edge_rag.runtime.native.rows import TensorRows
+from edge_rag.runtime.weights.rows import TensorRows
 
 STATES = 128  # the most that a check looks at
 MOST_DIVERGENCE = 0.01  # nats; about 1% of perplexity

@@ -17,8 +17,8 @@ from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head import factors as layout
 from edge_rag.runtime.head.factors import PANEL_ROWS, RANK, ROW_MULTIPLE, Factors
 from edge_rag.runtime.head.rounding import Feedback, Floats
-from edge_rag.runtime.native.memory import allocate
-from edge_rag.runtime.native.rows import TensorRows
+from edge_rag.runtime.weights.memory import allocate
+from edge_rag.runtime.weights.rows import TensorRows
 
 CORE_RANK = 10
 PIECE_ROWS = 1024

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.native.engine import NativeEngine
 
 VERSION = 1
 HELD_OUT = 256  # the last to arrive

@@ -20,8 +20,8 @@ from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.check import Check
 from edge_rag.runtime.head.factors import Factors, resident_bytes
-from edge_rag.runtime.native.disk import PAGE, DiskFile
-from edge_rag.runtime.native.memory import allocate
+from edge_rag.runtime.weights.disk import PAGE, DiskFile
+from edge_rag.runtime.weights.memory import allocate
 
 MAGIC = b"edge-rag arc head"
 VERSION = 1

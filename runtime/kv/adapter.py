@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import fingerprint
 from edge_rag.runtime.checkpoint.safetensors_header import read_header
 from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native import architecture
 from edge_rag.runtime.tensors import StoredTensor
 
 Floats = NDArray[np.float32]

@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from edge_rag.runtime.backends.base import KvBackend
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.kv import scoring
 from edge_rag.runtime.kv.adapter import Adapter
+from edge_rag.runtime.kv.cache import span
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
-from edge_rag.runtime.native.backend import KvBackend
-from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.kv_cache import span
 
 SCORERS = ("kvzip+", "kvzip", "keys", "recent")
 CHUNK_TOKENS = 512  # repeated at once

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from edge_rag.runtime import architecture
+from edge_rag.runtime.backends.base import Altered, KvBackend, Layer
 from edge_rag.runtime.kv.adapter import Adapter
-from edge_rag.runtime.native import architecture
-from edge_rag.runtime.native.backend import Altered, KvBackend, Layer
 
 
 class _Adapted(Altered):

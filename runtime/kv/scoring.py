@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.backends.base import Attention, KvBackend
+from edge_rag.runtime.backends.engine import part_of
 from edge_rag.runtime.engine import Watch
-from edge_rag.runtime.native.backend import Attention, KvBackend
-from edge_rag.runtime.native.engine import part_of
 
 Floats = NDArray[np.float32]
 Repetition = Callable[[Sequence[int], range], list[int]]  # see Wording.repetition

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
+from edge_rag.runtime.backends.base import KvBackend
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.engine import common_prefix
+from edge_rag.runtime.kv.cache import Bytes
 from edge_rag.runtime.kv.compression import Recipe, read_document
 from edge_rag.runtime.kv.scoring import Repetition
 from edge_rag.runtime.kv.store import VERSION, Damaged, Header, KvStore, Reader
-from edge_rag.runtime.native.backend import KvBackend
-from edge_rag.runtime.native.engine import NativeEngine
-from edge_rag.runtime.native.kv_cache import Bytes
 
 Progress = Callable[[int, int], None]
 

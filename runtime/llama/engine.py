@@ -7,13 +7,13 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.backends.engine import part_of
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
 from edge_rag.runtime.llama import library
 from edge_rag.runtime.llama.instance import BATCH, MOST_LOGITS, Instance, Options
 from edge_rag.runtime.llama.model_file import ModelFile
 from edge_rag.runtime.llama.vocabulary import read_tokenizer, suppressed_tokens
-from edge_rag.runtime.native.engine import part_of
 
 SNAPSHOTS = 4
 _USUAL_OPERATIONS_PER_S = 5e10  # of a core: paces the progress of a prompt until a pass has been timed

@@ -12,7 +12,7 @@ from edge_rag.runtime.llama.library import Gpu
 from edge_rag.runtime.llama.model_file import ModelFile
 from edge_rag.runtime.llama.session import PIECE_BYTES
 from edge_rag.runtime.llama.survey import Survey, survey
-from edge_rag.runtime.native.plan import THREAD_BYTES
+from edge_rag.runtime.plan import THREAD_BYTES
 
 _LONGEST_PLAIN_ATTENTION = 8192
 _UNREPORTED_BYTES = 32_000_000  # llama.cpp's buffer for quantized activations, and the heap's slack

@@ -22,7 +22,7 @@ from edge_rag.runtime.llama import library
 from edge_rag.runtime.llama.instance import Instance, Options
 from edge_rag.runtime.llama.model_file import ModelFile, not_for_chat
 from edge_rag.runtime.llama.vocabulary import read_tokenizer
-from edge_rag.runtime.native.pack_file import place_of
+from edge_rag.runtime.weights.pack_file import place_of
 
 VERSION = 1
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from edge_rag.runtime.llama.survey import main; main()"

@@ -13,10 +13,10 @@ import pytest
 
 from edge_rag import Model
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.native import reference_engine
 from tests.conformance.models import write_model
 from tests.conformance.oracle import tokens_and_logits
 from tests.conformance.targets import NUMPY
+from tests.support.numpy_backend import reference_engine
 
 CONTEXT = 128
 

@@ -4,11 +4,13 @@ from unittest.mock import patch
 
 import numpy as np
 
+from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.kv.scoring import SINKS
-from edge_rag.runtime.native import architecture, numpy_backend, reference_engine
-from edge_rag.runtime.native.machine import start_machine
-from edge_rag.runtime.native.packing import unpacked
+from edge_rag.runtime.machine import start_machine
+from edge_rag.runtime.weights.packing import unpacked
+from tests.support import numpy_backend
+from tests.support.numpy_backend import reference_engine
 
 # Errors in a token's logits, as a share of their size. On these models, activations that are rounded to 8 bits give
 # 0.02 to 0.06.

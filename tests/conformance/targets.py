@@ -42,6 +42,9 @@ class Target:
             if self.device != "cuda":
                 raise
             os.environ["TRITON_INTERPRET"] = "1"
+            from tests.support.cuda_stand_in import install
+
+            install()
 
 
 NUMPY = Target("numpy", error=THIRTY_TWO_BITS)  # an engine alone, which no Model loads

@@ -8,7 +8,7 @@ import pytest
 from edge_rag import InputError
 from edge_rag.runtime.head import calibration
 from edge_rag.runtime.head.arc_head import RESCORED, ArcHead, exact_rows
-from edge_rag.runtime.native.machine import start_machine
+from edge_rag.runtime.machine import start_machine
 from tests.conformance.oracle import assert_close
 from tests.conformance.targets import having, lacking
 

@@ -5,6 +5,8 @@ import pytest
 
 from edge_rag import InputError, stored_kv
 from edge_rag.recall import NO_BASIS, Basis
+from edge_rag.runtime import machine
+from edge_rag.runtime.backends.base import KvBackend
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.kv import compression, scoring
@@ -12,8 +14,6 @@ from edge_rag.runtime.kv.adapter import Adapter
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
 from edge_rag.runtime.kv.session import KvSession
 from edge_rag.runtime.kv.wording import Wording
-from edge_rag.runtime.native import machine
-from edge_rag.runtime.native.backend import KvBackend
 from tests.conformance.oracle import Evicting, errors
 from tests.conformance.targets import CPU, NUMPY, every_model, having, lacking, over
 from tests.support.kv_models import document, repetition, write_adapter

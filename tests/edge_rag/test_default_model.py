@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from edge_rag import DownloadError, ModelError, StorageError, default_model, memory, model_files
-from edge_rag.runtime.native import machine
+from edge_rag.runtime import machine
 
 GB = 10**9
 SAFETENSORS = dict.fromkeys(("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"), b"{}")

@@ -13,10 +13,10 @@ from edge_rag import InputError, Model, ModelError, devices, memory, model_files
 from edge_rag.cli import main
 from edge_rag.model_request import ModelRequest
 from edge_rag.model_setup import locate
-from edge_rag.runtime import native, self_check
+from edge_rag.runtime import architecture, machine, self_check
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.devices import DeviceFull, Found, Unavailable, Unsupported
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native import architecture, machine
 
 
 @pytest.fixture(autouse=True)
@@ -28,15 +28,15 @@ def _auto(monkeypatch):
 def card(monkeypatch):
     def planner(checkpoint, **options):
         card.gpu_memory = options["gpu_memory"]
-        return native.planner(checkpoint, **options)
+        return cpu.planner(checkpoint, **options)
 
     def check(device, waiting):
         card.checks += 1
         return card.failure
 
-    card = SimpleNamespace(planner=planner, load_engine=native.load_engine, checks=0, failure="")
+    card = SimpleNamespace(planner=planner, load_engine=cpu.load_engine, checks=0, failure="")
     card.found, card.probe = Found("Card 1", "card 1, driver 1", memory_bytes=12 * 10**9), lambda: card.found
-    monkeypatch.setitem(sys.modules, "edge_rag.runtime.cuda", card)
+    monkeypatch.setitem(sys.modules, "edge_rag.runtime.backends.cuda", card)
     monkeypatch.setattr(devices, "_is_installed", lambda module: module != "mlx")
     monkeypatch.setattr(devices, "_self_check", check)
     return card
@@ -108,7 +108,7 @@ def test_auto_falls_back_from_a_refusal_and_a_named_device_does_not(card, run, s
 
 def test_auto_prefers_the_cpu_to_a_device_that_would_read_the_disk(card, run):
     def planner(checkpoint, **options):
-        least = native.planner(checkpoint, **options).smallest()
+        least = cpu.planner(checkpoint, **options).smallest()
         assert not least.resident
         return SimpleNamespace(longest_context=256, smallest=lambda context: least, within=lambda *_: least)
 
@@ -162,7 +162,7 @@ def test_a_request_has_models_arguments_and_defaults():
 @pytest.mark.parametrize(
     ("behaviour", "failure"),
     [
-        ("from edge_rag.runtime.native import load_engine, planner", ""),
+        ("from edge_rag.runtime.backends.cpu import load_engine, planner", ""),
         ("def load_engine(*_, **__): raise RuntimeError('no kernel image')", "RuntimeError: no kernel image"),
         ("from edge_rag.runtime.devices import DeviceFull\ndef load_engine(*_, **__): raise DeviceFull", devices._FULL),
         ("import os; os._exit(134)", "it crashed, with status 134"),
@@ -173,7 +173,7 @@ def test_a_request_has_models_arguments_and_defaults():
 def test_the_self_checks_process_may_end_in_any_way(behaviour, failure, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, types\n"
-        "card = sys.modules['edge_rag.runtime.cuda'] = types.ModuleType('card')\n"
+        "card = sys.modules['edge_rag.runtime.backends.cuda'] = types.ModuleType('card')\n"
         "card.probe = lambda: types.SimpleNamespace(automatic=False)\n"
         f"exec({behaviour!r}, vars(card))\n"
     )
@@ -192,7 +192,7 @@ def test_a_card_that_was_too_full_for_its_check_is_checked_again(card, run):
 
 def test_a_second_plan_is_told_and_followed(card, run):
     def load_engine(checkpoint, plan, **options):
-        engine = native.load_engine(checkpoint, plan=plan, **options)
+        engine = cpu.load_engine(checkpoint, plan=plan, **options)
         engine.kv_backend.replanned = replace(plan, absent_expert_bytes=1)
         return engine
 
@@ -237,11 +237,11 @@ def wrong_scales(engine, patch):
 )
 def test_the_self_check_sees_a_fault(fault, complaint, tmp_path, monkeypatch):
     def load_engine(*arguments, **options):
-        fault(engine := native.load_engine(*arguments, **options), monkeypatch)
+        fault(engine := cpu.load_engine(*arguments, **options), monkeypatch)
         return engine
 
     with pytest.raises(ModelFault, match=complaint):
-        self_check.check(SimpleNamespace(load_engine=load_engine, planner=native.planner), tmp_path)
+        self_check.check(SimpleNamespace(load_engine=load_engine, planner=cpu.planner), tmp_path)
 
 
 @pytest.mark.parametrize("step", ["probe", "planner", "load_engine"])

@@ -16,12 +16,15 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 from edge_rag import stored_kv
 from edge_rag.cli.kv_commands import cache
 from edge_rag.heads import Heads
+from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.kv.store import KvStore
-from edge_rag.runtime.native import Planner, load_engine, packed_path, packing
-from edge_rag.runtime.native.disk import PAGE
-from edge_rag.runtime.native.layout import plan_layout
+from edge_rag.runtime.plan import Planner
+from edge_rag.runtime.weights import packing
+from edge_rag.runtime.weights.disk import PAGE
+from edge_rag.runtime.weights.layout import plan_layout
+from edge_rag.runtime.weights.pack_file import packed_path
 from tests.fuzz.inputs import joined, parts, patched
 from tests.fuzz.model_files import VOCABULARY, described, gguf_header, write_gguf
 from tests.support.kv_models import document, open_session, random_tokens

@@ -6,7 +6,7 @@ import pytest
 
 from edge_rag.index.errors import Damage
 from edge_rag.runtime.head.store import DamagedHead
-from edge_rag.runtime.native.disk import PAGE
+from edge_rag.runtime.weights.disk import PAGE
 from tests.fuzz.caches import Head, KvEntry, Pack
 from tests.fuzz.inputs import joined, parts
 from tests.fuzz.library import Index, uses

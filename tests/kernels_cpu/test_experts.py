@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from edge_rag.kernels_cpu import _engine
 from edge_rag.kernels_cpu._engine import Action, Machine
 from edge_rag.runtime.config import Mixture
-from edge_rag.runtime.native.numpy_backend import route
 from tests.kernels_cpu.harness import LEVELS, blank, every_level, pack, random_rows, rounded_to_bytes, run
+from tests.support.numpy_backend import route
 
 PLAIN = {"bias": None, "groups": 1, "groups_used": 1, "sigmoid": False, "normalized": True, "scale": 1.0}
 

@@ -7,14 +7,15 @@ import pytest
 from hypothesis import given, settings
 
 from benchmarks.llama_cpp_binding import import_llama_cpp
+from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.checkpoint.settings import Settings
-from edge_rag.runtime.native import load_engine, reference_engine
 from edge_rag.runtime.text import load_tokenizer
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from edge_rag.runtime.text.splitters import SPLITTERS
 from tests.support.mixture_models import MIXTURES, mixture_model
+from tests.support.numpy_backend import reference_engine
 from tests.support.reference_models import RANDOM_MODELS, random_model
 from tests.support.small_gguf import TRAINING_TEXT, write_small_qwen3
 from tests.support.vocabularies import TEXTS, VOCABULARIES, expected_ids, models_folder, real_tokenizer

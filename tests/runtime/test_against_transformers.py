@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from benchmarks import llama_cpp_peer
+from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.generation import Generator
-from edge_rag.runtime.native import load_engine, reference_engine
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
+from tests.support.numpy_backend import reference_engine
 from tests.support.reference_models import (
     FORMS,
     GREEDY_TOKENS,

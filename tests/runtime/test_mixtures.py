@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from edge_rag import Model
+from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.native import load_engine, reference_engine
 from tests.runtime.test_against_transformers import FLOAT16_ROUNDING, FLOAT32_ROUNDING, error
 from tests.support.mixture_models import MIXTURES, mixture_model
+from tests.support.numpy_backend import reference_engine
 
 
 @pytest.mark.parametrize(("name", "form"), MIXTURES)

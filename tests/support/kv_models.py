@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.kv import adapter, compression
 from edge_rag.runtime.kv.session import Document, KvSession
-from edge_rag.runtime.native import load_engine
 
 
 def open_session(path, folder, store=None, context=600, identity="weights", **options):

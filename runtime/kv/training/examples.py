@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
+from edge_rag.runtime.backends.cpu.backend import CpuBackend
+from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.kv.compression import CHUNK_TOKENS
 from edge_rag.runtime.kv.scoring import kvzip_scores
 from edge_rag.runtime.kv.wording import Wording
-from edge_rag.runtime.native.cpu_backend import CpuBackend
-from edge_rag.runtime.native.engine import NativeEngine
 
 SCORERS = ("kvzip", "kvzip+")
 LONGEST_ANSWER = 20

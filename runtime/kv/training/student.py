@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime import architecture
+from edge_rag.runtime.backends.cpu.backend import CpuBackend
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.training.examples import Example, Question
-from edge_rag.runtime.native import architecture
-from edge_rag.runtime.native.cpu_backend import CpuBackend
-from edge_rag.runtime.native.packing import unpacked
+from edge_rag.runtime.weights.packing import unpacked
 
 Product = Callable[[Tensor], Tensor]
 

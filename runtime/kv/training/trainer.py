@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from edge_rag.runtime import architecture
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.scoring import best_rows
 from edge_rag.runtime.kv.training import warm_start
 from edge_rag.runtime.kv.training.examples import SCORERS, Example
 from edge_rag.runtime.kv.training.student import Learned, Student
 from edge_rag.runtime.kv.training.warm_start import RESTORE_TOKENS
-from edge_rag.runtime.native import architecture
 
 ALPHA = 8
 ADAPTED = ("attn_q.weight", "attn_k.weight", "attn_v.weight")

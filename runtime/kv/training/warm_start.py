@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edge_rag.runtime import architecture
 from edge_rag.runtime.kv.training.examples import Example, Question
 from edge_rag.runtime.kv.training.student import Learned, Pass, Student, rotated
-from edge_rag.runtime.native import architecture
 
 Kept = Sequence[np.typing.NDArray[np.int32]]
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
+from edge_rag.runtime.backends.cpu import check_shape
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native import check_shape
 from tests.runtime.checkpoint.test_hugging_face import ODD_VALUES, change_json, change_tensors, with_one_value_replaced
 from tests.support.mixture_models import mixture_model, read_gguf, write_gguf
 

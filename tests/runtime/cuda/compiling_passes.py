@@ -10,14 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_rag.runtime.cuda import loading, planning, stand_in
-from edge_rag.runtime.cuda.card import Card
+from edge_rag.runtime.backends.cuda import loading, planning
+from edge_rag.runtime.backends.cuda.card import Card
 from tests.runtime.cuda import tiny_models as tiny
 from tests.runtime.cuda.kernels.compiling import compile_instead_of_launching
+from tests.support.cuda_stand_in import StandIn
 
 
 def main():
-    launched, cuda = compile_instead_of_launching(86), stand_in.StandIn()
+    launched, cuda = compile_instead_of_launching(86), StandIn()
     cuda.get_device_capability = lambda device: (8, 6)
     loading.open_card, planning.card_room = lambda: Card(cuda, 0), lambda budget: 1 << 30
     with tempfile.TemporaryDirectory() as folder:

@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from edge_rag.runtime.backends.cuda import driver
+
 
 @pytest.fixture(scope="session")
 def cuda_extra():
@@ -15,6 +17,10 @@ def cuda_extra():
 
     if not torch.cuda.is_available():
         assert os.environ.setdefault("TRITON_INTERPRET", "1") == "1", "a card was asked for, and torch finds none"
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from tests.support.cuda_stand_in import install
+
+        install()
     return os.environ.get("TRITON_INTERPRET") != "1"
 
 
@@ -23,10 +29,9 @@ def stand_in(cuda_extra, monkeypatch):
     """A new one, on which every card of this test is opened."""
     if cuda_extra:
         pytest.skip("for the stand-in alone")
-    from edge_rag.runtime.cuda import stand_in
+    from tests.support.cuda_stand_in import StandIn
 
-    card = stand_in.StandIn()
-    monkeypatch.setattr(stand_in, "shared", lambda: card)
+    monkeypatch.setattr(driver, "emulation", card := StandIn())
     return card
 
 

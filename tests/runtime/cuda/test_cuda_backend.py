@@ -5,14 +5,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from edge_rag.runtime import native
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.kv import scoring
+from edge_rag.runtime.kv.cache import span
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
-from edge_rag.runtime.native.kv_cache import span
-from edge_rag.runtime.native.machine import start_machine
+from edge_rag.runtime.machine import start_machine
+from edge_rag.runtime.weights.pack_file import packed_path
 from tests.runtime.cuda import tiny_models as tiny
 from tests.runtime.cuda.tiny_models import TOKENS, error, load, make, placed, run
 
@@ -92,7 +93,7 @@ def test_a_pass_that_is_cancelled_midway_changes_nothing(tmp_path, any_timing):
 def test_a_file_that_changes_while_it_streams_is_a_clear_error(tmp_path):
     checkpoint = make(tmp_path, tiny.LLAMA, layers=3)
     with closing(load(checkpoint, placed(checkpoint, "ddd"))) as engine:
-        with native.packed_path(checkpoint, tmp_path, "none").open("ab") as file:
+        with packed_path(checkpoint, tmp_path, "none").open("ab") as file:
             file.write(b"more")
         with pytest.raises(ModelFault, match="was changed"):
             run(engine, 1)
@@ -120,7 +121,7 @@ class Adapter:
 
 def on_cpu(checkpoint, **options):
     folder = checkpoint.files[0].parent
-    return native.load_engine(checkpoint, folder, context=tiny.CONTEXT, threads=1, quantize="none", **options)
+    return cpu.load_engine(checkpoint, folder, context=tiny.CONTEXT, threads=1, quantize="none", **options)
 
 
 @pytest.mark.parametrize(("kv_type", "tolerance"), [("f16", CLOSE), ("q8", 0.03)])

@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.gpu_models import SHAPES, layout_of
+from edge_rag.runtime.backends.cuda import driver, sizes
+from edge_rag.runtime.backends.cuda.overflow_speed import Speeds, most_tokens_for_cpu
+from edge_rag.runtime.backends.cuda.plan import CudaPlanner, Tier
 from edge_rag.runtime.config import Mixture
-from edge_rag.runtime.cuda import driver, sizes
-from edge_rag.runtime.cuda.overflow_speed import Speeds, most_tokens_for_cpu
-from edge_rag.runtime.cuda.plan import CudaPlanner, Tier
 from edge_rag.runtime.devices import Unavailable, Unsupported
-from edge_rag.runtime.native.disk import whole_pages
-from edge_rag.runtime.native.layout import group_extents
+from edge_rag.runtime.weights.disk import whole_pages
+from edge_rag.runtime.weights.layout import group_extents
 
 GB = 10**9
 DESKTOP = Speeds(bus_bytes_per_s=25e9, memory_bytes_per_s=60e9, cpu_operations_per_s=1e12)
@@ -157,5 +157,5 @@ def test_without_a_usable_card_the_reason_is_given(monkeypatch, cards, status, c
 
 
 def test_looking_for_a_card_and_planning_import_no_torch():
-    code = "import sys, edge_rag.runtime.cuda.planning; print('torch' in sys.modules)"
+    code = "import sys, edge_rag.runtime.backends.cuda.planning; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

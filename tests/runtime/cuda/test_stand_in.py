@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edge_rag.runtime.cuda import sizes
-from edge_rag.runtime.cuda.faults import CardFull
-from edge_rag.runtime.cuda.overflow_speed import Speeds
-from edge_rag.runtime.cuda.plan import Tier
+from edge_rag.runtime.backends.cuda import sizes
+from edge_rag.runtime.backends.cuda.faults import CardFull
+from edge_rag.runtime.backends.cuda.overflow_speed import Speeds
+from edge_rag.runtime.backends.cuda.plan import Tier
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.native.kv_cache import span
+from edge_rag.runtime.kv.cache import span
 from tests.runtime.cuda import tiny_models as tiny
 from tests.runtime.cuda.tiny_models import TOKENS, error, load, make, placed, run
 
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def card(stand_in):
-    from edge_rag.runtime.cuda.loading import open_card
+    from edge_rag.runtime.backends.cuda.loading import open_card
 
     with closing(open_card()) as card, card.active():
         yield card
@@ -38,7 +38,7 @@ def card(stand_in):
 def test_its_functions_take_what_torchs_do(stand_in):
     import torch
 
-    from edge_rag.runtime.cuda import card
+    from edge_rag.runtime.backends.cuda import card
 
     stream = stand_in.Stream(0)
     pairs = [(stand_in, torch.cuda, name) for name in "get_device_capability mem_get_info empty_cache cudart".split()]  # noqa: SIM905
@@ -56,7 +56,7 @@ def test_its_functions_take_what_torchs_do(stand_in):
 
 @pytest.mark.parametrize("missing", ["compute waits for the copy", "the copy waits for compute", "the disk waits"])
 def test_each_missing_wait_gives_wrong_logits(tmp_path, stand_in, monkeypatch, missing):
-    from edge_rag.runtime.cuda.feeding import HostFeed
+    from edge_rag.runtime.backends.cuda.feeding import HostFeed
 
     checkpoint = make(tmp_path, tiny.LLAMA, layers=3)
     stand_in.prompt_copies = missing == "the copy waits for compute"
@@ -75,7 +75,7 @@ def test_each_missing_wait_gives_wrong_logits(tmp_path, stand_in, monkeypatch, m
 def test_a_graph_replays_its_recorded_arguments_and_nothing_runs_in_the_capture(card):
     import torch
 
-    from edge_rag.runtime.cuda.kernels import rowwise
+    from edge_rag.runtime.backends.cuda.kernels import rowwise
 
     rows, found = card.allocate(4 * 3 * 16).view(torch.float32).view(3, 16), np.empty((3, 16), np.float32)
     card.upload(rows, np.ones((3, 16), np.float32))
@@ -95,8 +95,8 @@ def test_a_graph_replays_its_recorded_arguments_and_nothing_runs_in_the_capture(
 def test_it_refuses_what_a_card_would(card):
     import torch
 
-    from edge_rag.runtime.cuda.kernels import rowwise
-    from edge_rag.runtime.cuda.stand_in import Misuse
+    from edge_rag.runtime.backends.cuda.kernels import rowwise
+    from edge_rag.runtime.backends.cuda.stand_in import Misuse
 
     rows, host = card.allocate(64).view(torch.float32).view(1, 16), np.zeros((1, 16), np.float32)
     in_capture = [
@@ -155,7 +155,7 @@ def test_a_plan_fits_its_budget_and_closing_frees_everything(tmp_path, stand_in,
 
 
 def test_a_card_that_fills_up_after_planning_gets_a_smaller_plan(tmp_path, stand_in, monkeypatch):
-    from edge_rag.runtime.cuda import loading
+    from edge_rag.runtime.backends.cuda import loading
 
     monkeypatch.setattr(sizes, "HEADROOM_BYTES", 0)
     checkpoint = make(tmp_path, tiny.LLAMA, layers=6, feed_forward=4096, width=256)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_rag.runtime import cuda, native
+from edge_rag.runtime.backends import cuda
+from edge_rag.runtime.backends.cuda.plan import Tier
 from edge_rag.runtime.config import Latent, Mixture, ModelConfig
-from edge_rag.runtime.cuda.plan import Tier
 from edge_rag.runtime.self_check import random_model
+from tests.support.numpy_backend import reference_engine
 
 CONTEXT = 128
 LLAMA = ModelConfig(
@@ -45,7 +46,7 @@ def make(folder, config, **changes):
 
 
 def expected_logits(checkpoint, tokens):
-    return native.reference_engine(checkpoint, len(tokens)).extend(tokens, len(tokens))
+    return reference_engine(checkpoint, len(tokens)).extend(tokens, len(tokens))
 
 
 def planner(checkpoint, quantize="none", kv_type="f16", gpu_memory=None):

@@ -13,10 +13,10 @@ from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head import check, factors, fit
 from edge_rag.runtime.head.arc_head import RESCORED, ArcHead, best_tokens
 from edge_rag.runtime.head.rounding import Feedback
-from edge_rag.runtime.native.machine import start_machine
-from edge_rag.runtime.native.rows import TensorRows
+from edge_rag.runtime.machine import start_machine
 from edge_rag.runtime.sampling import Sampler, Sampling
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+from edge_rag.runtime.weights.rows import TensorRows
 from tests.kernels_cpu.harness import every_level, random_rows
 
 MACHINE = start_machine(1)

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edge_rag.runtime.backends.cpu.kv_cache import kv_bytes
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ContextOverflow
 from edge_rag.runtime.kv import compression
 from edge_rag.runtime.kv.adapter import Adapter
 from edge_rag.runtime.kv.scoring import SINKS, best_rows, key_scores
-from edge_rag.runtime.native import Planner
-from edge_rag.runtime.native.cpu_kv_cache import kv_bytes
+from edge_rag.runtime.plan import Planner
 from tests.support.kv_models import document, open_session, random_tokens, write_adapter
 from tests.support.small_gguf import write_small_qwen3
 

@@ -7,16 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edge_rag.runtime import mlx, native, self_check
+from edge_rag.runtime import self_check
+from edge_rag.runtime.backends import mlx
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.devices import Unsupported
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
-from edge_rag.runtime.native.kv_cache import span
-from edge_rag.runtime.native.machine import start_machine
+from edge_rag.runtime.kv.cache import span
+from edge_rag.runtime.machine import start_machine
 from tests.runtime.test_against_transformers import FLOAT16_ROUNDING
 from tests.support.kv_models import random_tokens
 from tests.support.mixture_models import MIXTURES, mixture_model
+from tests.support.numpy_backend import reference_engine
 from tests.support.reference_models import RANDOM_MODELS, random_model
 from tests.support.small_gguf import write_small_qwen3
 
@@ -79,7 +81,7 @@ def test_quantized_experts_give_the_same_however_few_are_held(name, precision, t
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v2-lite"])
 def test_a_pass_of_several_batches(name, tmp_path, monkeypatch):
-    from edge_rag.runtime.mlx import backend, experts
+    from edge_rag.runtime.backends.mlx import backend, experts
 
     monkeypatch.setattr(backend, "BATCH", 16)
     monkeypatch.setattr(experts, "BATCH", 5)
@@ -93,7 +95,7 @@ def test_a_pass_of_several_batches(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])
 def test_q4_k_m_against_the_reference_and_streamed(small, precision, kv_type, tmp_path):
     checkpoint, tokens = open_checkpoint(small), random_tokens(14)
-    expected = native.reference_engine(checkpoint, 64).extend(tokens, len(tokens))
+    expected = reference_engine(checkpoint, 64).extend(tokens, len(tokens))
     with opened(small, tmp_path, kv_type=kv_type) as engine:
         resident = prompt_and_tokens(engine, tokens)
     assert (resident - expected).std() < 0.04 * expected.std()
@@ -144,7 +146,7 @@ def test_memory_is_within_the_plan_and_is_given_back(mx, small, streamed, tmp_pa
 
 
 def test_tokens_are_appended_in_place(small, tmp_path):
-    from edge_rag.runtime.mlx.matrices import host_view
+    from edge_rag.runtime.backends.mlx.matrices import host_view
 
     with opened(small, tmp_path) as engine:
         engine.extend([1, 2])  # an empty cache has no room to spare
@@ -193,7 +195,7 @@ def test_weights_are_converted_once_and_again_if_damaged(small, tmp_path):
 
 
 def test_a_plan_stays_within_what_macos_gives_the_gpu(small):
-    from edge_rag.runtime.mlx.plan import Hardware, MlxPlanner
+    from edge_rag.runtime.backends.mlx.plan import Hardware, MlxPlanner
 
     def planner(working_set):
         return MlxPlanner(open_checkpoint(small), Hardware("float16", 0, working_set))

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_rag.runtime.mlx import affine
-from edge_rag.runtime.mlx.conversion import encoded
-from edge_rag.runtime.mlx.layout import KEPT_BITS, WIDENED_BITS, Form, MlxTensor, whole_lines
-from edge_rag.runtime.native.machine import start_machine
+from edge_rag.runtime.backends.mlx import affine
+from edge_rag.runtime.backends.mlx.conversion import encoded
+from edge_rag.runtime.backends.mlx.layout import KEPT_BITS, WIDENED_BITS, Form, MlxTensor, whole_lines
+from edge_rag.runtime.machine import start_machine
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 from tests.kernels_cpu.harness import FLOAT_TYPES, random_rows
 

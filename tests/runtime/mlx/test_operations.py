@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edge_rag.runtime.config import Mixture
-from edge_rag.runtime.native import numpy_backend
+from tests.support import numpy_backend
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3, 8, 9, 40])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 2, 64), (4, 4, 128), (40, 1, 64), (6, 2, 48)])
 def test_attention_is_fused_on_metal_or_else_bounded_and_in_float32(mx, monkeypatch, heads, kv_heads, size, count):
-    from edge_rag.runtime.mlx import attention
+    from edge_rag.runtime.backends.mlx import attention
 
     fused, whole = [], mx.fast.scaled_dot_product_attention
 
@@ -40,8 +40,8 @@ def test_attention_is_fused_on_metal_or_else_bounded_and_in_float32(mx, monkeypa
 
 
 def test_rows_beyond_float16_go_through_a_float16_product(mx):
-    from edge_rag.runtime.mlx.layout import Form
-    from edge_rag.runtime.mlx.matrices import Weight, gated
+    from edge_rag.runtime.backends.mlx.layout import Form
+    from edge_rag.runtime.backends.mlx.matrices import Weight, gated
 
     random = np.random.default_rng(0)
     weight = Weight(Form((32, 64), "float16", 8), tuple(mx.quantize(mx.random.normal((32, 64), mx.float16), 32, 8)))
@@ -59,7 +59,7 @@ def test_rows_beyond_float16_go_through_a_float16_product(mx):
     "rule", [{}, {"normalized": True}, {"groups": 4, "groups_used": 2, "scale": 2.5}, {"sigmoid": True, "groups": 2}]
 )
 def test_routing(mx, rule, biased):
-    from edge_rag.runtime.mlx.experts import route
+    from edge_rag.runtime.backends.mlx.experts import route
 
     random, mixture = np.random.default_rng(0), Mixture((0,), 16, 3, 32, **rule)
     logits, bias = random.standard_normal((50, 16), np.float32), random.random(16, np.float32) / 8 if biased else None
@@ -71,7 +71,7 @@ def test_routing(mx, rule, biased):
 
 
 def test_limits_follow_the_open_models_and_are_put_back(mx):
-    from edge_rag.runtime.mlx.lease import Lease
+    from edge_rag.runtime.backends.mlx.lease import Lease
 
     before, first, second = mx.get_memory_limit(), Lease(10**8), Lease(10**7)
     second.widen(5)
@@ -83,8 +83,8 @@ def test_limits_follow_the_open_models_and_are_put_back(mx):
 
 
 def test_metal_running_out_of_memory_is_a_clear_error(mx):
+    from edge_rag.runtime.backends.mlx.lease import Lease
     from edge_rag.runtime.errors import ModelFault
-    from edge_rag.runtime.mlx.lease import Lease
 
     lease = Lease(None)
     with pytest.raises(ModelFault, match="lower --memory"), lease.working():

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from edge_rag.runtime import mlx, native
+from edge_rag.runtime.backends import cpu, mlx
 from edge_rag.runtime.checkpoint import open_checkpoint
 from tests.support.reference_models import SMOLLM2, smollm2
 
@@ -34,7 +34,7 @@ def test_unquantized_against_transformers(precision, tmp_path):
 
 
 def test_q4_is_as_near_to_transformers_as_on_the_cpu(tmp_path):
-    assert divergence(mlx, tmp_path, "q4") < 1.2 * divergence(native, tmp_path, "q4")
+    assert divergence(mlx, tmp_path, "q4") < 1.2 * divergence(cpu, tmp_path, "q4")
 
 
 def test_a_cited_answer_streamed_within_the_least_memory(run_command, tmp_path):

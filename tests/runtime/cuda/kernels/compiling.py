@@ -20,9 +20,18 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.backends.cuda.kernels import (
+    attention,
+    cache,
+    experts,
+    formats,
+    products,
+    routing,
+    rowwise,
+    scoring,
+)
 from edge_rag.runtime.config import Mixture
-from edge_rag.runtime.cuda.kernels import attention, cache, experts, formats, products, routing, rowwise, scoring
-from edge_rag.runtime.native.layout import PackedTensor
+from edge_rag.runtime.weights.layout import PackedTensor
 
 
 def empty(*shape, dtype=torch.float32):

@@ -10,14 +10,14 @@ from tests.kernels_cpu.harness import LEVELS, random_rows
 
 
 class Kernels:
-    """Its attributes are the modules of runtime/cuda/kernels."""
+    """Its attributes are the modules of runtime/backends/cuda/kernels."""
 
     def __init__(self, device):
         self.device = device
         self.machine = _engine.Machine(LEVELS[0], 1)
 
     def __getattr__(self, name):
-        return importlib.import_module(f"edge_rag.runtime.cuda.kernels.{name}")
+        return importlib.import_module(f"edge_rag.runtime.backends.cuda.kernels.{name}")
 
     def put(self, array):
         return torch.tensor(np.ascontiguousarray(array), device=self.device)

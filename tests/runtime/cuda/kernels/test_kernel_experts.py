@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from edge_rag.runtime.config import Mixture
-from edge_rag.runtime.native import numpy_backend
-from edge_rag.runtime.native.layout import PackedTensor
+from edge_rag.runtime.weights.layout import PackedTensor
 from tests.kernels_cpu.harness import random_rows
+from tests.support import numpy_backend
 
 pytestmark = pytest.mark.slow
 

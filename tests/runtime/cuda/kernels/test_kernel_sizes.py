@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from edge_rag.runtime.backends.cuda.kernels.sizes import workspace_bytes
+from edge_rag.runtime.backends.cuda.kernels.tiles import TABLE
 from edge_rag.runtime.config import Latent, Mixture, ModelConfig
-from edge_rag.runtime.cuda.kernels.sizes import workspace_bytes
-from edge_rag.runtime.cuda.kernels.tiles import TABLE
-from edge_rag.runtime.native.layout import PackedTensor
+from edge_rag.runtime.weights.layout import PackedTensor
 from tests.kernels_cpu.harness import random_rows
 
 pytestmark = pytest.mark.slow

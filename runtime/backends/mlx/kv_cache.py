@@ -1,0 +1,130 @@
+"""Keys and values in MLX's memory.
+
+The fused attention wants heads of one length side by side, and that is how a layer's heads lie until eviction makes
+them uneven. Each then gets arrays of its own, so that no head pays for a longer one.
+
+Tokens are appended by MLX, which writes in place only into an array that nothing else refers to. Everything else is
+done between passes, through brief NumPy views.
+"""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_rag.runtime.backends.mlx.lease import Lease
+from edge_rag.runtime.backends.mlx.matrices import host_view
+from edge_rag.runtime.backends.mlx.sizes import kv_parts, kv_row_bytes
+from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.kv.cache import Bytes, Indices, KvCache
+
+GROWTH = 256  # rows; a block that has to move takes this many more than it needs
+
+
+class Block:
+    """Some neighbouring heads of a layer. `arrays` are `kv_parts`, each as [head][row][element]."""
+
+    def __init__(self, heads: range, rows: int, parts: Sequence[tuple[str, int]]) -> None:
+        self.heads = heads
+        self.capacity = max(rows, 1)
+        self.arrays = [mx.zeros((len(heads), self.capacity, size), getattr(mx, kind)) for kind, size in parts]
+        mx.eval(self.arrays)
+
+    def append(self, length: int, keys: mx.array, values: mx.array) -> None:
+        parts = [keys, values]
+        if len(self.arrays) > 2:
+            scales = [mx.abs(part).max(axis=-1, keepdims=True).astype(mx.float32) / 127 for part in parts]
+            parts = [mx.round(part / mx.maximum(scale, 1e-30)) for part, scale in zip(parts, scales, strict=True)]
+            parts += scales
+        for array, part in zip(self.arrays, parts, strict=True):
+            array[:, length : length + part.shape[1]] = part.astype(array.dtype)
+
+    def rows(self, length: int) -> list[mx.array]:
+        """The first keys and values."""
+        keys, values, *scales = (array[:, :length] for array in self.arrays)
+        return [keys * scales[0], values * scales[1]] if scales else [keys, values]
+
+    def views(self, head: int) -> list[NDArray[np.generic]]:
+        return [host_view(array)[head - self.heads.start] for array in self.arrays]
+
+
+class MlxKvCache(KvCache):
+    """A head is stored as each of its parts in turn."""
+
+    def __init__(self, config: ModelConfig, context: int, kv_type: str, lease: Lease) -> None:
+        super().__init__(config, context, kv_type)
+        self.layers: list[list[Block]] = []
+        self._lease = lease
+        self._parts = kv_parts(config, kv_type)
+        self._row_bytes = kv_row_bytes(config, kv_type)
+        self._planned_rows = context
+        self.clear()
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(array.nbytes for blocks in self.layers for block in blocks for array in block.arrays)
+
+    def reserve(self, position: int, count: int) -> None:
+        spare = max(min(GROWTH, self.longest - position - count), 0)
+        self._lease.widen(self.count * self.head_bytes(max(self.budget - self._planned_rows, 0)))
+        for blocks, lengths in zip(self.layers, self.lengths(position).tolist(), strict=True):
+            for index, block in enumerate(blocks):
+                if (length := lengths[block.heads.start]) + count > block.capacity:
+                    with self._lease.working():
+                        blocks[index] = Block(block.heads, length + count + spare, self._parts)
+                    for old, new in zip(block.arrays, blocks[index].arrays, strict=True):
+                        host_view(new)[:, :length] = host_view(old)[:, :length]
+
+    def head_bytes(self, rows: int) -> int:
+        return rows * self._row_bytes
+
+    def read(self, head: int, first: int, count: int) -> Bytes:
+        return np.concatenate([view[first : first + count].ravel().view(np.uint8) for view in self._views(head)])
+
+    def write(self, head: int, first: int, stored: Bytes, count: int, rows: range) -> None:
+        for view in self._views(head):
+            part, stored = np.split(stored, [count * view[0].nbytes])
+            view[first : first + len(rows)] = part.view(view.dtype).reshape(count, -1)[rows.start : rows.stop]
+
+    def floats(self, head: int, first: int, count: int) -> NDArray[np.float32]:
+        parts = [view[first : first + count].astype(np.float32) for view in self._views(head)]
+        return np.stack(parts[:2]) * np.stack(parts[2:]) if parts[2:] else np.stack(parts)
+
+    def close(self) -> None:
+        self.layers = []
+
+    def _allocate(self, rows: Indices) -> None:
+        self.layers = []
+        mx.clear_cache()
+        self.layers = [self._new_layer(lengths) for lengths in rows.reshape(self.config.layers, -1).tolist()]
+
+    def _keep(self, rows: Sequence[Indices]) -> None:
+        """A layer at a time, and each is freed before the next is made."""
+        heads = self.config.kv_heads
+        for layer in range(self.config.layers):
+            kept = rows[layer * heads : (layer + 1) * heads]
+            blocks = self._new_layer(list(map(len, kept)))
+            for head, some in enumerate(kept):
+                _copy(_block_of(self.layers[layer], head), _block_of(blocks, head), head, some)
+            self.layers[layer] = blocks
+            mx.clear_cache()
+
+    def _new_layer(self, lengths: Sequence[int]) -> list[Block]:
+        with self._lease.working():
+            if len(set(lengths)) == 1:
+                return [Block(range(len(lengths)), lengths[0], self._parts)]
+            return [Block(range(head, head + 1), length, self._parts) for head, length in enumerate(lengths)]
+
+    def _views(self, head: int) -> list[NDArray[np.generic]]:
+        layer, head = divmod(head, self.config.kv_heads)
+        return _block_of(self.layers[layer], head).views(head)
+
+
+def _block_of(blocks: Sequence[Block], head: int) -> Block:
+    return blocks[head if len(blocks) > 1 else 0]
+
+
+def _copy(source: Block, target: Block, head: int, rows: Indices) -> None:
+    for old, new in zip(source.views(head), target.views(head), strict=True):
+        new[: len(rows)] = old[rows]
