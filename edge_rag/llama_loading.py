@@ -62,6 +62,7 @@ class LlamaRecall:
     """See `Recall`. A document is held whole or not at all."""
 
     adapters: Sequence[Adapter] = ()
+    saves_whole = True
 
     def __init__(self, session: LlamaSession) -> None:
         self._session = session
@@ -80,9 +81,10 @@ class LlamaRecall:
             return False
         return True
 
-    def save(self, sources: Sequence[str]) -> None:
-        if not self._opens_with_document:  # which each turn's entry would hold again
-            self._session.save(sources)
+    def save(self, sources: Sequence[str], length: int | None = None, provisional: bool = False) -> None:
+        # Each turn's entry would hold a pinned document again.
+        if not self._opens_with_document and length in (None, len(self._session.engine.tokens)):
+            self._session.save(sources, provisional)
 
     def plan(self, wording: Wording, text: str, source: str, keep: float | None, scorer: str | None) -> Document | None:
         require(

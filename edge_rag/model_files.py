@@ -18,6 +18,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 _NEEDED = ("config.json", "tokenizer_config.json")
 _TOKENIZER = "tokenizer.json"
 _OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja", _SHARD_INDEX)
+COMPANIONS = (*_NEEDED, _TOKENIZER, *_OPTIONAL)  # all that is downloaded beside safetensors weights
 
 
 def locate(model: str, *, offline: bool = False, progress: ProgressCallback | None = None) -> Path:

@@ -25,6 +25,7 @@ class Prompt:
     tokens: list[int]
     passages: int  # how many of those offered it holds, from the first
     notices: tuple[str, ...]
+    turns: Sequence[Turn]  # those of the history that it holds
 
 
 def messages(question: str, passages: Sequence[str], history: Sequence[Turn], key: str = "") -> list[Message]:
@@ -93,7 +94,7 @@ def fit(
     if key and not fits(kept):
         key = ""
     if len(tokens := encode(messages(question, kept, turns, key))) <= limit:
-        return Prompt(tokens, len(kept), ())
+        return Prompt(tokens, len(kept), (), turns)
     turns = latest_turns(history, lambda earlier: fits(kept, earlier))
     notices = left_out(history, turns)
     while len(kept) > 1 and not fits(kept, turns):
@@ -108,4 +109,4 @@ def fit(
         notices.append(f"Only the first {length:,} of the best passage's {len(best):,} characters fit.")
     if notices:
         notices[-1] += " Raise --context for more."
-    return Prompt(encode(messages(question, kept, turns, key)), len(kept), tuple(notices))
+    return Prompt(encode(messages(question, kept, turns, key)), len(kept), tuple(notices), turns)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Literal, Protocol
 
 from edge_rag import __version__, restore_adapters, stored_kv
 from edge_rag.errors import InputError
@@ -30,9 +30,11 @@ class Basis:
     sources: tuple[str, ...] = ()
     document: Document | None = None
     worth_storing: bool = True
+    lasting: int = 0  # how many of its first tokens later prompts will open with
+    reply: Literal["dropped", "provisional", "lasting"] = "provisional"  # what is stored of the rest
 
     def citing(self, sources: Iterable[str]) -> Basis:
-        return Basis(tuple(sorted({*self.sources, *sources})), self.document, self.worth_storing)
+        return replace(self, sources=tuple(sorted({*self.sources, *sources})))
 
 
 NO_BASIS = Basis()
@@ -57,8 +59,10 @@ class Recall(Protocol):
     ) -> bool:
         """Put in the KV cache what is known of `tokens`. False if `stop` came true while a document was read again."""
 
-    def save(self, sources: Sequence[str]) -> None:
-        """Store what the KV cache holds, tied to these files. It never fails."""
+    saves_whole: bool  # whether it can store only all that the KV cache holds
+
+    def save(self, sources: Sequence[str], length: int | None = None, provisional: bool = False) -> None:
+        """Store the first `length` tokens that the KV cache holds, tied to these files. It never fails."""
 
     def plan(self, wording: Wording, text: str, source: str, keep: float | None, scorer: str | None) -> Document | None:
         """How to hold a text, or None if the model's positions or the memory will not allow it."""
@@ -70,6 +74,8 @@ class Recall(Protocol):
 
 
 class NativeRecall:
+    saves_whole = False
+
     def __init__(self, engine: NativeEngine, setup: Setup, request: ModelRequest) -> None:
         self._checkpoint = checkpoint = setup.checkpoint
         identity = checkpoint.fingerprint, effective_quantization(checkpoint, request.quantize), __version__
@@ -90,8 +96,8 @@ class NativeRecall:
         self.session.restore(tokens)
         return True
 
-    def save(self, sources: Sequence[str]) -> None:
-        self.session.save(sources)
+    def save(self, sources: Sequence[str], length: int | None = None, provisional: bool = False) -> None:
+        self.session.save(sources, length, provisional)
 
     def hold(self, document: Document, progress: ProgressCallback | None) -> Held:
         restored = self.session.hold(document, reading(progress))

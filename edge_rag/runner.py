@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from edge_rag.errors import EdgeRagError, translated
 from edge_rag.loaded import Loaded
@@ -96,6 +97,8 @@ class Runner:
             # The last token is always run, for its logits.
             if not self._take_cache().restore(tokens[:-1], basis, progress, cancelled.is_set):
                 return self.unstarted()
+            recall, store = self._loaded.recall, basis.worth_storing
+            pause = (basis.lasting, partial(recall.save, basis.sources)) if store and recall.saves_whole else None
             restoring_s = time.perf_counter() - started
             self._running = run = self._open_generator().generate(
                 tokens,
@@ -105,14 +108,17 @@ class Runner:
                 ask_draft_model=not basis.document,  # it would have to read the pinned document for itself
                 progress=counter(progress, "prefill", "Reading the prompt", "tokens"),
                 cancelled=cancelled.is_set,
+                pause=pause if basis.reply == "dropped" else None,
             )
         while True:
             with self._lock, translated():
                 if self._running is not run:
                     raise EdgeRagError("The model was closed or used again before this stream ended. Start another.")
                 piece = next(run, None)
-                if piece is None and basis.worth_storing and run.stop_reason != "cancelled":
-                    self._loaded.recall.save(basis.sources)
+                if piece is None and store and run.stop_reason != "cancelled":
+                    recall.save(basis.sources, None if basis.reply == "lasting" else basis.lasting)
+                    if basis.reply == "provisional":
+                        recall.save(basis.sources, provisional=True)
             if piece is None:
                 break
             yield piece

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,6 @@ from edge_rag.runtime.checkpoint import is_gguf, open_checkpoint
 from edge_rag.runtime.errors import ModelFault, UnsupportedModel
 from edge_rag.runtime.llama.model_file import open_model_file
 from edge_rag.runtime.weights.pack_file import prepared_files
-
-_WEIGHTS = (".gguf", ".safetensors", ".bin", ".onnx", ".pt", ".pth", ".h5", ".msgpack")
 
 
 @dataclass(frozen=True)
@@ -46,25 +44,43 @@ def delete_prepared(model: str | None) -> int:
 
 
 def delete_download(model: str) -> int:
-    """With what was prepared from it. Returns the bytes freed."""
+    """The files that edge-rag uses, and what was prepared from them. Returns the bytes freed."""
     if os.path.exists(os.path.expanduser(model)):
         raise ModelError(f"{model} is your own file, not a download. Leave out --download, and delete it yourself.")
     files = _find(model)
     snapshot = next(folder for folder in files[0].parents if folder.parent.name == "snapshots")
-    repository, cache, freed = snapshot.parents[1], snapshot.parents[2], delete_prepared(model)
-    stored = {file.resolve() for file in files}
-    # Other revisions may link to the same files. So may other repositories, if the files are in the cache's own blobs.
-    links = [link for link in repository.rglob("*") if link.is_symlink() and link.resolve() in stored]
-    wanted = {link.resolve() for link in cache.glob("*--*/blobs/*") if link.parents[1] != repository}
-    for link in links:
-        link.unlink()
-    for file in stored - wanted:
-        if any(file.is_relative_to(folder.resolve()) for folder in (repository, cache / "blobs")):
-            freed += _size([file])
-            file.unlink()
-    if not any(file.suffix in _WEIGHTS for file in repository.glob("snapshots/**/*")):
-        shutil.rmtree(repository)
+    repository, freed = snapshot.parents[1], delete_prepared(model)
+    # Other revisions may link to the same weights, under the same names.
+    twins = ((revision / file.relative_to(snapshot), file) for revision in snapshot.parent.iterdir() for file in files)
+    freed += _unlink(repository, [twin for twin, file in twins if twin.resolve() == file.resolve()])
+    # Its settings and tokenizer serve any other weights too, so they go only if the repository holds nothing else.
+    companions = [file for file in _contents(repository, "snapshots") if file.name in model_files.COMPANIONS]
+    ours = {*companions, *(file.resolve() for file in companions)}
+    if all(file in ours or file.resolve() in ours for file in _contents(repository, "snapshots", "blobs")):
+        freed += _unlink(repository, companions)
+        shutil.rmtree(repository)  # only the client's own records are left
     return freed
+
+
+def _contents(repository: Path, *folders: str) -> list[Path]:
+    return [file for folder in folders for file in (repository / folder).rglob("*") if not file.is_dir()]
+
+
+def _unlink(repository: Path, names: Sequence[Path]) -> int:
+    """Delete names in a repository's snapshots, and the blobs that no other name or repository links to."""
+    cache, sizes = repository.parent, {name.resolve(): name.stat().st_size for name in names if name.exists()}
+    for name in names:
+        name.unlink()
+    unnamed = sizes.keys() - {name.resolve() for name in _contents(repository, "snapshots")}
+    for link in _contents(repository, "blobs"):
+        if link.is_symlink() and link.resolve() in unnamed:  # into the blobs that the cache's repositories share
+            link.unlink()
+    unwanted = unnamed - {link.resolve() for link in cache.glob("*--*/blobs/*") if link.is_symlink()}
+    homes = repository.resolve(), (cache / "blobs").resolve()
+    doomed = [blob for blob in unwanted if any(map(blob.is_relative_to, homes))]
+    for blob in doomed:
+        blob.unlink(missing_ok=True)
+    return sum(sizes[blob] for blob in doomed)
 
 
 def _find(model: str) -> tuple[Path, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from time import perf_counter
 from typing import Literal
 
@@ -18,6 +19,7 @@ from edge_rag.runtime.text import TextStream, Tokenizer
 
 Progress = Callable[[int, int], None]
 Cancelled = Callable[[], bool]
+Pause = tuple[int, Callable[[], None]]  # called once the KV cache holds just so many of the prompt's tokens
 StopReason = Literal["stop", "length", "context", "cancelled"]
 
 
@@ -58,6 +60,7 @@ class Generator:
         progress: Progress | None = None,
         cancelled: Cancelled | None = None,
         ask_draft_model: bool = True,
+        pause: Pause | None = None,
     ) -> "Generation":
         """Check the request now, and do the work as the result is iterated."""
         if max_tokens < 1:
@@ -65,9 +68,8 @@ class Generator:
         if not prompt:
             raise ModelFault("The prompt is empty. Give the model some text to continue.")
         self._check_room(len(prompt))
-        return Generation(
-            self, prompt, max_tokens, Sampler(sampling or Sampling()), speculate, ask_draft_model, progress, cancelled
-        )
+        sampler = Sampler(sampling or Sampling())
+        return Generation(self, prompt, max_tokens, sampler, speculate, ask_draft_model, progress, cancelled, pause)
 
     def prefill(
         self, tokens: Sequence[int], progress: Progress | None = None, cancelled: Cancelled | None = None
@@ -99,7 +101,9 @@ class Generation:
         ask_draft_model: bool,
         progress: Progress | None,
         cancelled: Cancelled | None,
+        pause: Pause | None,
     ) -> None:
+        self._pause = pause
         self.text = ""
         self.stop_reason: StopReason | None = None
         self.stats = GenerationStats(len(prompt))
@@ -151,7 +155,9 @@ class Generation:
         start = perf_counter()
         # The prompt's last token is run again even if it is cached, for its logits.
         stats.restored_tokens = _restore(self._engine, self._history[:-1])
-        logits = _feed(self._engine, self._history, stats.restored_tokens, 1, self._progress, self._must_stop)
+        logits = _feed(
+            self._engine, self._history, stats.restored_tokens, 1, self._progress, self._must_stop, self._pause
+        )
         if logits is None:
             raise _Abandoned
         stats.prefill_tokens_per_s = (stats.prompt_tokens - stats.restored_tokens) / (perf_counter() - start)
@@ -230,6 +236,7 @@ def _feed(
     logits: int,
     progress: Progress | None,
     cancelled: Cancelled | None,
+    pause: Pause | None = None,
 ) -> NDArray[np.float32] | None:
     """Run the tokens after the first `kept`, and return the last `logits` rows, or None if cancelled."""
 
@@ -240,8 +247,11 @@ def _feed(
             raise _Abandoned
 
     rows = None
-    for start in range(kept, len(tokens), engine.batch):
-        end = min(start + engine.batch, len(tokens))
+    split = pause[0] if pause and kept < pause[0] < len(tokens) else kept
+    cuts = [*range(kept, split, engine.batch), *range(split, len(tokens), engine.batch), len(tokens)]
+    for start, end in pairwise(cuts):
+        if pause and pause[0] == start:
+            pause[1]()
         try:
             rows = engine.extend(tokens[start:end], logits * (end == len(tokens)), partial(watch, range(start, end)))
         except _Abandoned:

@@ -56,7 +56,10 @@ def plan_answer(request: Request, finder: Finder, model: Model, last_source: str
         if len(fitted.tokens) >= model.context:
             raise model._too_long("question", len(fitted.tokens))
         sources = tuple(one.hit for one in chosen[: fitted.passages])
-        return Plan(request.citing(hit.path for hit in sources).run(model, fitted.tokens), sources, fitted.notices)
+        # The next prompt will hold this turn without its passages.
+        lasting = len(prompt.known_start(fitted.turns, model._encode, model.context))
+        asked = replace(request, basis=replace(request.basis, lasting=lasting, reply="dropped"))
+        return Plan(asked.citing(hit.path for hit in sources).run(model, fitted.tokens), sources, fitted.notices)
 
     if not request.insist and intent.needs_no_documents(question, bool(history)):
         return from_excerpts(())

@@ -111,14 +111,18 @@ class KvSession:
                 return
             self.engine.assume(tokens[: base + link.end])
 
-    def save(self, sources: Sequence[str]) -> None:
-        """Store the tokens after the base. It never fails: at worst they are computed again."""
-        tokens = self.engine.tokens[self._cache.base :]
-        chain = self._chain(tokens, 0)
+    def save(self, sources: Sequence[str], length: int | None = None, provisional: bool = False) -> None:
+        """Store the first `length` tokens, less the base's. It never fails: at worst they are computed again."""
+        tokens = self.engine.tokens[self._cache.base : length]
+        chain = self._chain(tokens, 0, provisional)
+        if provisional and len(tokens) - (chain[-1].end if chain else 0) >= FEWEST_TOKENS:
+            chain = self._chain(tokens, 0, False)  # no entry rests on one that may go at any time
         start = chain[-1].end if chain else 0
         self._touch(chain)  # or the room for the new entry might be made by deleting these
         if self.store and len(tokens) - start >= FEWEST_TOKENS:
-            header = Header(self._model, len(tokens), self._cache.count, start, sorted(set(sources)))
+            header = Header(
+                self._model, len(tokens), self._cache.count, start, sorted(set(sources)), provisional=provisional
+            )
             firsts = self._cache.lengths(self._cache.base + start).ravel().tolist()
             with contextlib.suppress(OSError):
                 name = self._prompt_family + digest(tokens, start)
@@ -138,13 +142,13 @@ class KvSession:
     def _family(self, tokens: Sequence[int]) -> str:
         return digest("document", self._identity, list(tokens)) + "-"
 
-    def _chain(self, tokens: Sequence[int], have: int) -> list[_Link]:
-        """The entries that continue the first `have` of `tokens` furthest."""
+    def _chain(self, tokens: Sequence[int], have: int, provisional: bool = True) -> list[_Link]:
+        """The entries that continue the first `have` of `tokens` furthest, with or without the provisional ones."""
         if not self.store or len(tokens) - have < FEWEST_TOKENS:
             return []
         matches = []
         for entry in self.store.entries(self._prompt_family):
-            if entry.header:
+            if entry.header and (provisional or not entry.header.provisional):
                 with contextlib.suppress(Damaged), self.store.read(entry.path) as reader:
                     matches.append((common_prefix(reader.tokens, tokens), entry.header, entry.path))
         chain: list[_Link] = []

@@ -27,6 +27,7 @@ from edge_rag.runtime import stored_json
 MAGIC = b"edge-rag kv\0"
 VERSION = 1
 MOST_ENTRIES = 1000  # a look-up reads the header of each one of its model
+MOST_PROVISIONAL = 3
 _LEAD = struct.Struct("<12sII8s")
 _READ_AHEAD, _ASKED_AT_ONCE = 32 << 20, 2 << 20
 _LARGEST_HEADER = 1 << 24
@@ -48,6 +49,7 @@ class Header:
     kept: float = 1.0  # the share of the rows
     scorer: str = ""  # that chose them
     restore_tokens: int = 0
+    provisional: bool = False  # nothing says yet that it will be used again, so only the latest few are kept
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,11 @@ class KvStore:
         finally:
             _delete(Path(partial))
         self.touch(path)
+        if header.provisional:
+            for entry in [each for each in self.entries() if each.header and each.header.provisional][
+                MOST_PROVISIONAL:
+            ]:
+                _delete(entry.path)
         self._make_room(0, True)  # other processes may have written meanwhile
         return path
 

@@ -28,6 +28,7 @@ class _Match:
     held: int  # tokens in the entry
     shared: int  # with the prompt
     usable: int
+    provisional: bool
 
 
 class LlamaSession:
@@ -51,16 +52,17 @@ class LlamaSession:
                 break
         self.engine.expect_parting(max((match.shared for match in matches), default=0))
 
-    def save(self, sources: Sequence[str]) -> None:
+    def save(self, sources: Sequence[str], provisional: bool = False) -> None:
         """It never fails: at worst the tokens are computed again."""
         tokens = self.engine.tokens
-        matches = self._matches(tokens)
-        if self.store and len(tokens) - max((match.usable for match in matches), default=0) >= FEWEST_TOKENS:
+        matches = [match for match in self._matches(tokens) if provisional or not match.provisional]
+        stored = max((match.usable for match in matches if match.usable * READ_FOR_ONE >= match.held), default=0)
+        if self.store and len(tokens) - stored >= FEWEST_TOKENS:
             with contextlib.suppress(OSError):
-                if self._write(self.store, self._prompts + digest(tokens), sources, pinned=False):
-                    for match in matches:
-                        if match.shared == match.held and not self.engine.is_recurrent:
-                            match.path.unlink()
+                written = self._write(self.store, self._prompts + digest(tokens), sources, provisional=provisional)
+                for match in matches if written and not provisional and not self.engine.is_recurrent else ():
+                    if match.shared == match.held < len(tokens):
+                        match.path.unlink()
 
     def hold(self, tokens: Sequence[int], sources: Sequence[str], progress: Callable[[int, int], None]) -> bool:
         """Have the cache open with a document. False if it had to be read by the model."""
@@ -98,7 +100,7 @@ class LlamaSession:
                 with contextlib.suppress(Damaged), self.store.read(entry.path) as reader:
                     held, shared = len(reader.tokens), common_prefix(reader.tokens, tokens)
                     usable = reach(shared, held, reader.rows[1:] if self.engine.is_recurrent else None)
-                    matches.append(_Match(entry.path, held, shared, usable))
+                    matches.append(_Match(entry.path, held, shared, usable, entry.header.provisional))
         return sorted(matches, key=lambda match: (-match.usable, match.held))
 
     def _load(self, path: Path) -> bool:
@@ -117,7 +119,9 @@ class LlamaSession:
         except (Damaged, OSError):
             return False
 
-    def _write(self, store: KvStore, name: str, sources: Sequence[str], pinned: bool) -> Path | None:
+    def _write(
+        self, store: KvStore, name: str, sources: Sequence[str], pinned: bool = False, provisional: bool = False
+    ) -> Path | None:
         engine = self.engine
         if engine.state_bytes() > store.limit:
             return None
@@ -133,7 +137,9 @@ class LlamaSession:
                         yield memoryview(piece)
                 yield from (snapshot.data for snapshot in engine.snapshots.values())
 
-            header = Header(self._model, len(engine.tokens), len(sizes), 0, sorted(set(sources)), pinned)
+            header = Header(
+                self._model, len(engine.tokens), len(sizes), 0, sorted(set(sources)), pinned, provisional=provisional
+            )
             rows = [len(engine.tokens), *engine.snapshots]
             return store.write(name, header, engine.tokens, rows, pieces(), sizes.nbytes + int(sizes.sum()))
 

@@ -107,6 +107,36 @@ def test_a_file_in_the_caches_shared_store_goes_with_the_last_download_that_has_
     assert [blob.name for blob in (downloads / "blobs").iterdir()] == ["Q4_K_M"]
 
 
+@pytest.mark.parametrize(
+    "foreign",
+    ["snapshots/abc/model.tflite", "snapshots/old/mlx/weights.npz", "blobs/1f.incomplete", "snapshots/abc/copy", None],
+)
+def test_only_what_edge_rag_uses_is_deleted_from_a_repository(real_model_folder, tmp_path, monkeypatch, foreign):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--some--model"
+    for folder in "blobs", "refs", "snapshots/abc", "snapshots/old/mlx":
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text("abc")
+    for name in "model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json":
+        shutil.copyfile(real_model_folder / name, repository / "blobs" / name)
+        for revision in "abc", "old":
+            (repository / "snapshots" / revision / name).symlink_to(f"../../blobs/{name}")
+    sizes = {blob.name: blob.stat().st_size for blob in (repository / "blobs").iterdir()}
+    if foreign == "snapshots/abc/copy":  # the same weights, under a name that another tool knows
+        (repository / foreign).symlink_to("../../blobs/model.safetensors")
+        sizes["model.safetensors"] = 0
+    elif foreign:
+        (repository / foreign).write_bytes(b"another tool's")
+
+    freed = stored_models.delete_download("some/model")
+    assert stored_models.downloaded() == []
+    if foreign:
+        assert freed == sizes["model.safetensors"]
+        assert all((repository / name).stat().st_size for name in (foreign, "snapshots/abc/config.json", "refs/main"))
+    else:
+        assert freed == sum(sizes.values()) and not repository.exists()
+
+
 def test_a_users_own_file_is_never_deleted(random_model, deep_model):
     for path in random_model, deep_model:
         Model(path).close()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from edge_rag import Chat, ContextError, InputError, Library, Model, model_files, prompt, restore_adapters, stored_kv
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.kv import adapter
-from edge_rag.runtime.kv.store import KvStore
+from edge_rag.runtime.kv.store import MOST_PROVISIONAL, KvStore
 from tests.support.app_fixtures import NOTES, REAL_MODEL
 from tests.support.kv_models import write_adapter
 from tests.support.small_gguf import TRAINING_TEXT, write_small_qwen3
@@ -73,6 +73,38 @@ def test_a_pinned_file_is_read_once_until_it_is_edited(chat, file, keep):
     assert "has changed" in second.ask("And the boiler?").notices[0]
     assert second.pinned.tokens > pin.tokens
     assert [header.tokens for header in entries() if header.pinned] == [second.pinned.tokens]
+
+
+def test_separate_questions_store_no_passages_and_a_conversation_stores_its_turns(chat):
+    questions = ["Who serviced the boiler?", "When are the tomatoes watered?", "How long is the notice period?"] * 2
+    restored = [chat().ask(question, insist=True).stats.restored_tokens for question in questions]
+    [system] = entries()
+    assert restored == [0] + [system.tokens] * 5
+
+    talk = chat()
+    for question in questions[:3]:
+        talk.ask(question, insist=True)
+    resumed, fresh = (chat(talk.history, kv_store=on).ask(questions[0], insist=True) for on in (True, False))
+    assert resumed.text == fresh.text
+    assert (
+        resumed.stats.restored_tokens == sorted(each.tokens for each in entries())[-2]
+    )  # all but the latest turn, which no prompt had held as history
+    assert len(entries()) == 4 and sum(each.tokens - each.start for each in entries()) < resumed.stats.prompt_tokens
+
+
+def test_only_the_latest_first_turns_about_a_pin_are_kept_and_a_conversation_outlasts_them(chat, file):
+    def pinned(history=()):
+        talk = chat(history)
+        talk.pin(file)
+        return talk
+
+    long = pinned()
+    asked = [long.ask(question).stats.prompt_tokens for question in ("When is rent due?", "And the deposit?")]
+    for number in range(8):
+        first = (latest := pinned()).ask(f"{number}: what does the lease say about item {number}?")
+    assert len(entries()) == 2 + MOST_PROVISIONAL
+    assert pinned(latest.history).ask("Why?").stats.restored_tokens >= first.stats.prompt_tokens - 8
+    assert pinned(long.history).ask("Why?").stats.restored_tokens >= asked[-1] - 8
 
 
 def test_chats_that_share_a_model_keep_their_own_pins_even_with_no_store(chat, library, file):
