@@ -13,7 +13,8 @@ import psutil
 from benchmarks.worker import serve
 from edge_rag import Chat, Library, Model
 from edge_rag.index import search
-from edge_rag.index.ranking import Ranked, fuse, keyword_scores
+from edge_rag.index.keywords import scores as keyword_scores
+from edge_rag.index.ranking import Ranked, fuse
 from edge_rag.index.records import Mode
 from edge_rag.index.space import Space
 

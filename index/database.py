@@ -3,6 +3,9 @@
 import errno
 import os
 import sqlite3
+import stat
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -10,6 +13,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
+from edge_rag.index.connections import connections
 from edge_rag.index.errors import Damage, IndexFault, expect
 
 FORMAT_VERSION = 1
@@ -47,10 +51,15 @@ _TABLES: dict[str, dict[str, Any]] = {
     "spare_codes": {"hash": int, "code": bytes, "path": str},
     "problems": {"path": str, "kind": str, "reason": str, "mark": str},
 }
-KEYWORDS_TABLE = "CREATE VIRTUAL TABLE keywords USING fts5(terms, content='', tokenize='porter ascii')"
+
+
+def keywords_table(name: str) -> str:
+    return f"CREATE VIRTUAL TABLE IF NOT EXISTS {name} USING fts5(terms, content='', tokenize='porter ascii')"
+
+
 _OTHER_SCHEMA = (
     "CREATE TABLE hashes (hash INTEGER, chunk INTEGER, PRIMARY KEY (hash, chunk)) WITHOUT ROWID",
-    KEYWORDS_TABLE,
+    keywords_table("keywords"),
     "CREATE UNIQUE INDEX documents_by_path ON documents (path)",
     "CREATE INDEX free_ids_by_count ON free_ids (count)",
     "CREATE INDEX spare_codes_by_path ON spare_codes (path)",
@@ -109,6 +118,7 @@ class Database:
         self.path = path
         self._idle: list[Connection] = []
         self._closed = False
+        self._file = os.path.realpath(path)
         if not path.exists():
             if not create:
                 raise IndexFault(f"There is no library at {path}. Make one with `edge-rag ingest`.")
@@ -124,35 +134,43 @@ class Database:
 
     def close(self) -> None:
         self._closed = True
-        while self._idle:
-            self._idle.pop().close()
+        self.close_idle()
+
+    def close_idle(self) -> None:
+        while db := self._idle_connection():
+            db.close()
 
     def reading(self) -> AbstractContextManager[Connection]:
         """A snapshot, which no writer disturbs."""
-        return self._transaction("BEGIN")
+        return self._transaction(writes=False)
 
     def writing(self) -> AbstractContextManager[Connection]:
         """All or nothing. Writers take turns."""
-        return self._transaction("BEGIN IMMEDIATE")
+        return self._transaction(writes=True)
 
     def compact(self) -> None:
-        """Writes the file afresh and empties its log, so that both hold live rows alone.
+        """Writes the file afresh, without its free pages. That takes free space of up to twice its size."""
+        with self._connection(writes=True) as db:
+            try:
+                _patiently(db, "VACUUM")
+            finally:
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log has grown as large as the file
 
-        `secure_delete` is not enough for that: a row that once moved between pages may have left a copy behind.
-        """
-        with self._connection() as db:
-            _patiently(db, "VACUUM")
-            deadline = time.monotonic() + _PATIENCE_S
-            while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                if time.monotonic() > deadline:
-                    raise self._busy()
-                time.sleep(0.01)
+    def scrub(self) -> None:
+        """Leaves nothing of any deleted row in the file or its log."""
+        program = Path(__file__).with_name("scrub.py")
+        command = [sys.executable, "-I", "-S", str(program), self._file, str(_PATIENCE_S)]
+        window = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+        with connections.closed():
+            code = subprocess.run(command, input=b"", capture_output=True, creationflags=window).returncode
+        if code:
+            raise self._explain(code if code > sqlite3.SQLITE_ERROR else sqlite3.SQLITE_IOERR, "it cannot be wiped")
 
     def _open(self) -> None:
         with self.reading() as db:
             if self._has_schema(db):
                 return
-        with self._connection() as db:
+        with self._connection(writes=True) as db:
             # With the usual 4,096, each page of codes would leave a tenth of its space unused.
             _patiently(db, "PRAGMA page_size = 2048")
             _patiently(db, "PRAGMA journal_mode = WAL")
@@ -174,19 +192,41 @@ class Database:
             )
         return True
 
-    def _connect(self) -> Connection:
-        path = self.path.resolve()
-        # On read-only media the log's index cannot be made, and nothing can change the file.
-        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-        target = f"{path.as_uri()}?immutable=1" if frozen else path
-        db = sqlite3.connect(target, _WAIT_S, isolation_level=None, check_same_thread=False, uri=frozen)
+    def _connect(self, options: str = "", *pragmas: str) -> Connection:
+        target = f"{Path(self._file).as_uri()}?{options}" if options else self._file
+        db = sqlite3.connect(target, _WAIT_S, isolation_level=None, check_same_thread=False, uri=bool(options))
         try:
-            for pragma in ("synchronous = NORMAL", "secure_delete = ON", f"journal_size_limit = {1 << 25}"):
+            for pragma in (*pragmas, "synchronous = NORMAL", "secure_delete = ON", f"journal_size_limit = {1 << 25}"):
                 _patiently(db, f"PRAGMA {pragma}")
         except BaseException:
             db.close()
             raise
         return db
+
+    def _new_connection(self, writes: bool) -> tuple[Connection, bool]:
+        """And whether it may be used again. One that does without the log's index serves a single transaction.
+
+        That index, the -shm file, cannot be made on read-only media or a full disk. Beside a read-only file it would
+        be made read-only too, and left behind.
+        """
+        log = Path(f"{self._file}-wal")
+        if not (os.access(self._file, os.W_OK) and os.access(os.path.dirname(self._file), os.W_OK)):
+            if not log.exists():
+                return self._connect("immutable=1"), False
+        else:
+            _allow_writing(log, Path(f"{self._file}-shm"))
+        try:
+            return self._connect(), os.access(self._file, os.W_OK)
+        except sqlite3.OperationalError as error:
+            if writes or _primary_code(error) not in (
+                sqlite3.SQLITE_FULL,
+                sqlite3.SQLITE_IOERR,
+                sqlite3.SQLITE_CANTOPEN,
+            ):
+                raise
+        if log.exists() and log.stat().st_size:
+            return self._connect("", "locking_mode = EXCLUSIVE"), False  # which keeps the index in memory
+        return self._connect("immutable=1"), False
 
     def _idle_connection(self) -> Connection | None:
         try:
@@ -195,27 +235,29 @@ class Database:
             return None
 
     @contextmanager
-    def _connection(self) -> Iterator[Connection]:
+    def _connection(self, writes: bool) -> Iterator[Connection]:
         if self._closed:
             raise IndexFault(f"The library {self.path} has been closed. Open it again.")
         try:
-            db = self._idle_connection() or self._connect()
-            try:
-                yield db
-            finally:
-                if self._closed or db.in_transaction:
-                    db.close()
-                else:
-                    self._idle.append(db)
+            with connections.using(self, self._file):
+                idle = self._idle_connection()
+                db, is_reusable = (idle, True) if idle else self._new_connection(writes)
+                try:
+                    yield db
+                finally:
+                    if self._closed or db.in_transaction or not is_reusable:
+                        db.close()
+                    else:
+                        self._idle.append(db)
         except sqlite3.Error as error:
-            raise self._explain(error) from error
+            raise self._explain(_primary_code(error), str(error)) from error
         except UnicodeDecodeError as error:  # of a stored name, or of SQLite's message that quotes one
             raise Damage(f"{self.path}: a name is garbled") from error
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[Connection]:
-        with self._connection() as db:
-            _patiently(db, begin)
+    def _transaction(self, writes: bool) -> Iterator[Connection]:
+        with self._connection(writes) as db:
+            _patiently(db, "BEGIN IMMEDIATE" if writes else "BEGIN")
             try:
                 yield db
                 db.commit()
@@ -230,8 +272,8 @@ class Database:
     def _busy(self) -> IndexFault:
         return IndexFault(f"The library {self.path} is busy: another program is using it. Try again when it is done.")
 
-    def _explain(self, error: sqlite3.Error) -> Exception:
-        match _primary_code(error):
+    def _explain(self, code: int, error: str) -> Exception:
+        match code:
             case sqlite3.SQLITE_FULL:
                 return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
             case sqlite3.SQLITE_IOERR:
@@ -242,9 +284,17 @@ class Database:
                 return self._foreign()
             case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_PERM:
                 return IndexFault(f"Cannot use {self.path} ({error}). Check its permissions and its folder's.")
-        if "no such module" in str(error):
+        if "no such module" in error:
             return IndexFault("This Python's SQLite was built without FTS5. Use the Python from python.org or uv.")
         return Damage(f"{self.path}: {error}")
+
+
+def _allow_writing(*companions: Path) -> None:
+    """Those made while the library was read-only would keep it so."""
+    for file in companions:
+        with suppress(OSError):
+            if not (mode := file.stat().st_mode) & stat.S_IWUSR:
+                file.chmod(mode | stat.S_IWUSR)
 
 
 def _primary_code(error: sqlite3.Error) -> int:

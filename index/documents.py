@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edge_rag.index import terms
+from edge_rag.index import keywords, terms, wiping
 from edge_rag.index.blocks import id_limit, read_blocks, write_blocks
 from edge_rag.index.chunking import Chunk
 from edge_rag.index.code_pages import Codes, read_codes, write_codes
@@ -117,7 +117,7 @@ def known_code(db: Connection, space: Space, hash: int) -> bytes | None:
 def write(db: Connection, space: Space, document: Document, chunks: Sequence[Chunk], codes: Codes) -> None:
     """Replaces whatever was at the document's path."""
     path = document.stamp.path
-    _keep_keywords_current(db)
+    keep_keywords_current(db)
     if old := entry_at(db, path):
         erase(db, space, old)
     entry = Entry(_take_ids(db, max(len(chunks), 1)), len(chunks), document.title, path)
@@ -126,7 +126,7 @@ def write(db: Connection, space: Space, document: Document, chunks: Sequence[Chu
         text = document.text[chunk.start : chunk.end]
         foreign += is_foreign(text)
         db.execute("INSERT INTO hashes VALUES (?, ?)", (space.hash(chunk.reading(entry.title, text)), id))
-        _index_keywords(db, id, entry.terms(id, chunk, text))
+        keywords.add(db, id, entry.terms(id, chunk, text))
     write_blocks(db, entry.first_chunk, document.text, chunks)
     write_codes(db, entry.first_chunk, codes)
     row = (entry.first_chunk, len(chunks), foreign, entry.title, *stamp_values(document.stamp))
@@ -136,7 +136,7 @@ def write(db: Connection, space: Space, document: Document, chunks: Sequence[Chu
 
 def erase(db: Connection, space: Space, entry: Entry) -> None:
     """The codes are kept as spares, in case the text turns up in another file before the library is tidied."""
-    _keep_keywords_current(db)
+    keep_keywords_current(db)
     ids = entry.ids
     check_ids(db, ids.stop)
     codes = read_codes(db, ids.start, entry.chunk_count, space.code_bytes)
@@ -144,9 +144,7 @@ def erase(db: Connection, space: Space, entry: Entry) -> None:
         hash = space.hash(chunk.reading(entry.title, text))
         if db.execute("DELETE FROM hashes WHERE hash = ? AND chunk = ?", (hash, id)).rowcount:
             db.execute("INSERT OR IGNORE INTO spare_codes VALUES (?, ?, NULL)", (hash, codes[id - ids.start].tobytes()))
-        db.execute(
-            "INSERT INTO keywords (keywords, rowid, terms) VALUES ('delete', ?, ?)", (id, entry.terms(id, chunk, text))
-        )
+        keywords.delete(db, id, entry.terms(id, chunk, text))
     write_codes(db, ids.start, np.zeros_like(codes))
     for table in ("blocks", "documents"):
         db.execute(f"DELETE FROM {table} WHERE first_chunk >= ? AND first_chunk < ?", (ids.start, ids.stop))
@@ -157,17 +155,15 @@ def erase(db: Connection, space: Space, entry: Entry) -> None:
     increase(db, "changed_chunks", len(ids))
 
 
-def _index_keywords(db: Connection, id: int, words: str) -> None:
-    db.execute("INSERT INTO keywords (rowid, terms) VALUES (?, ?)", (id, words))
-
-
-def _keep_keywords_current(db: Connection) -> None:
-    if setting(db, "keyword_rules") != terms.RULES:
-        db.execute("INSERT INTO keywords (keywords) VALUES ('delete-all')")
+def keep_keywords_current(db: Connection) -> None:
+    if setting(db, "keyword_rules") != keywords.RULES:
+        keywords.clear(db)
+        if setting(db, "keyword_rules"):
+            wiping.record(db, "")  # the old index may have held words of documents that have gone
         for entry in entries(db):
             for id, chunk, text in entry.chunks(db):
-                _index_keywords(db, id, entry.terms(id, chunk, text))
-        set_setting(db, "keyword_rules", terms.RULES)
+                keywords.add(db, id, entry.terms(id, chunk, text))
+        set_setting(db, "keyword_rules", keywords.RULES)
 
 
 def _take_ids(db: Connection, count: int) -> int:

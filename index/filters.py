@@ -27,14 +27,22 @@ def _path_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:
 def matcher(where: Filter) -> Callable[[str, str, float], bool]:
     """A test of a document's path, format and modification time in seconds."""
     paths = _path_pattern(where.paths)
+    places = {_plain(place).rstrip("/") for place in where.places}
     formats = {name.lower().lstrip("*.") for name in where.formats}
+
+    def is_named(path: str) -> bool:
+        if where.paths and paths.match(path):
+            return True
+        while places and path not in places and "/" in path:
+            path = path.rpartition("/")[0]
+        return path in places
 
     def allows(path: str, format: str, mtime: float) -> bool:
         return (
             (where.after is None or mtime >= where.after)
             and (where.before is None or mtime < where.before)
             and (not formats or format in formats or os.path.splitext(path)[1][1:].lower() in formats)
-            and (not where.paths or paths.match(_plain(path)) is not None)
+            and (not (where.paths or places) or is_named(_plain(path)))
         )
 
     return allows

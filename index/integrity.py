@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from sqlite3 import Connection
 from zlib import crc32
 
+from edge_rag.index import keywords
 from edge_rag.index.code_pages import read_codes
 from edge_rag.index.database import MOST_CHUNKS
 from edge_rag.index.documents import Entry, check_ids, entries
@@ -25,9 +26,10 @@ def problems(db: Connection) -> Iterator[str]:
         if documents:
             yield "The record of the embedder is missing."
         return
+    with_keywords = keywords.ids(db)
     for entry in documents:
         try:
-            yield from _document_problems(db, space, entry)
+            yield from _document_problems(db, space, entry, with_keywords)
         except Damage as damage:
             yield f"{entry.path} cannot be read: {damage.what} is damaged."
 
@@ -37,7 +39,7 @@ def problems(db: Connection) -> Iterator[str]:
     counts = {
         "codes": len(vectors.native),
         "hashes": db.execute("SELECT count(*) FROM hashes").fetchone()[0],
-        "keyword rows": db.execute("SELECT count(*) FROM keywords_docsize").fetchone()[0],
+        "keyword rows": len(with_keywords),
     }
     yield from (f"There are {count} {what} for {chunks} chunks." for what, count in counts.items() if count != chunks)
     if not _ids_add_up(db, documents):
@@ -49,10 +51,10 @@ def problems(db: Connection) -> Iterator[str]:
             yield f"The graph lacks {alone} chunks."
 
 
-def _document_problems(db: Connection, space: Space, entry: Entry) -> Iterator[str]:
-    query = "SELECT 1 FROM hashes JOIN keywords_docsize ON id = chunk WHERE hash = ? AND chunk = ?"
+def _document_problems(db: Connection, space: Space, entry: Entry, with_keywords: set[int]) -> Iterator[str]:
+    query = "SELECT 1 FROM hashes WHERE hash = ? AND chunk = ?"
     unindexed = sum(
-        not db.execute(query, (space.hash(chunk.reading(entry.title, text)), id)).fetchone()
+        id not in with_keywords or not db.execute(query, (space.hash(chunk.reading(entry.title, text)), id)).fetchone()
         for id, chunk, text in entry.chunks(db)
     )
     if unindexed or not read_codes(db, entry.first_chunk, entry.chunk_count, space.code_bytes)[:, -1].all():

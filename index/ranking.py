@@ -1,16 +1,15 @@
-"""What any search shares: the query's checks, BM25, the fusion of two rankings, and reranking."""
+"""What any search shares: the query's checks, the fusion of two rankings, and reranking."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
-from sqlite3 import Connection
 
 from edge_rag.index.coding import valid_unicode
 from edge_rag.index.errors import IndexFault
+from edge_rag.index.keywords import idf
 from edge_rag.index.languages import is_foreign
 from edge_rag.index.records import Hit, Passage, Reranker
-from edge_rag.index.terms import match_expression, query_terms
+from edge_rag.index.terms import query_terms
 
 # No embedder reads more, and the keywords of so much say nothing.
 _LONGEST_QUERY = 8192
@@ -36,17 +35,6 @@ def checked_query(query: str, k: int, mode: str) -> str:
     return valid_unicode(query.strip()[:_LONGEST_QUERY])
 
 
-def keyword_scores(db: Connection, query: str, count: int, allowed: bytes) -> dict[int, float]:
-    if not (expression := match_expression(query)):
-        return {}
-    rows = db.execute(
-        "SELECT rowid, -bm25(keywords) AS score FROM keywords WHERE keywords MATCH :expression"
-        " AND (length(:allowed) = 0 OR substr(:allowed, rowid + 1, 1) = x'01') ORDER BY score DESC, rowid LIMIT :count",
-        {"expression": expression, "allowed": allowed, "count": min(count, 1 << 31)},
-    )
-    return dict(rows)
-
-
 def fuse(
     query: str, chunks: int, vectors: dict[int, float], vector_weight: float, keywords: dict[int, float], count: int
 ) -> list[Ranked]:
@@ -55,9 +43,8 @@ def fuse(
     Neither is scaled by its best hit, which would make a weak match as strong as a good one. BM25 is counted in
     matches of a term that only one chunk has, so that a library's size does not shift the balance.
     """
-    rarest = max(math.log(max(chunks - 0.5, 1) / 1.5), 1e-6)  # as FTS5 has it
     terms = max(len(query_terms(query)), 1)
-    keyword_weight = max(_RARE_MATCH, _RARE_MATCHES_OF_ALL_TERMS / terms) / rarest
+    keyword_weight = max(_RARE_MATCH, _RARE_MATCHES_OF_ALL_TERMS / terms) / idf(chunks, 1)
     least_vector = min(vectors.values(), default=0)
     least_keyword = min(keywords.values()) if len(keywords) == count else 0
     scores = {

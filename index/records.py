@@ -94,7 +94,8 @@ class Filter:
     """Which documents to search. Every field that is set must hold, and any one entry of a tuple will do.
 
     A path is a file, a folder or a glob pattern, and may match from any folder down: "reports", "*.md" and
-    "reports/2024-*" all work. A format is also matched against the extension. Times bound the modification time, in
+    "reports/2024-*" all work. A place is a file or a folder, spelt exactly, and counts as one more path.
+    A format is also matched against the extension. Times bound the modification time, in
     seconds since 1970: `after` is inclusive and `before` is not.
     """
 
@@ -102,6 +103,7 @@ class Filter:
     formats: tuple[str, ...] = ()
     after: float | None = None
     before: float | None = None
+    places: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,9 +14,10 @@ from edge_rag.index.database import Database, from_column
 from edge_rag.index.documents import check_ids, entry_of
 from edge_rag.index.errors import decoding
 from edge_rag.index.filters import matcher
+from edge_rag.index.keywords import scores as keyword_scores
 from edge_rag.index.languages import is_foreign
 from edge_rag.index.quantizer import Floats, Probe
-from edge_rag.index.ranking import Ranked, fuse, keyword_scores, to_hit
+from edge_rag.index.ranking import Ranked, fuse, to_hit
 from edge_rag.index.records import Embedder, Filter, Hit, Mode, Passage
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import Vectors

@@ -2,6 +2,7 @@
 
 from sqlite3 import Connection
 
+from edge_rag.index import keywords
 from edge_rag.index.database import MOST_CHUNKS
 from edge_rag.index.errors import Damage
 from edge_rag.index.records import Status
@@ -12,8 +13,8 @@ _FOREIGN_SHARE_WORTH_A_NOTICE = 0.2
 
 
 def read(db: Connection) -> Status:
-    def size(table: str, column: str = "data") -> int:
-        return int(db.execute(f"SELECT total(length({column})) FROM {table}").fetchone()[0])
+    def size(table: str) -> int:
+        return int(db.execute(f"SELECT total(length(data)) FROM {table}").fetchone()[0])
 
     space = Space.read(db)
     pages, page_size = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
@@ -22,7 +23,7 @@ def read(db: Connection) -> Status:
         embedder=space.name if space else None,
         index="graph" if graph_is_current(db) else "scan",
         text_bytes=size("blocks"),
-        keyword_bytes=size("keywords_data", "block") + size("keywords_docsize", "sz"),
+        keyword_bytes=keywords.size(db),
         vector_bytes=size("codes") + size("edges"),
         total_bytes=pages * page_size,
     )

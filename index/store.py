@@ -3,14 +3,14 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
 
-from edge_rag.index import documents, integrity, status, workers
+from edge_rag.index import documents, integrity, keywords, status, wiping, workers
 from edge_rag.index.coding import Coder, valid_unicode
-from edge_rag.index.database import Database, from_column, increase, set_setting, setting, to_column
+from edge_rag.index.database import Database, from_column, set_setting, setting, to_column
 from edge_rag.index.errors import Damage, IndexFault, decoding, expect
 from edge_rag.index.ranking import checked_query, reranked
 from edge_rag.index.records import (
@@ -33,7 +33,7 @@ from edge_rag.index.search import Searcher
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import update_graph
 
-# Compacting takes time in proportion to the whole library, so it waits for a removal or for this share to change.
+# Compacting takes time in proportion to the whole library, so it waits for this share to change.
 _CHANGE_WORTH_COMPACTING = 0.1
 
 
@@ -41,7 +41,8 @@ class Store:
     """One library file. Any thread may call any method, and other processes may use the file meanwhile.
 
     `load_embedder` is called only when vectors are needed, with the name that the library has recorded, or None for
-    a new library. An embedder that does not match the library's codes is refused.
+    a new library. An embedder that does not match the library's codes is refused. `forget` is called with the paths of
+    documents whose text has gone or changed, until it has once succeeded.
     """
 
     def __init__(
@@ -51,10 +52,11 @@ class Store:
         *,
         create: bool = True,
         threads: int | None = None,
+        forget: wiping.Forget = lambda _: True,
     ) -> None:
         self.path = Path(path)
         self._database = Database(self.path, create)
-        self._load_embedder = load_embedder
+        self._load_embedder, self._forget = load_embedder, forget
         self._verified: tuple[Space, Embedder] | None = None
         self._embedder_lock = threading.RLock()
         # Two pools, so that a search does not queue behind an ingestion.
@@ -116,6 +118,8 @@ class Store:
                         space.write(db)
                     elif recorded != space:
                         raise IndexFault("The library was given another embedder meanwhile. Run the command again.")
+                    if documents.entry_at(db, stamp.path):
+                        wiping.record(db, stamp.path)
                     documents.write(db, space, coded.document, coded.chunks, coded.codes(space))
                     _forget_attempts(db, stamp.path)
                 yield Added(stamp, len(coded.chunks), coded.embedded)
@@ -135,26 +139,35 @@ class Store:
             space = Space.read(db)
             for path in paths:
                 _forget_attempts(db, path)
+                wiping.record(db, path)
                 if space and (entry := documents.entry_at(db, path)):
                     documents.erase(db, space, entry)
-                    increase(db, "unwiped_removals")
                     removed += 1
         return removed
 
     def tidy(self, progress: Progress | None = None) -> None:
-        """Ends a round of changes: updates the graph, wipes what was removed from the file, and shrinks it."""
+        """Ends a round of changes: wipes what has gone, updates the graph, and shrinks the file if that is worth it."""
+        with self._database.writing() as db:
+            documents.keep_keywords_current(db)
+        self.wipe()
         update_graph(self._database, progress)
-        with self._database.writing() as db:
-            db.execute("DELETE FROM spare_codes WHERE path IS NULL")
-            removals = setting(db, "unwiped_removals", 0)
-            if not removals and setting(db, "changed_chunks", 0) <= _CHANGE_WORTH_COMPACTING * status.counts(db)[1]:
+        with self._database.reading() as db:
+            if setting(db, "changed_chunks", 0) <= _CHANGE_WORTH_COMPACTING * status.counts(db)[1]:
                 return
-            # Until its segments are merged, FTS5 keeps the terms of deleted rows.
-            db.execute("INSERT INTO keywords (keywords) VALUES ('optimize')")
-        self._database.compact()
-        with self._database.writing() as db:
-            increase(db, "unwiped_removals", -min(removals, setting(db, "unwiped_removals", 0)))
-            set_setting(db, "changed_chunks", 0)
+            shards = keywords.shards(db)
+        with suppress(IndexFault, OSError):  # this only saves space, and a disk that is nearly full has none for it
+            for shard in shards:
+                with self._database.writing() as db:
+                    keywords.merge(db, shard)
+            self._database.compact()
+            with self._database.writing() as db:
+                set_setting(db, "changed_chunks", 0)
+
+    def unwiped(self) -> wiping.Pending:
+        return wiping.Pending(self._database)
+
+    def wipe(self) -> None:
+        wiping.wipe(self._database, self._forget)
 
     def choose_index(self, kind: IndexKind) -> None:
         """Whether to keep a graph. The library remembers, and `tidy` carries it out."""
@@ -175,6 +188,12 @@ class Store:
         with self._database.reading() as db:
             stamps = map(documents.to_stamp, db.execute(f"SELECT {documents.STAMP_COLUMNS} FROM documents"))
             return {stamp.path: stamp for stamp in stamps}
+
+    def stamps_at(self, paths: Iterable[str]) -> dict[str, Stamp]:
+        query = f"SELECT {documents.STAMP_COLUMNS} FROM documents WHERE path = ?"
+        with self._database.reading() as db:
+            rows = (db.execute(query, (to_column(path),)).fetchone() for path in paths)
+            return {stamp.path: stamp for stamp in map(documents.to_stamp, filter(None, rows))}
 
     def paths(self) -> list[str]:
         with self._database.reading() as db:
@@ -231,8 +250,8 @@ class Store:
             with self._database.reading() as db, decoding("a value of the wrong type"):
                 found.extend(integrity.problems(db))
             if os.access(self.path, os.W_OK):
-                with self._database.writing() as db:  # FTS5's check is spelt as a write
-                    db.execute("INSERT INTO keywords (keywords) VALUES ('integrity-check')")
+                with self._database.writing() as db:
+                    keywords.check(db)
         except Damage as damage:
             found.append(f"Damaged: {damage.what}.")
         return found

@@ -56,11 +56,10 @@ def query_terms(query: str) -> list[str]:
     return ([term for term in found if term not in ENGLISH_STOP_WORDS] or found)[:_MOST_QUERY_TERMS]
 
 
-def match_expression(query: str) -> str:
-    """An FTS5 query for any of the query's terms, or "" if it has none. No term holds a quote, so none is syntax."""
-    found = query_terms(query)
+def phrases(query: str) -> list[str]:
+    """An FTS5 query for each of the query's terms. No term holds a quote, so none is syntax."""
     # A word that is shorter than its script's terms is found at the start of one.
-    return " OR ".join(f'"{term}"*' if _TOO_SHORT.fullmatch(term) else f'"{term}"' for term in found)
+    return [f'"{term}"*' if _TOO_SHORT.fullmatch(term) else f'"{term}"' for term in query_terms(query)]
 
 
 def _words(text: str) -> Iterator[str]:

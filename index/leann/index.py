@@ -10,8 +10,9 @@ from typing import Any
 
 from edge_rag.index import ranking
 from edge_rag.index.coding import valid_unicode
-from edge_rag.index.database import KEYWORDS_TABLE
+from edge_rag.index.database import keywords_table
 from edge_rag.index.filters import matcher
+from edge_rag.index.keywords import scores as keyword_scores
 from edge_rag.index.leann.files import LeannFiles
 from edge_rag.index.leann.worker import Worker
 from edge_rag.index.ranking import Ranked
@@ -82,7 +83,7 @@ class LeannIndex:
         if not query or not self._ids or (allowed and not any(allowed)):
             return []
         count = max(k, _CANDIDATES) if mode == "hybrid" else k
-        keywords = ranking.keyword_scores(self._keywords, query, count, allowed) if mode != "vector" else {}
+        keywords = keyword_scores(self._keywords, query, count, allowed) if mode != "vector" else {}
         vectors = self._nearest(query, count, k, allowed) if mode != "keyword" else {}
         if mode == "hybrid":
             span = max(vectors.values(), default=0) - min(vectors.values(), default=0)
@@ -124,7 +125,7 @@ class LeannIndex:
     @cached_property
     def _keywords(self) -> sqlite3.Connection:
         db = sqlite3.connect("", check_same_thread=False)  # a temporary file, once it outgrows the cache
-        db.execute(KEYWORDS_TABLE)
+        db.execute(keywords_table("keywords"))
         rows = enumerate(" ".join(terms(passage.text)) for passage in self._passages(range(len(self._ids))))
         with db:
             db.executemany("INSERT INTO keywords (rowid, terms) VALUES (?, ?)", rows)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_rag.index import EmbedderMismatch, IndexFault, Locator, Problem, Section, Store, terms, workers
+from edge_rag.index import EmbedderMismatch, IndexFault, Locator, Problem, Section, Store, keywords, terms, workers
 from tests.index.stand_in import BagOfWords, document, invented_word, prose
 
 
@@ -157,7 +157,7 @@ def test_any_history_ends_as_a_fresh_library_would(tmp_path_factory, steps):
 
 def test_new_keyword_rules_rebuild_the_keywords(store, monkeypatch):
     list(store.add_all([document("a.txt", "alpha"), document("b.txt", "beta")]))
-    monkeypatch.setattr(terms, "RULES", "later")
+    monkeypatch.setattr(keywords, "RULES", "later")
     monkeypatch.setattr(terms, "terms", lambda text: [word[::-1] for word in text.split()])
     store.remove(["a.txt"])
     assert [hit.text for hit in store.search("alpha beta", mode="keyword")] == ["beta"]
