@@ -26,23 +26,29 @@ _OTHER_EXTENSIONS = {
     "csv": "tsv tab psv",
     "docx": "docm dotx dotm",
     "eml": "emlx mht mhtml",
-    "gz": "bz2 xz",
+    "gz": "bz2 xz tgz tbz tbz2 txz",
     "html": "htm xhtml shtml",
+    "ics": "ical vcs",
     "jsonl": "ndjson jsonlines",
     "mbox": "mbx",
     "md": "markdown mdown mkd mdx rmd qmd",
-    "odt": "ott odp otp odg",
+    "msg": "oft",
+    "odt": "ott odp otp odg fodt fodp fodg",
     "png": "jpg jpeg tif tiff bmp webp gif",
+    "ppt": "pps",
     "pptx": "pptm ppsx ppsm potx",
+    "srt": "vtt sbv ass ssa",
+    "vcf": "vcard",
     "xls": "xlsb ods",
     "xlsx": "xlsm xltx xltm",
+    "xml": "enex rss atom opml gpx kml fb2",
 }
 _NOT_DOCUMENTS = {
-    "archive (unpack it to ingest its files)": "zip tar tgz 7z rar zst jar whl iso dmg deb rpm",
+    "archive (unpack it to ingest its files)": "7z rar zst jar whl iso dmg deb rpm",
     "audio or video": "mp3 m4a aac flac ogg opus wav wma mp4 m4v mov mkv avi webm wmv",
     "binary file": "exe dll so dylib o a class pyc db sqlite sqlite3 db-wal db-shm ttf otf woff woff2 gguf safetensors",
     "unsupported picture": "svg ico heic psd eps cr2 nef arw dng",
-    "unsupported format (save it as DOCX, PPTX, EML or PDF)": "ppt pps msg pst pages numbers mobi azw3 djvu",
+    "unsupported format (save it as DOCX, PPTX, EML or PDF)": "pst pages numbers mobi azw3 djvu",
 }
 _FORMATS = {module.name: module.name for module in pkgutil.iter_modules(formats.__path__)}
 _FORMATS |= {extension: name for name, others in _OTHER_EXTENSIONS.items() for extension in others.split()}
@@ -61,6 +67,9 @@ _SIGNATURES_OF_UNNAMED = {
         rb"|Received:\s+((from|by) \S+\s+(\(|by |with )|\(qmail ))"
     ),
     "docx": re.compile(rb"(?s)PK\x03\x04.*word/"),
+    "ics": re.compile(rb"(\xef\xbb\xbf)?BEGIN:VCALENDAR"),
+    "vcf": re.compile(rb"(\xef\xbb\xbf)?BEGIN:VCARD"),
+    "xml": re.compile(rb"(?s).{0,200}<\?mso-application "),
 }
 # Terminal colours, control codes, soft hyphens and byte-order marks.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|[\x00-\x08\x0e-\x1f\x7f\xad\ufeff\ufffe\uffff]")
@@ -78,12 +87,15 @@ def format_of(name: str) -> str | None:
 
 def detect_format(source: Source) -> str:
     head, named = source.head(), format_of(source.name)
+    if head.startswith(OLE_SIGNATURE):
+        return import_module("edge_rag.readers.compound").format_of(source) or named or "txt"
+    if named in ("doc", "ppt") and head.startswith(b"PK"):
+        return f"{named}x"
+    # Programs save web pages, mail and plain text under these names, so that Office opens them.
+    if named in ("doc", "ppt", "msg") and head and b"\0\0\0\0" not in head:
+        named = None
     signatures = _SIGNATURES if named else _SIGNATURES | _SIGNATURES_OF_UNNAMED
-    if found := next((name for name, signature in signatures.items() if signature.match(head)), named):
-        return found
-    if source.name.lower().endswith(".doc") and head.startswith(OLE_SIGNATURE):
-        raise Skipped(_SKIPPED["ppt"])
-    return "txt"
+    return next((name for name, signature in signatures.items() if signature.match(head)), named or "txt")
 
 
 def read(source: Source) -> Iterator[Section]:

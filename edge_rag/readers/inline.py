@@ -1,5 +1,8 @@
 """The wording of what stands within a line, so that every format says it in the same way."""
 
+# Longer addresses are those that track their readers. They would fill a passage, and nobody asks for one.
+_LONGEST_ADDRESS = 200
+
 
 def one_line(text: str) -> str:
     return " ".join(text.split())
@@ -17,9 +20,10 @@ def ticked(is_ticked: bool) -> str:
 
 def linked(text: str, address: str) -> str:
     """A link's text, with its address if that leads out of the document and says more than the text does."""
-    bare = address.removeprefix("mailto:").removeprefix("tel:")
+    bare = address[7:].partition("?")[0] if address.startswith("mailto:") else address.removeprefix("tel:")
     leads_out = bare != address or address.startswith(("http://", "https://", "ftp://"))
-    if not leads_out or not text.strip() or bare.rpartition("://")[2].rstrip("/") in text:
+    is_shown = bare.rpartition("://")[2].removeprefix("www.").rstrip("/") in text
+    if not leads_out or not text.strip() or is_shown or len(bare) > _LONGEST_ADDRESS:
         return text
     return f"{text.rstrip()} <{bare}>{text[len(text.rstrip()) :]}"
 
@@ -27,3 +31,8 @@ def linked(text: str, address: str) -> str:
 def aside(kind: str, text: str) -> str:
     """A note or comment."""
     return f"[{kind}: {text.strip()}]" if text.strip() else ""
+
+
+def signed(kind: str, author: str) -> str:
+    """The kind of a note that has an author."""
+    return f"{kind} by {one_line(author)}" if author.strip() else kind

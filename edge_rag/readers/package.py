@@ -9,14 +9,13 @@ from urllib.parse import unquote
 from lxml import etree
 
 from edge_rag.readers.outline import useful_title
-from edge_rag.readers.source import OLE_SIGNATURE, Source, Unreadable, check_piece
+from edge_rag.readers.source import ENCRYPTED, OLE_SIGNATURE, Source, Unreadable, check_piece
 
 Element = etree._Element
 
 _PARSER = etree.XMLParser(
     resolve_entities=False, no_network=True, huge_tree=True, remove_comments=True, remove_pis=True
 )
-_ENCRYPTED = "is encrypted; save a copy without its password"
 
 
 class Relation(NamedTuple):
@@ -27,15 +26,18 @@ class Relation(NamedTuple):
 class Package:
     def __init__(self, source: Source) -> None:
         if source.head().startswith(OLE_SIGNATURE):
-            raise Unreadable(f"{_ENCRYPTED} (or is an old Office file under a new extension)")
+            raise Unreadable(ENCRYPTED)
+        self._source = source
+        self._read: set[str] = set()
+        self._relations: dict[str, dict[str, Relation]] = {}
         self._zip = zipfile.ZipFile(source.stream)
         # Part names ignore case. zipfile never reads past a declared size, so the sizes can be trusted.
         self._entries = {entry.filename.replace("\\", "/").lower(): entry for entry in self._zip.infolist()}
         source.count_unpacked(sum(entry.file_size for entry in self._entries.values()))
         if any(entry.flag_bits & 1 for entry in self._entries.values()):
-            raise Unreadable(_ENCRYPTED)
+            raise Unreadable(ENCRYPTED)
         if "META-INF/manifest.xml" in self and b"encryption-data" in self.data("META-INF/manifest.xml"):
-            raise Unreadable(_ENCRYPTED)
+            raise Unreadable(ENCRYPTED)
 
     def __contains__(self, part: str) -> bool:
         return part.lower() in self._entries
@@ -45,10 +47,13 @@ class Package:
             raise Unreadable(f"is damaged: its part {part} is missing")
         entry = self._entries[part.lower()]
         check_piece(entry.file_size, f"its unpacked part {part}")
+        # A part may be referred to any number of times, and costs as much each time.
+        self._source.count_unpacked(entry.file_size if part.lower() in self._read else 0)
+        self._read.add(part.lower())
         return self._zip.read(entry)
 
     def xml(self, part: str) -> Element:
-        return etree.fromstring(self.data(part), _PARSER)
+        return parsed(self.data(part))
 
     def resolve(self, base: str, link: str) -> str:
         """The part that a link within the part `base` names."""
@@ -57,17 +62,24 @@ class Package:
 
     def relations(self, part: str) -> dict[str, Relation]:
         """The parts that an Office part (or with "", the package) refers to, by their ids."""
+        if part not in self._relations:
+            targets = ((item, self.resolve(part, item.get("Target", ""))) for item in self._listing(part))
+            self._relations[part] = {
+                item.get("Id", ""): Relation(item.get("Type", "").rpartition("/")[2], target)
+                for item, target in targets
+                if target in self
+            }
+        return self._relations[part]
+
+    def links(self, part: str) -> dict[str, str]:
+        """The addresses of an Office part's links, by their ids."""
+        links = (item for item in self._listing(part) if item.get("Type", "").endswith("/hyperlink"))
+        return {item.get("Id", ""): item.get("Target", "") for item in links}
+
+    def _listing(self, part: str) -> list[Element]:
         folder, name = posixpath.split(part)
         listing = posixpath.join(folder, "_rels", f"{name}.rels")
-        if listing not in self:
-            return {}
-        relations = {
-            item.get("Id", ""): Relation(
-                item.get("Type", "").rpartition("/")[2], self.resolve(part, item.get("Target", ""))
-            )
-            for item in self.xml(listing)
-        }
-        return {key: relation for key, relation in relations.items() if relation.part in self}
+        return list(self.xml(listing)) if listing in self else []
 
     def related(self, part: str, *kinds: str) -> Iterator[str]:
         return (relation.part for relation in self.relations(part).values() if relation.kind in kinds)
@@ -84,6 +96,10 @@ class Package:
         return ""
 
 
+def parsed(data: bytes) -> Element:
+    return etree.fromstring(data, _PARSER)
+
+
 # Transitional and strict Office files use the same names in different namespaces, so names are compared without them.
 def name_of(element: Element) -> str:
     return element.tag.rpartition("}")[2] if isinstance(element.tag, str) else ""
@@ -94,3 +110,21 @@ def attribute(element: Element | None, name: str) -> str:
     if element is None:
         return ""
     return next((value for key, value in element.items() if key.endswith("}" + name)), element.get(name, ""))
+
+
+def children(parent: Element) -> Iterator[Element]:
+    """An element's children. Of content that is stored in several forms, the first form that holds text is taken."""
+    for child in parent:
+        if name_of(child) != "AlternateContent":
+            yield child
+        elif len(child):
+            with_text = (form for form in child if next(form.iter("{*}t", "{*}chart"), None) is not None)
+            yield from children(next(with_text, child[0]))
+
+
+def integer(text: str, default: int) -> int:
+    return int(text) if text.removeprefix("-").isdecimal() and len(text) < 20 else default
+
+
+def is_on(text: str) -> bool:
+    return text in ("1", "true", "on")

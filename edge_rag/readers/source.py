@@ -10,6 +10,7 @@ from edge_rag.sizes import format_size
 
 # How old Office files begin, and new ones that are encrypted.
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
+ENCRYPTED = "is encrypted; save a copy without its password"
 
 
 class Unreadable(Exception):

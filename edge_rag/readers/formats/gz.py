@@ -7,17 +7,20 @@ from collections.abc import Iterator
 from typing import IO, cast
 
 from edge_rag import readers
-from edge_rag.readers.source import Section, Source
+from edge_rag.readers import archives
+from edge_rag.readers.document import Block
+from edge_rag.readers.source import Source
+
+_CODECS = {"bz2": bz2, "tbz": bz2, "tbz2": bz2, "xz": lzma, "txz": lzma}
 
 
-def read(source: Source) -> Iterator[Section]:
+def read(source: Source) -> Iterator[Block]:
     name, _, extension = source.name.rpartition(".")
-    codec = {"bz2": bz2, "xz": lzma}.get(extension.lower(), gzip)
-    with cast(IO[bytes], codec.open(source.stream)) as unpacked:
-        readers.format_of(name)
-        inner = source.inner(name, unpacked, 0)
-        # No header can be trusted for the size, and finding it first refuses a bomb before anything is embedded.
-        while block := unpacked.read(1 << 22):
-            source.count_unpacked(len(block))
-            inner.size += len(block)
-        yield from readers.read(inner)
+    name += ".tar" if extension.lower().startswith("t") else ""
+    readers.format_of(name)
+    with cast(IO[bytes], _CODECS.get(extension.lower(), gzip).open(source.stream)) as packed, archives.spool() as file:
+        yield from archives.unpack(source, packed, file)
+        size = file.tell()
+        if name.lower().endswith(".tar"):
+            source.count_unpacked(-size)  # Its members are counted as they are read.
+        yield from readers.blocks(source.inner(name, file, size))

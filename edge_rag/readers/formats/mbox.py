@@ -4,25 +4,26 @@ import io
 import re
 from collections.abc import Iterator
 
-from edge_rag.readers import within
+from edge_rag.index.records import Locator
+from edge_rag.readers.document import Block, Part
 from edge_rag.readers.formats import eml
-from edge_rag.readers.source import Section, Source, check_piece
+from edge_rag.readers.source import Source, check_piece
 
 # Not every program escapes a paragraph that begins with "From ", so a separator must have a time or one word.
 _SEPARATOR = re.compile(rb"(?:\xef\xbb\xbf)?From (?:\S*\s*$|\S+ .*\d\d:\d\d.* \d{4})")
 _ESCAPED = re.compile(rb">+From ")
 
 
-def read(source: Source) -> Iterator[Section]:
+def read(source: Source) -> Iterator[Block]:
     for number, message in enumerate(_messages(source), 1):
         try:
-            sections = list(eml.read_message(message, source))
+            blocks = list(eml.read_message(message, source))
         except MemoryError:
             raise
         except Exception as error:  # The mail parser meets damage with any exception at all.
             source.warn(f"message {number} could not be read: {error}")
             continue
-        yield from (within(f"message {number}", section) for section in sections)
+        yield Part(blocks, Locator(part=f"message {number}"))
 
 
 def _messages(source: Source) -> Iterator[bytes]:

@@ -37,7 +37,10 @@ def test_headers_bodies_and_attachments():
         (None, None, "Subject: Earlier\n\nForwarded"),
     ]
     assert sections[1].title == "Договор аренды"
-    assert [warning.split(",")[0] for warning in reading.warnings] == ["bad.docx: is damaged"]
+    assert [warning.split(",")[0] for warning in reading.warnings] == [
+        "bad.docx: is damaged",
+        "c.mp3: was passed over: audio or video",
+    ]
 
 
 def test_a_plain_stub_gives_way_to_the_html():
@@ -68,7 +71,7 @@ def test_endless_forwarding_is_refused():
 
 
 @pytest.mark.parametrize(
-    "odd", [b"Content-Type: text/html\n\n" + bytes(range(256)), b"Content-Type: text/plain; name*\n\nx"]
+    "odd", [b"Content-Type: text/html\n\n" + bytes(range(256)), b"Content-Type: message/rfc822\n\n" * 40]
 )
 def test_one_odd_message_does_not_cost_the_mailbox(odd):
     messages = [b"Subject: First\n\nOne", odd, b"Subject: \x01\x02 Third \xe9\n\nThree"]

@@ -37,8 +37,8 @@ def test_word_headings_and_clause_numbers():
         "a.docx", docx("".join(paragraph(*item) for item in items), styles=styles, numbering=numbering)
     )
     assert [(section.locator.headings, section.text) for section in sections] == [
-        (("IV. Rent",), "IV. Rent\n\nIV(a) Due\n\nIV(b) Late"),
-        (("V. Keys",), "V. Keys\n\nV(a) Two"),
+        (("IV. Rent",), "IV. Rent\n\n  IV(a) Due\n  IV(b) Late"),
+        (("V. Keys",), "V. Keys\n\n  V(a) Two"),
     ]
 
 
@@ -61,7 +61,11 @@ def test_slides_come_in_their_order_with_groups_tables_charts_and_notes():
         (item.locator.slide, item.locator.headings, item.text) for item in sections_of("a.pptx", file.getvalue())
     ] == [
         (1, ("Welcome",), "Welcome"),
-        (2, ("Sales",), "Sales\n\nGrouped\n\na | b\n\nTea | May: 3 | June: 4.5\n\nSpeak slowly"),
+        (
+            2,
+            ("Sales",),
+            "Sales\n\nGrouped\n\na | b\n\nTea\nMay | Tea: 3\nJune | Tea: 4.5\n\n[speaker notes: Speak slowly]",
+        ),
     ]
 
 
@@ -121,7 +125,7 @@ def test_rich_text_written_in_utf8():
 
 def test_files_that_cannot_be_read_say_why(monkeypatch):
     old_office = b"\xd0\xcf\x11\xe0" + bytes(600)
-    with pytest.raises(Skipped, match="save it as DOCX"):
+    with pytest.raises(Unreadable, match="is damaged"):
         text_of("a.doc", old_office)
     with pytest.raises(Unreadable, match="encrypted"):
         text_of("a.docx", old_office)

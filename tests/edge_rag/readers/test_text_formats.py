@@ -85,7 +85,7 @@ def test_html_keeps_prose_and_drops_furniture():
     hours, prices = sections_of("a.HTM", page)
     assert (hours.title, hours.text) == ("Shop", "Hours\n\nOpen daily, nine to five & later\nClosed in May")
     assert prices.locator.headings == ("Hours", "Prices")
-    assert prices.text == "Prices\n\nItem | Price\nTea | 3\n\na\n  b\n\nBye"
+    assert prices.text == "Prices\n\nItem | Price\nItem: Tea | Price: 3\n\na\n  b\n\nBye"
 
 
 def test_html_with_thousands_of_unclosed_tags_is_read_to_its_end():

@@ -1,0 +1,43 @@
+"""ZIP archives: each file in them that a folder would give."""
+
+import stat
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from edge_rag.readers import archives
+from edge_rag.readers.decoding import decode
+from edge_rag.readers.document import Block
+from edge_rag.readers.source import Skipped, Source
+
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+
+
+def read(source: Source) -> Iterator[Block]:
+    with zipfile.ZipFile(source.stream) as archive:
+        files = [
+            entry for entry in archive.infolist() if not entry.is_dir() and not stat.S_ISLNK(entry.external_attr >> 16)
+        ]
+        named = zip(_names(files), files, strict=True)
+        wanted = [(name, entry) for name, entry in named if archives.is_wanted(source, name)]
+        # Refuses a bomb before any work. The bytes are counted again as they are unpacked.
+        stated = sum(entry.file_size for _, entry in wanted)
+        source.count_unpacked(stated)
+        source.count_unpacked(-stated)
+        for name, entry in wanted:
+            if entry.flag_bits & _ENCRYPTED:
+                source.warn(f"{name}: is encrypted; unpack it to ingest it")
+            else:
+                yield from archives.member(source, name, partial(archive.open, entry))
+
+
+def _names(files: list[zipfile.ZipInfo]) -> list[str]:
+    """Names that are not marked as UTF-8 are in the code page of the computer that packed them."""
+    names = [entry.filename.replace("\\", "/") for entry in files]
+    legacy = [at for at, entry in enumerate(files) if not entry.flag_bits & _UTF8_NAME and not entry.filename.isascii()]
+    with suppress(Skipped, ValueError):
+        decoded = decode(b"\n".join(files[at].filename.encode("cp437") for at in legacy)).split("\n")
+        for at, name in dict(zip(legacy, decoded, strict=True)).items():
+            names[at] = name.replace("\\", "/")
+    return names
