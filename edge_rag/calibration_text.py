@@ -53,8 +53,8 @@ def _documents(
         for file, parsed in zip(files, results, strict=False):
             if parsed.outcome.kind in ("failed", "interrupted"):
                 notify(progress, f"{file.path} is left out: {parsed.outcome.reason}.")
-            elif parsed.text:
-                yield parsed.text
+            elif parsed.outcome.kind == "read":
+                yield parsed.text[:]
                 if (taken := taken + 1) == _MOST_DOCUMENTS:
                     return
 

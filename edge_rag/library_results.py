@@ -30,6 +30,8 @@ class Hit:
     start: int = 0  # `text` is the span start:end of what `Library.text` returns
     end: int = 0
     relevance: float | None = None  # the reranker's logit, which can be compared between searches
+    last_page: int | None = None  # set if its last sentence runs over the page
+    date: str | None = None  # the document's own, or its message's, such as "2024-03-05"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ def public_hit(hit: records.Passage) -> Hit:
         start=hit.start,
         end=hit.end,
         relevance=relevance,
+        date=hit.date.isoformat() if hit.date else None,
         **asdict(hit.locator),
     )
 
@@ -88,11 +91,11 @@ def _in_words(place: records.Locator) -> str:
     parts = (
         place.part,
         place.id and f"record {place.id}",
-        place.page and f"page {place.page}",
+        span("page", place.page, place.last_page),
         place.slide and f"slide {place.slide}",
         place.sheet and f"sheet {place.sheet}",
         span("row", place.row, place.last_row),
         span("line", place.line, place.last_line),
-        " > ".join(place.headings),
+        " > ".join(heading for heading in place.headings if heading != place.sheet),
     )
     return ", ".join(part for part in parts if part)

@@ -8,6 +8,7 @@ from edge_rag.index.leann.files import is_leann_index
 from edge_rag.index.models.files import EMBEDDER_PRESETS, RERANKER, model_files, resolve_embedder
 from edge_rag.index.records import (
     Added,
+    Dated,
     Document,
     Embedder,
     Filter,
@@ -22,6 +23,7 @@ from edge_rag.index.records import (
     Section,
     Stamp,
     Status,
+    TableRow,
 )
 from edge_rag.kernels_cpu.cpus import usable_cpus
 
@@ -35,6 +37,7 @@ __all__ = [
     "EMBEDDER_PRESETS",
     "RERANKER",
     "Added",
+    "Dated",
     "Document",
     "Embedder",
     "EmbedderMismatch",
@@ -53,6 +56,7 @@ __all__ = [
     "Stamp",
     "Status",
     "Store",
+    "TableRow",
     "is_leann_index",
     "load_embedder",
     "load_reranker",

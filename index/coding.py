@@ -1,6 +1,5 @@
 """Gives each chunk of a stream of documents its code, embedding only what the library has never seen."""
 
-import re
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -15,26 +14,21 @@ from edge_rag.index.code_pages import Codes
 from edge_rag.index.database import Database, to_column
 from edge_rag.index.documents import known_code
 from edge_rag.index.errors import IndexFault
-from edge_rag.index.records import Document, Embedder, Progress, Section
+from edge_rag.index.records import Document, Embedder, Progress, Section, valid_unicode
 from edge_rag.index.space import Space
+from edge_rag.index.spool import Scratch, Spool
 
 # How far the cutting runs ahead, across documents, so that the workers stay busy while one is committed.
 _CHUNKS_AHEAD = 128
 # A kill loses at most this much of a large document's embedding.
 _SAVE_EVERY_S = 2.0
 _SAVE_EVERY_CHUNKS = 256
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def valid_unicode(text: str) -> str:
-    """Of the same length, so that spans hold."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 @dataclass
 class Coded:
     document: Document
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: Spool[Chunk]
     code_bytes: bytearray = field(default_factory=bytearray)
     embedded: int = 0
     cut_so_far: int = 0
@@ -103,7 +97,7 @@ class Coder:
     def _steps(self, documents: Iterable[Document]) -> Iterator[tuple[Coded, _Step | None]]:
         """A step for each chunk, then None for the end of its document."""
         for document in map(_checked, documents):
-            coded = Coded(document)
+            coded = Coded(document, Spool(Scratch(self._database.path.parent)))
             for chunk in cut(document, self._embedder):
                 coded.cut_so_far += 1
                 coded.cut_up_to = chunk.end
@@ -150,7 +144,12 @@ def _delayed(steps: Iterator[tuple[Coded, _Step | None]]) -> Iterator[tuple[Code
 
 
 def _checked(document: Document) -> Document:
-    sections = []
+    """Its sections are checked as they are cut. A spool's text is valid already."""
+    text = valid_unicode(document.text) if isinstance(document.text, str) else document.text
+    return replace(document, text=text, sections=_checked_sections(document), title=valid_unicode(document.title))
+
+
+def _checked_sections(document: Document) -> Iterator[Section]:
     end = 0
     for section in document.sections or [Section(0, len(document.text))]:
         if not end <= section.start <= section.end <= len(document.text):
@@ -158,14 +157,14 @@ def _checked(document: Document) -> Document:
                 f"The sections of {document.stamp.path} overlap or leave its text: its reader is at fault."
             )
         end = section.end
-        sections.append(_with_valid_names(section))
-    return Document(document.stamp, valid_unicode(document.text), sections, valid_unicode(document.title))
+        yield _with_valid_names(section)
 
 
 def _with_valid_names(section: Section) -> Section:
     locator = section.locator
     names = {name: value for name in ("sheet", "id", "part") if (value := getattr(locator, name))}
-    if not _SURROGATE.search("".join((section.title, *locator.headings, *map(str, names.values())))):
+    together = "".join((section.title, *locator.headings, *map(str, names.values())))
+    if valid_unicode(together) == together:
         return section
     mended: dict[str, object] = {name: valid_unicode(str(value)) for name, value in names.items()}
     mended["headings"] = tuple(map(valid_unicode, locator.headings))

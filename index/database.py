@@ -16,7 +16,7 @@ from typing import Any
 from edge_rag.index.connections import connections
 from edge_rag.index.errors import Damage, IndexFault, expect
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"eRAG")
 _PATIENCE_S = 60
 # SQLite's own wait cannot be interrupted, so a long wait is made of short ones.
@@ -40,6 +40,7 @@ _TABLES: dict[str, dict[str, Any]] = {
         "size": int,
         "mtime_ns": int,
         "digest": str,
+        "date": str,
     },
     "blocks": {"first_chunk": int, "data": bytes},
     "codes": _PAGES,

@@ -1,64 +1,96 @@
 """Writes, reads and erases a document in every table that holds a part of it, within the caller's transaction."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+import datetime
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field
+from itertools import pairwise
 from pathlib import PureWindowsPath
 from sqlite3 import Connection
 from typing import Any
 
 import numpy as np
 
-from edge_rag.index import keywords, terms, wiping
-from edge_rag.index.blocks import id_limit, read_blocks, write_blocks
+from edge_rag.index import dates, keywords, terms, wiping
+from edge_rag.index.blocks import Block, id_limit, read_blocks, write_blocks
 from edge_rag.index.chunking import Chunk
 from edge_rag.index.code_pages import Codes, read_codes, write_codes
-from edge_rag.index.database import IDS, MOST_CHUNKS, from_column, id_ranges, increase, set_setting, setting, to_column
-from edge_rag.index.errors import Damage, IndexFault, expect
+from edge_rag.index.database import (
+    FORMAT_VERSION,
+    IDS,
+    MOST_CHUNKS,
+    from_column,
+    id_ranges,
+    increase,
+    set_setting,
+    setting,
+    to_column,
+)
+from edge_rag.index.errors import Damage, IndexFault, decoding, expect
 from edge_rag.index.languages import is_foreign
-from edge_rag.index.records import Document, Passage, Stamp
+from edge_rag.index.records import Dated, Document, Passage, RowSpan, Section, Stamp
 from edge_rag.index.space import Space
+from edge_rag.index.spool import Scratch, Spool, SpooledText
 
-_SELECT = "SELECT first_chunk, chunks, title, path FROM documents"
+# By position, since the table has no last column, `date`, until a library of version 1 is first written to.
+_SELECT = "SELECT * FROM documents"
 STAMP_COLUMNS = "path, format, size, mtime_ns, digest"
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A stored document."""
+    """A stored document. `date` is the one that it gives itself, if any."""
 
     first_chunk: int
     chunk_count: int
     title: str
     path: str
+    mtime_ns: int = field(default=0, compare=False)
+    date: datetime.date | None = None
 
     @property
     def ids(self) -> range:
         """A document with no chunk still takes one id, as the key of its row and of its block."""
         return range(self.first_chunk, self.first_chunk + max(self.chunk_count, 1))
 
-    def chunks(self, db: Connection) -> Iterator[tuple[int, Chunk, str]]:
-        count = 0
+    @property
+    def dated(self) -> Dated:
+        return dates.of_document(self.date, self.path, self.mtime_ns)
+
+    def blocks(self, db: Connection) -> Iterator[Block]:
+        count = None
         for block in read_blocks(db, self.ids):
-            count += len(block.ids)
+            count = (count or 0) + len(block.ids)
             if block.ids.stop > self.ids.stop:
                 raise Damage(f"the text of {self.path}")
-            yield from ((id, *block.chunk(id)) for id in block.ids)
+            yield block
         if count != self.chunk_count:
             raise Damage(f"the text of {self.path}")
 
-    def text(self, db: Connection) -> str:
-        blocks = [(len(block.ids), block.text) for block in read_blocks(db, self.ids)]
-        if not blocks or sum(count for count, _ in blocks) != self.chunk_count:
-            raise Damage(f"the text of {self.path}")
-        return "".join(text for _, text in blocks)
+    def chunks(self, db: Connection) -> Iterator[tuple[int, Chunk, str]]:
+        return ((id, *block.chunk(id)) for block in self.blocks(db) for id in block.ids)
 
-    def document(self, db: Connection) -> Document:
+    def text(self, db: Connection) -> str:
+        return "".join(block.text for block in self.blocks(db))
+
+    def document(self, db: Connection, scratch: Scratch) -> Document:
+        """A copy that outlasts the transaction."""
         row = db.execute(f"SELECT {STAMP_COLUMNS} FROM documents WHERE first_chunk = ?", (self.first_chunk,))
-        sections = list(dict.fromkeys(chunk.section for _, chunk, _ in self.chunks(db)))
-        return Document(to_stamp(row.fetchone()), self.text(db), sections, self.title)
+        stamp, text = to_stamp(row.fetchone()), SpooledText(scratch)
+        sections, rows, latest = Spool[Section](scratch), Spool[RowSpan](scratch), None
+        for block in self.blocks(db):
+            text.append(block.text)
+            rows.extend(block.rows())
+            for section in (block.chunk(id)[0].section for id in block.ids):
+                if section != latest:
+                    sections.append(latest := section)
+        return Document(stamp, text, sections, self.title, rows)
 
     def passage(self, chunk: Chunk, text: str) -> Passage:
-        return Passage(self.path, chunk.section.title or self.title, text, chunk.start, chunk.end, chunk.locator(text))
+        section = chunk.section
+        date = section.date or (section.locator.part and dates.named(section.locator.part)) or self.dated.date
+        title = section.title or self.title
+        return Passage(self.path, title, text, chunk.start, chunk.end, chunk.locator(text), date=date)
 
     def terms(self, id: int, chunk: Chunk, text: str) -> str:
         """The first chunk is also found by the file's name. Either slash ends a folder, whatever system this is."""
@@ -76,8 +108,11 @@ def stamp_values(stamp: Stamp) -> tuple[Any, ...]:
 
 
 def _entry(row: Sequence[Any]) -> Entry:
-    expect(f"the document of chunk {row[0]}", row[:3], IDS, IDS, str)
-    return Entry(row[0], row[1], row[2], from_column(row[3]))
+    with decoding(what := f"the document of chunk {row[0]}"):
+        first_chunk, chunks, _, title, path, _, _, mtime_ns, _, *date = row
+        expect(what, (first_chunk, chunks, title, mtime_ns), IDS, IDS, str, int)
+        day = datetime.date.fromisoformat(date[0]) if any(date) else None
+    return Entry(first_chunk, chunks, title, from_column(path), mtime_ns, day)
 
 
 def entries(db: Connection) -> list[Entry]:
@@ -114,22 +149,22 @@ def known_code(db: Connection, space: Space, hash: int) -> bytes | None:
     return None
 
 
-def write(db: Connection, space: Space, document: Document, chunks: Sequence[Chunk], codes: Codes) -> None:
-    """Replaces whatever was at the document's path."""
+def write(db: Connection, space: Space, document: Document, chunks: Iterable[Chunk], codes: Codes) -> None:
+    """Replaces whatever was at the document's path. The chunks are gone through twice."""
     path = document.stamp.path
     keep_keywords_current(db)
     if old := entry_at(db, path):
         erase(db, space, old)
-    entry = Entry(_take_ids(db, max(len(chunks), 1)), len(chunks), document.title, path)
+    entry = Entry(_take_ids(db, max(len(codes), 1)), len(codes), document.title, path)
     foreign = 0
     for id, chunk in enumerate(chunks, entry.first_chunk):
         text = document.text[chunk.start : chunk.end]
         foreign += is_foreign(text)
         db.execute("INSERT INTO hashes VALUES (?, ?)", (space.hash(chunk.reading(entry.title, text)), id))
         keywords.add(db, id, entry.terms(id, chunk, text))
-    write_blocks(db, entry.first_chunk, document.text, chunks)
+    write_blocks(db, entry.first_chunk, document, chunks)
     write_codes(db, entry.first_chunk, codes)
-    row = (entry.first_chunk, len(chunks), foreign, entry.title, *stamp_values(document.stamp))
+    row = (entry.first_chunk, len(codes), foreign, entry.title, *stamp_values(document.stamp), _own_date(db, entry))
     db.execute(f"INSERT INTO documents VALUES ({', '.join('?' * len(row))})", row)
     increase(db, "changed_chunks", len(entry.ids))
 
@@ -155,7 +190,42 @@ def erase(db: Connection, space: Space, entry: Entry) -> None:
     increase(db, "changed_chunks", len(ids))
 
 
+def _own_date(db: Connection, entry: Entry) -> str | None:
+    """From its first block. A collection of messages, records or files has none, though each of those may."""
+    block = next(entry.blocks(db))
+    if not block.ids:
+        return None
+    first = block.chunk(block.ids[0])[0].section
+    if first.locator.part or first.locator.id:
+        return None
+    opening = block.text[: dates.OPENING_CHARACTERS]
+    # The dates in a column are those of its rows.
+    rows = block.rows()
+    for row, following in pairwise(rows):
+        if row.table == following.table and row.start < len(opening):
+            opening = opening[: row.start] + " " * (following.end - row.start) + opening[following.end :]
+    is_old_sheet = first.locator.row is not None and not rows and opening.count(" | ") > opening.count("\n")
+    date = first.date or (None if is_old_sheet else dates.stated(opening))
+    return date.isoformat() if date else None
+
+
+def _migrate(db: Connection) -> None:
+    """Brings a library of version 1 up to date, from its own text. Being part of a transaction, it is all or nothing.
+
+    Until a document is changed there is no need, so a library that is only searched stays as it is.
+    """
+    if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
+        db.execute("ALTER TABLE documents ADD COLUMN date TEXT")
+        for entry in entries(db):
+            with suppress(Damage):  # Whatever reads that document will report it.
+                date = _own_date(db, entry)
+                db.execute("UPDATE documents SET date = ? WHERE first_chunk = ?", (date, entry.first_chunk))
+        db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
 def keep_keywords_current(db: Connection) -> None:
+    """Every change to a document begins with this."""
+    _migrate(db)
     if setting(db, "keyword_rules") != keywords.RULES:
         keywords.clear(db)
         if setting(db, "keyword_rules"):

@@ -57,6 +57,8 @@ def _document_problems(db: Connection, space: Space, entry: Entry, with_keywords
         id not in with_keywords or not db.execute(query, (space.hash(chunk.reading(entry.title, text)), id)).fetchone()
         for id, chunk, text in entry.chunks(db)
     )
+    for block in entry.blocks(db):
+        block.rows()  # raises if they are damaged
     if unindexed or not read_codes(db, entry.first_chunk, entry.chunk_count, space.code_bytes)[:, -1].all():
         yield f"{entry.path} has chunks that are not indexed."
 

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
 
-from edge_rag.index.coding import valid_unicode
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.keywords import idf
 from edge_rag.index.languages import is_foreign
-from edge_rag.index.records import Hit, Passage, Reranker
+from edge_rag.index.records import Hit, Passage, Reranker, valid_unicode
 from edge_rag.index.terms import query_terms
 
 # No embedder reads more, and the keywords of so much say nothing.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+import datetime
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -13,6 +15,14 @@ if TYPE_CHECKING:
 Mode = Literal["hybrid", "vector", "keyword"]
 IndexKind = Literal["auto", "scan", "graph"]
 Progress = Callable[[int, int], None]
+Value = bool | int | float | datetime.date | datetime.timedelta
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def valid_unicode(text: str) -> str:
+    """Of the same length, so that spans hold."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +52,7 @@ class Locator:
 
     A section gives the `line` or `row` on which it starts, and each line break in it advances that by one: a hit's
     locator has the chunk's own first and last. `part` names a file inside the file, such as an attachment.
+    A `last_page` is where the last sentence ends, if that runs over the page.
     """
 
     page: int | None = None
@@ -54,30 +65,105 @@ class Locator:
     headings: tuple[str, ...] = ()
     id: str | None = None
     part: str | None = None
+    last_page: int | None = None
+
+    def narrowed(self, first: int, last: int) -> Locator:
+        """The place of a section's lines from `first` to `last`, counted from 0."""
+        locator = self
+        if self.line is not None:
+            locator = replace(locator, line=self.line + first, last_line=self.line + last)
+        if self.row is not None:
+            locator = replace(locator, row=self.row + first, last_row=self.row + last)
+        return locator
 
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """The span `text[start:end]`, which no chunk crosses. A `title` (a record's, say) replaces the document's."""
+    """The span `text[start:end]`, which no chunk crosses. A `title` or `date` (a message's, say) is its own."""
 
     start: int
     end: int
     locator: Locator = Locator()
     title: str = ""
+    date: datetime.date | None = None
+
+
+class TableHead(NamedTuple):
+    """`number` counts a document's tables from 1. A column that has no name is called ""."""
+
+    number: int
+    caption: str
+    columns: tuple[str, ...]
+
+
+class RowSpan(NamedTuple):
+    """A table's row, which is the line `text[start:end]`.
+
+    `cells` has two numbers for each column: how far its text starts from the end of the one before, and its length.
+    `values` pairs a column with its value where the text does not give that; a date is in ISO 8601. The columns in
+    `repeated` go on with a merged cell that began above or to the left.
+    """
+
+    table: TableHead
+    start: int
+    end: int
+    cells: Sequence[int]
+    values: Sequence[tuple[int, float | str]] = ()
+    repeated: Sequence[int] = ()
+
+    def cell_spans(self) -> Iterator[slice]:
+        end = self.start
+        for gap, length in zip(self.cells[::2], self.cells[1::2], strict=True):
+            end += gap + length
+            yield slice(end - length, end)
+
+
+@dataclass(frozen=True, slots=True)
+class TableRow:
+    """A stored row, with a text and a value for each column. A value is None for a blank, words or a code.
+
+    The columns in `repeated` go on with a merged cell, so a sum must leave them out. The row is the span `start:end`
+    of its document's text.
+    """
+
+    table: TableHead
+    texts: tuple[str, ...]
+    values: tuple[Value | None, ...]
+    repeated: Sequence[int]
+    start: int
+    end: int
+    locator: Locator
+
+
+class Dated(NamedTuple):
+    """A document's date, and whether that is from its content, its name or its file's time of modification."""
+
+    date: datetime.date
+    source: Literal["content", "name", "file"]
+
+
+class Text(Protocol):
+    """A string, or a spool that is sliced like one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> str: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """A file's text. Sections are in order and do not overlap; with none, the whole text is one.
+    """A file's text. Sections are in order and do not overlap; with none, the whole text is one. So are the rows.
 
     Text outside every section is stored but not searched. The title and headings are embedded with each chunk, so
     take the title from the content: one taken from the file's name would make a renamed file be embedded again.
+    The sections and rows are gone through more than once.
     """
 
     stamp: Stamp
-    text: str
-    sections: Sequence[Section] = ()
+    text: Text
+    sections: Iterable[Section] = ()
     title: str = ""
+    rows: Iterable[RowSpan] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +202,7 @@ class Passage:
     start: int
     end: int
     locator: Locator
+    date: datetime.date | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)

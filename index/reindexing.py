@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from pathlib import Path
 from sqlite3 import Connection
 
 import numpy as np
 
 from edge_rag.index import documents
-from edge_rag.index.chunking import cut
+from edge_rag.index.chunking import Chunk, cut
 from edge_rag.index.coding import Coder
 from edge_rag.index.database import Database
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.records import Document, Embedder, Progress
 from edge_rag.index.space import Space
+from edge_rag.index.spool import Scratch, Spool
 from edge_rag.index.vectors import drop_graph
 
 
@@ -20,7 +22,7 @@ def reindex(database: Database, embedder: Embedder, workers: Executor, progress:
     space = Space.of(embedder)
     _embed_spares(database, Coder(database, space, embedder, workers), progress)
     with database.writing() as db:
-        _change_over(db, space, embedder)
+        _change_over(db, space, embedder, database.path.parent)
     return space
 
 
@@ -39,7 +41,7 @@ def _embed_spares(database: Database, coder: Coder, progress: Progress | None) -
             with database.reading() as db:
                 if documents.entry_at(db, entry.path) != entry:
                     raise _changed_meanwhile()
-                document = entry.document(db)
+                document = entry.document(db, Scratch(database.path.parent))
             yield document
 
     def report(chunks: int, expected: int) -> None:
@@ -53,15 +55,16 @@ def _embed_spares(database: Database, coder: Coder, progress: Progress | None) -
         finished += 1
 
 
-def _change_over(db: Connection, space: Space, embedder: Embedder) -> None:
+def _change_over(db: Connection, space: Space, embedder: Embedder, folder: Path) -> None:
     if (old := Space.read(db)) is None or old.axis != space.axis:
         db.execute("DELETE FROM hashes")
         db.execute("DELETE FROM codes")
     drop_graph(db)
     space.write(db)
     for entry in documents.entries(db):
-        document = entry.document(db)
-        chunks = list(cut(document, embedder))
+        document = entry.document(db, scratch := Scratch(folder))
+        chunks = Spool[Chunk](scratch)
+        chunks.extend(cut(document, embedder))
         codes = np.empty((len(chunks), space.code_bytes), np.uint8)
         for row, chunk in zip(codes, chunks, strict=True):
             reading = chunk.reading(document.title, document.text[chunk.start : chunk.end])

@@ -8,13 +8,14 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
 
-from edge_rag.index import documents, integrity, keywords, status, wiping, workers
-from edge_rag.index.coding import Coder, valid_unicode
+from edge_rag.index import cells, documents, integrity, keywords, status, wiping, workers
+from edge_rag.index.coding import Coder
 from edge_rag.index.database import Database, from_column, set_setting, setting, to_column
 from edge_rag.index.errors import Damage, IndexFault, decoding, expect
 from edge_rag.index.ranking import checked_query, reranked
 from edge_rag.index.records import (
     Added,
+    Dated,
     Document,
     Embedder,
     Filter,
@@ -27,10 +28,13 @@ from edge_rag.index.records import (
     Reranker,
     Stamp,
     Status,
+    TableRow,
+    valid_unicode,
 )
 from edge_rag.index.reindexing import reindex
 from edge_rag.index.search import Searcher
 from edge_rag.index.space import Space
+from edge_rag.index.spool import Scratch
 from edge_rag.index.vectors import update_graph
 
 # Compacting takes time in proportion to the whole library, so it waits for this share to change.
@@ -209,6 +213,17 @@ class Store:
         with self._database.reading() as db:
             entry = documents.entry_at(db, path)
             return [entry.passage(chunk, text) for _, chunk, text in entry.chunks(db)] if entry else []
+
+    def rows(self, path: str) -> Iterator[TableRow]:
+        """The rows of a document's tables, in order and as they were at the call."""
+        folder = self.path.parent if os.access(self.path.parent, os.W_OK) else None
+        with self._database.reading() as db:
+            entry = documents.entry_at(db, path)
+            return cells.rows_of(entry.document(db, Scratch(folder))) if entry else iter(())
+
+    def dates(self) -> dict[str, Dated]:
+        with self._database.reading() as db:
+            return {entry.path: entry.dated for entry in documents.entries(db)}
 
     def record_problems(self, problems: Iterable[Problem]) -> None:
         """Notes why files could not be read. Their last good text stays."""

@@ -47,23 +47,14 @@ def short(path: str) -> str:
 
 
 def faults(notes: Sequence[FileNote]) -> Iterator[str]:
-    """Pictures that need OCR share a line, and so do many files with one reason. The largest groups come first."""
-    from edge_rag.readers import format_of
+    """Many files with one reason share a line. The largest groups come first."""
     from edge_rag.readers.ocr import NEEDED
 
     parts_need_ocr = re.compile(rf"([^;]+ {re.escape(NEEDED)}(; )?)+(and \d+ more)?")
-    pictures: list[FileNote] = []
     groups: dict[str, list[FileNote]] = {}
     for note in notes:
-        if note.reason == NEEDED and format_of(os.path.basename(note.path)) == "png":
-            pictures.append(note)
-        else:
-            reason = f"a page or attachment {NEEDED}" if parts_need_ocr.fullmatch(note.reason) else note.reason
-            groups.setdefault(reason, []).append(note)
-    if pictures:
-        extensions = sorted({note.path.rpartition(".")[2].lower() for note in pictures})
-        options = " ".join(f'--exclude "*.{extension}"' for extension in extensions)
-        yield f"{_some(pictures)}: {NEEDED}, or ingest with {options}"
+        reason = f"a page or attachment {NEEDED}" if parts_need_ocr.fullmatch(note.reason) else note.reason
+        groups.setdefault(reason, []).append(note)
     for reason, group in sorted(groups.items(), key=lambda item: -len(item[1])):
         if len(group) > _LISTED_SINGLY:
             yield f"{_some(group)}: {reason}"

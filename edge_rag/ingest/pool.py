@@ -15,12 +15,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
 from edge_rag.errors import EdgeRagError
 from edge_rag.index import records, usable_cpus
+from edge_rag.index.spool import Scratch, Spool, SpooledText
 from edge_rag.ingest.worker import Job, Outcome
 from edge_rag.readers import limits
 from edge_rag.readers.source import Section
@@ -34,17 +35,45 @@ _FILES_AHEAD = 64
 _BYTES_AHEAD = 32 * limits.MB
 
 
-@dataclass
 class Parsed:
-    """A file's text, and the spans of its sections in it."""
+    """A file's text, and the spans of its sections and of its tables' rows in it. They need not fit in memory."""
 
-    outcome: Outcome
-    text: str = ""
-    sections: list[records.Section] = field(default_factory=list)
+    def __init__(self, folder: Path | None) -> None:
+        scratch = Scratch(folder)
+        self.outcome = Outcome("interrupted")
+        self.text = SpooledText(scratch)
+        self.sections = Spool[records.Section](scratch)
+        self.rows = Spool[records.RowSpan](scratch)
+        self._latest: records.Section | None = None  # which the next piece may continue
+
+    def add(self, piece: Section) -> None:
+        start, place = len(self.text), piece.locator
+        if self._latest and piece.continues:
+            start = self._latest.start
+        elif self._latest:
+            self.sections.append(self._latest)
+            self.text.append("\n" if (place.line or place.row or 0) > 1 else "\n\n")
+            start = len(self.text)
+        offset = len(self.text)
+        self.text.append(piece.text)
+        self.rows.extend(
+            records.RowSpan(row.table, row.start + offset, row.end + offset, *row[3:]) for row in piece.rows
+        )
+        self._latest = records.Section(start, len(self.text), place, piece.title, piece.date)
+
+    def finish(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        if self._latest:
+            self.sections.append(self._latest)
 
 
-def parse_in_order(jobs: Iterable[tuple[Job, int]], waiting: Callable[[], None]) -> Generator[Parsed, None, None]:
-    """The result of each job, given with its file's size. `waiting` is called now and then while none is ready."""
+def parse_in_order(
+    jobs: Iterable[tuple[Job, int]], waiting: Callable[[], None], folder: Path | None = None
+) -> Generator[Parsed, None, None]:
+    """The result of each job, given with its file's size. `waiting` is called now and then while none is ready.
+
+    A long text waits in a nameless file in `folder`.
+    """
     # Parsing is far quicker than embedding: one worker keeps four cores fed.
     workers = [_Worker() for _ in range(min(4, max(1, usable_cpus() // 4)))]
     idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
@@ -52,9 +81,14 @@ def parse_in_order(jobs: Iterable[tuple[Job, int]], waiting: Callable[[], None])
         idle.put(worker)
 
     def parse(job: Job) -> Parsed:
-        worker = idle.get()
+        worker, parsed = idle.get(), Parsed(folder)
         try:
-            return worker.parse(job)
+            for reply in worker.replies(job):
+                parsed.finish(reply) if isinstance(reply, Outcome) else parsed.add(reply)
+            return parsed
+        except BaseException:
+            worker.reap()  # It is in the middle of a file.
+            raise
         finally:
             idle.put(worker)
 
@@ -82,16 +116,6 @@ def parse_in_order(jobs: Iterable[tuple[Job, int]], waiting: Callable[[], None])
             worker.reap()
 
 
-def _placed(batch: list[Section], spans: list[records.Section]) -> Iterator[str]:
-    """The batch's texts with the gaps between them. Their spans in the whole are appended to `spans`."""
-    for section in batch:
-        carries_on = (section.locator.line or section.locator.row or 0) > 1
-        gap = "" if not spans else "\n" if carries_on else "\n\n"
-        start = spans[-1].end + len(gap) if spans else 0
-        spans.append(records.Section(start, start + len(section.text), section.locator, section.title))
-        yield from (gap, section.text)
-
-
 class _Worker:
     """One process, started on first use and again after it dies."""
 
@@ -104,21 +128,20 @@ class _Worker:
         self._is_awaited = False
         self._killed_for = ""
 
-    def parse(self, job: Job) -> Parsed:
+    def replies(self, job: Job) -> Iterator[Section | Outcome]:
+        """The file's sections, and last its outcome."""
         if self._process is None or self._process.poll() is not None:
             self._start()
         assert self._process and self._process.stdin
-        texts: list[str] = []
-        sections: list[records.Section] = []
         try:
             self._process.stdin.write(pickle.dumps(job))
             self._process.stdin.flush()
             while not isinstance(reply := self._receive(), Outcome):
-                texts.append("".join(_placed(reply, sections)))
+                yield from reply
         except (EOFError, OSError, pickle.UnpicklingError):
             self.reap()
-            return Parsed(Outcome("interrupted", self._killed_for or "crashed its parser, and is probably damaged"))
-        return Parsed(reply, "".join(texts), sections) if reply.kind == "read" else Parsed(reply)
+            reply = Outcome("interrupted", self._killed_for or "crashed its parser, and is probably damaged")
+        yield reply
 
     def retire(self) -> None:
         with self._starting:

@@ -69,13 +69,13 @@ class Run:
 
         plan = self._plan
         jobs = ((Job(file.path, plan.known_checksum(file), self._passwords), file.size) for file in plan.to_read)
-        with closing(parse_in_order(jobs, self._show)) as results:
+        with closing(parse_in_order(jobs, self._show, self._store.path.parent)) as results:
             for file, parsed in zip(plan.to_read, results, strict=True):
                 outcome = parsed.outcome
                 if outcome.kind == "read":
                     self._in_flight.append((file, outcome.reason))
                     stamp = stamp_of(file, outcome.format, "" if outcome.reason else outcome.checksum)
-                    yield Document(stamp, parsed.text, parsed.sections)
+                    yield Document(stamp, parsed.text, parsed.sections, rows=parsed.rows)
                 else:
                     self._settle(file, outcome)
                     self._finish(file)

@@ -14,11 +14,12 @@ from typing import IO, Literal, NamedTuple
 
 from edge_rag import readers
 from edge_rag.readers import limits
+from edge_rag.readers.cleaning import clean
 from edge_rag.readers.source import Reading, Section, Skipped, Source, Unreadable, check_text
 from edge_rag.sizes import format_size
 
 NO_TEXT = "no text"
-_BATCH_CHARACTERS = 1 << 20
+_BATCH_CHARACTERS = 1 << 18
 _BATCH_SECONDS = 1.0
 
 
@@ -75,7 +76,7 @@ def perform(job: Job, send: Callable[[list[Section]], None]) -> Outcome:
     except Skipped as kind:
         return Outcome("skipped", str(kind))
     except Unreadable as fault:
-        return Outcome("failed", readers.clean(str(fault)))
+        return Outcome("failed", clean(str(fault)))
     except MemoryError:
         return Outcome("interrupted", "needs more memory than is free")
     except OSError as error:
@@ -91,28 +92,49 @@ def _read(job: Job, file: IO[bytes], send: Callable[[list[Section]], None]) -> O
     if checksum and checksum == job.known_checksum:
         return Outcome("same", checksum=checksum)
 
-    source = Source(os.path.basename(job.path), file, before.st_size, Reading(job.passwords))
+    batches = _Batches(send)
+    reading = Reading(job.passwords, sign_of_life=batches.send_if_due)
+    source = Source(os.path.basename(job.path), file, before.st_size, reading)
     format_name = readers.detect_format(source)
-    batch: list[Section] = []
-    characters = sent = 0
-    due = time.monotonic() + _BATCH_SECONDS
     for section in readers.read(source):
-        if section.text and not section.text.isspace():
-            batch.append(section)
-            characters += len(section.text)
-            check_text(characters)
-        if characters - sent > _BATCH_CHARACTERS or time.monotonic() > due:
-            send(batch)
-            batch, sent, due = [], characters, time.monotonic() + _BATCH_SECONDS
+        batches.add(section)
     warnings = source.reading.warnings
-    unread = readers.clean("; ".join(warnings[:3]) + (f"; and {len(warnings) - 3} more" if warnings[3:] else ""))
-    if not characters:
+    unread = clean("; ".join(warnings[:3]) + (f"; and {len(warnings) - 3} more" if warnings[3:] else ""))
+    if not batches.has_text:
         return Outcome("failed", unread) if unread else Outcome("skipped", NO_TEXT)
-    send(batch)
+    batches.send()
     checksum = checksum or _checksum(file, send)
     # If it was written to meanwhile, the checksum may be of another version than the text.
     is_steady = os.fstat(file.fileno()).st_mtime_ns == before.st_mtime_ns
     return Outcome("read", unread, format_name, checksum if is_steady else "")
+
+
+class _Batches:
+    """Sends sections a batch at a time. An empty batch shows that the parser has not hung."""
+
+    def __init__(self, send: Callable[[list[Section]], None]) -> None:
+        self.has_text = False
+        self._send = send
+        self._batch: list[Section] = []
+        self._characters = self._sent = 0
+        self._due = time.monotonic() + _BATCH_SECONDS
+
+    def add(self, section: Section) -> None:
+        if section.text:
+            self._batch.append(section)
+            self._characters += len(section.text)
+            self.has_text |= not section.text.isspace()
+            check_text(self._characters)
+        if self._characters - self._sent > _BATCH_CHARACTERS:
+            self.send()
+
+    def send_if_due(self) -> None:
+        if time.monotonic() > self._due:
+            self.send()
+
+    def send(self) -> None:
+        self._send(self._batch)
+        self._batch, self._sent, self._due = [], self._characters, time.monotonic() + _BATCH_SECONDS
 
 
 def _let_clock_tick(status: os.stat_result) -> None:

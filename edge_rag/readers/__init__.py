@@ -7,7 +7,6 @@ import errno
 import io
 import pkgutil
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -15,9 +14,9 @@ from importlib import import_module
 from typing import IO, TypeVar
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import formats, superscripts, wording
+from edge_rag.readers import formats, wording
 from edge_rag.readers.document import Block, Part, Table
-from edge_rag.readers.source import OLE_SIGNATURE, Section, Skipped, Source, Unreadable
+from edge_rag.readers.source import OLE_SIGNATURE, Reading, Section, Skipped, Source, Unreadable
 
 # Raise this when the readers' output changes: the next ingestion then reads every file again.
 VERSION = 2
@@ -39,7 +38,7 @@ _OTHER_EXTENSIONS = {
     "pptx": "pptm ppsx ppsm potx",
     "srt": "vtt sbv ass ssa",
     "vcf": "vcard",
-    "xls": "xlsb ods",
+    "xls": "xlt xlsb ods ots fods",
     "xlsx": "xlsm xltx xltm",
     "xml": "enex rss atom opml gpx kml fb2",
 }
@@ -71,9 +70,6 @@ _SIGNATURES_OF_UNNAMED = {
     "vcf": re.compile(rb"(\xef\xbb\xbf)?BEGIN:VCARD"),
     "xml": re.compile(rb"(?s).{0,200}<\?mso-application "),
 }
-# Terminal colours, control codes, soft hyphens and byte-order marks.
-_INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|[\x00-\x08\x0e-\x1f\x7f\xad\ufeff\ufffe\uffff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _T = TypeVar("_T")
 
 
@@ -100,7 +96,7 @@ def detect_format(source: Source) -> str:
 
 def read(source: Source) -> Iterator[Section]:
     """A file's text, in sections. Raises `Unreadable` or `Skipped`."""
-    return map(_cleaned, wording.sections(blocks(source)))
+    return wording.sections(blocks(source))
 
 
 def blocks(source: Source) -> Iterator[Block]:
@@ -108,7 +104,7 @@ def blocks(source: Source) -> Iterator[Block]:
     name = detect_format(source)
     reader = import_module(f"{formats.__name__}.{name}")
     with _explained(source, name):
-        yield from _guarded(reader.read(source), lambda: _explained(source, name))
+        yield from _guarded(reader.read(source), lambda: _explained(source, name), source.reading)
 
 
 def attachment(
@@ -117,17 +113,18 @@ def attachment(
     """A file within a file, as bytes or as a seekable stream of `size`. What cannot be read of it is a warning."""
     stream, size = (io.BytesIO(content), len(content)) if isinstance(content, bytes) else (content, size)
     source = parent.inner(name, stream, size, charset)
-    return Part(_guarded(blocks(source), lambda: _reported(source)), Locator(part=name))
+    return Part(_guarded(blocks(source), lambda: _reported(source), source.reading), Locator(part=name))
 
 
-def _guarded(items: Iterable[_T], guard: Callable[[], AbstractContextManager[None]]) -> Iterator[_T]:
+def _guarded(items: Iterable[_T], guard: Callable[[], AbstractContextManager[None]], reading: Reading) -> Iterator[_T]:
     """Rows and parts are read after their block is yielded, so they need the guard too."""
     with guard():
         for item in items:
+            reading.sign_of_life()
             if isinstance(item, Table):
-                yield replace(item, rows=_guarded(item.rows, guard))  # type: ignore[misc]
+                yield replace(item, rows=_guarded(item.rows, guard, reading))
             elif isinstance(item, Part):
-                yield replace(item, blocks=_guarded(item.blocks, guard))  # type: ignore[misc]
+                yield replace(item, blocks=_guarded(item.blocks, guard, reading))
             else:
                 yield item
 
@@ -175,17 +172,3 @@ def read_attachment(parent: Source, name: str, data: bytes, charset: str | None 
 def within(part: str, section: Section) -> Section:
     inner = section.locator.part
     return replace(section, locator=replace(section.locator, part=f"{part}, {inner}" if inner else part))
-
-
-def clean(text: str) -> str:
-    """Text fit to store, with its lines where they were."""
-    text = superscripts.resolved(text)
-    text = _INVISIBLE.sub("", text.replace("\r\n", "\n")).replace("\r", " ").replace("\f", " ").replace("\v", " ")
-    return text if text.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
-
-
-def _cleaned(section: Section) -> Section:
-    place = section.locator
-    names = {name: clean(value) for name in ("sheet", "id", "part") if (value := getattr(place, name))}
-    place = replace(place, headings=tuple(map(clean, place.headings)), **names)  # type: ignore[arg-type]
-    return Section(clean(section.text), place, " ".join(clean(section.title).split()))

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO
 
-from edge_rag.readers.source import Skipped, Source, check_text
+from edge_rag.readers.source import Skipped
 
-_SAMPLE_BYTES = 1 << 16
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_SAMPLE_BYTES = 1 << 13
+# Those of the web, and three older ones. With the rare ones too, a Windows file's "£" or "µ" is often misread.
+_CANDIDATES = (  # noqa: SIM905
+    "ascii utf-8 utf-8-sig utf-16 utf-16-be utf-16-le utf-32 utf-32-be utf-32-le "
+    "big5hkscs cp932 cp949 euc_jis_2004 euc_kr gb18030 iso2022_jp_2 iso2022_jp_2004 iso2022_jp_ext shift_jis_2004 "
+    "cp874 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 koi8-r koi8-u tis-620 "
+    "mac-roman cp866 iso8859-2"
+).split()
 # Files that name these sets are written in their supersets, as browsers assume.
 _SUPERSETS = {
     "iso8859-1": "cp1252",
@@ -28,30 +28,18 @@ _SUPERSETS = {
     "euc_kr": "cp949",
     "big5": "cp950",
 }
-_CONTROLS = bytes(set(range(32)) - set(b"\a\b\t\n\v\f\r\x1a\x1b"))
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_WIDE_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_ALIASES = {"windows-874": "cp874", "iso-8859-8-i": "iso8859-8"}
+# A log's terminal colours, and NULs that pad its words, would make it look binary.
+_NOISE = re.compile(rb"\x1b\[[0-9;]*[mK]|(?<=[\t-~]{4})\0+\x1a?")
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]")
-# chardet knows more encodings, but below this confidence (short or nearly ASCII files) chardetng is right more often.
-_CONFIDENT = 0.3
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    stray = error.object[error.start : error.end]
-    return stray.decode("cp1252", "replace") if len(stray) == 1 else "\ufffd", error.end
-
-
-# A stray byte in UTF-8 is nearly always a character that a Windows program appended.
-codecs.register_error("edge-rag-stray", _as_windows_1252)
 
 
 @contextmanager
 def open_text(stream: IO[bytes], declared: str | None = None) -> Iterator[TextIO]:
     """The stream as text with LF line ends. `declared` is the encoding that the file claims."""
-    encoding = _encoding_of(stream, declared)
+    encoding = _encoding_of(_sample(stream), _codec(declared))
     stream.seek(0)
-    text = io.TextIOWrapper(stream, encoding, errors="edge-rag-stray" if encoding.startswith("utf-8") else "replace")
+    text = io.TextIOWrapper(stream, encoding, errors="replace")
     try:
         yield text
     finally:
@@ -59,77 +47,41 @@ def open_text(stream: IO[bytes], declared: str | None = None) -> Iterator[TextIO
             text.detach()
 
 
-def text_of(source: Source) -> str:
-    with open_text(source.stream, source.charset) as text:
-        check_text(source.size)
-        return text.read()
-
-
 def decode(data: bytes, declared: str | None = None) -> str:
     with open_text(io.BytesIO(data), declared) as text:
         return text.read()
 
 
-def _encoding_of(stream: IO[bytes], declared: str | None) -> str:
+def _encoding_of(sample: bytes, declared: str | None) -> str:
+    """Unicode shows itself, and is often declared wrongly. Of the older encodings, a declaration says more."""
+    import chardet
+
+    found = chardet.detect(sample, prefer_superset=True, include_encodings=_CANDIDATES)
+    encoding = _codec(found["encoding"])
+    if encoding and (encoding.startswith("utf") or not declared or declared.startswith(("utf", "ascii"))):
+        return encoding
+    if not declared:
+        raise Skipped("binary file")
+    return declared
+
+
+def _sample(stream: IO[bytes]) -> bytes:
+    """The start, or the part from just before the first byte that needs an encoding, however far in."""
     stream.seek(0)
-    head = stream.read(_SAMPLE_BYTES)
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    claimed = _codec(declared)
-    if _has_many_controls(head):
-        import chardet
-
-        wide = chardet.detect(head)["encoding"] or ""
-        if wide.lower().startswith(("utf-16", "utf-32")):
-            return wide
-        if not claimed:
-            raise Skipped("binary file")
-    if head.isascii() and b"\x1b$" in head:
-        return claimed if claimed and claimed.startswith("iso2022") else "iso2022_jp_ext"
-    sample = _first_beyond_ascii(stream, head)
-    if _is_mostly_utf8(sample):
-        return "utf-8"
-    if claimed and not claimed.startswith(("utf", "ascii")):
-        return claimed
-    return _guess(sample)
-
-
-def _has_many_controls(head: bytes) -> bool:
-    """Fixed-width exports pad text with runs of NULs. UTF-16 and binary files have more of them, or other codes."""
-    words = [word for word in head.split(b"\0") if word]
-    body = b"".join(words)
-    controls = len(body) - len(body.translate(None, _CONTROLS))
-    if len(words) * 6 > len(body) + 6 or not _is_mostly_utf8(body):
-        controls += len(words) - 1
-    return controls * 100 > len(body) or (bool(head) and not body)
+    sample = block = stream.read(_SAMPLE_BYTES)
+    if sample.isascii() and sample.count(0) * 8 < len(sample):
+        while block and block.isascii():
+            block = stream.read(_SAMPLE_BYTES)
+        if first := _BEYOND_ASCII.search(block):
+            sample = block[max(0, first.start() - 200) :] + stream.read(_SAMPLE_BYTES)
+    return _NOISE.sub(lambda noise: b" " * len(noise[0]), sample) if b"\0" in sample or b"\x1b" in sample else sample
 
 
 def _codec(label: str | None) -> str | None:
+    label = _ALIASES.get((label or "").lower(), label or "")
     try:
-        b"a".decode(label or "", "replace")
-        name = codecs.lookup(label or "").name
+        b"a".decode(label, "replace")
+        name = codecs.lookup(label).name
     except (LookupError, ValueError):
         return None
     return _SUPERSETS.get(name, name)
-
-
-def _first_beyond_ascii(stream: IO[bytes], block: bytes) -> bytes:
-    """A sample that starts just before the first byte that needs an encoding, however far in."""
-    while block and block.isascii():
-        block = stream.read(_SAMPLE_BYTES)
-    first = _BEYOND_ASCII.search(block)
-    return block[max(0, first.start() - 200) :] + stream.read(_SAMPLE_BYTES) if first else b""
-
-
-def _is_mostly_utf8(sample: bytes) -> bool:
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, len(sample) < _SAMPLE_BYTES)
-    return len(_STRAY_BYTE.findall(text)) <= len(_WIDE_CHARACTER.findall(text)) / 2
-
-
-def _guess(sample: bytes) -> str:
-    import chardet
-    import chardetng_py
-
-    guess = chardet.detect(sample)
-    confident = guess["encoding"] if guess["confidence"] >= _CONFIDENT else None
-    return _codec(confident) or _codec(chardetng_py.detect(sample).replace("windows-", "cp")) or "cp1252"

@@ -31,12 +31,16 @@ class About:
 
 @dataclass(frozen=True, slots=True)
 class Heading:
-    """`level` counts from 1. One that is not `printed`, such as a bookmark, names the text below but is not in it."""
+    """`level` counts from 1. One that is not `printed`, such as a bookmark, names the text below but is not in it.
+
+    A format that is kept as written gives the heading's `markup`, which is stored in place of the text.
+    """
 
     text: str
     level: int = 1
     place: Locator = NOWHERE
     printed: bool = True
+    markup: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +111,7 @@ class Cell:
     columns: int = 1
     rows: int = 1
     note: str = ""
+    bold: bool = False
 
 
 class Merged(Enum):
@@ -138,7 +143,7 @@ class Table:
 
     `header_rows` is how many rows at the top name the columns. Give it only where the file says so: with None, titles,
     headers, label-and-value layouts and further tables are found from the content. A header that is repeated on a later
-    page is dropped. A `row` in the place is that of the first row, and has rows cited by number.
+    page is dropped. A `row` or `line` in the place is the first row's, and has rows cited by number.
     """
 
     rows: Iterable[Row | Cells]

@@ -3,7 +3,7 @@
 import posixpath
 import zipfile
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from urllib.parse import unquote
 
 from lxml import etree
@@ -51,6 +51,12 @@ class Package:
         self._source.count_unpacked(entry.file_size if part.lower() in self._read else 0)
         self._read.add(part.lower())
         return self._zip.read(entry)
+
+    def stream(self, part: str) -> IO[bytes]:
+        """For a part that need not fit in memory."""
+        if part not in self:
+            raise Unreadable(f"is damaged: its part {part} is missing")
+        return self._zip.open(self._entries[part.lower()])
 
     def xml(self, part: str) -> Element:
         return parsed(self.data(part))

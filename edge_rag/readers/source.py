@@ -1,10 +1,11 @@
 """What a reader is given, what it yields, and how it declines."""
 
-from collections.abc import Sequence
+import datetime
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
-from edge_rag.index.records import Locator
+from edge_rag.index.records import Locator, RowSpan
 from edge_rag.readers import limits
 from edge_rag.sizes import format_size
 
@@ -33,20 +34,28 @@ def check_piece(size: int, what: str) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """Text from one place. Each line break in it advances the locator's `line` or `row`."""
+    """Text from one place. Each line break in it advances the locator's `line` or `row`.
+
+    The spans of its tables' `rows` count from its start. A long section comes in pieces, and each that `continues`
+    follows the one before directly.
+    """
 
     text: str
     locator: Locator = field(default_factory=Locator)
     title: str = ""
+    date: datetime.date | None = None
+    rows: Sequence[RowSpan] = ()
+    continues: bool = False
 
 
 @dataclass
 class Reading:
-    """What a file shares with everything inside it."""
+    """What a file shares with everything inside it. `sign_of_life` is called for each block and row."""
 
     passwords: Sequence[str] = ()
     warnings: list[str] = field(default_factory=list)
     unpacked_bytes: int = 0
+    sign_of_life: Callable[[], None] = lambda: None
 
 
 @dataclass

@@ -9,14 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from edge_rag.index import ranking
-from edge_rag.index.coding import valid_unicode
 from edge_rag.index.database import keywords_table
 from edge_rag.index.filters import matcher
 from edge_rag.index.keywords import scores as keyword_scores
 from edge_rag.index.leann.files import LeannFiles
 from edge_rag.index.leann.worker import Worker
 from edge_rag.index.ranking import Ranked
-from edge_rag.index.records import Filter, Hit, Locator, Mode, Passage, Reranker, Status
+from edge_rag.index.records import Filter, Hit, Locator, Mode, Passage, Reranker, Status, valid_unicode
 from edge_rag.index.terms import terms
 from edge_rag.index.workers import for_searching
 

@@ -6,16 +6,16 @@ from edge_rag.readers.ocr import NEEDED
 
 
 def test_thousands_of_pictures_take_two_lines_and_hide_nothing_else():
-    photos = [FileNote(f"{number}.{'JPG' if number else 'png'}", NEEDED) for number in range(3000)]
+    photos = [FileNote(f"{number}.jpg", f"picture, which {NEEDED}") for number in range(3000)]
     others = [FileNote("scan.pdf", NEEDED), FileNote("locked.pdf", "needs a password")]
     mail = [FileNote(f"{n}.eml", f"{n}.jpg: {NEEDED}; page {n} {NEEDED}; and {n} more") for n in range(500)]
     mixed = FileNote("odd.eml", f"a.jpg: {NEEDED}; b.docx: is damaged; c.jpg: {NEEDED}")
     lines = []
-    print_report(IngestReport(failed=others + photos, incomplete=[mixed, *mail]), lines.append)
+    print_report(IngestReport(skipped=photos, failed=others, incomplete=[mixed, *mail]), lines.append)
     assert lines[1:] == [
+        f"Skipped, picture, which {NEEDED}: 0.jpg, 1.jpg, 2.jpg and 2,997 more",
         f"Incomplete: 0.eml, 1.eml, 2.eml and 497 more: a page or attachment {NEEDED}",
         f"Incomplete: odd.eml: a.jpg: needs OCR; b.docx: is damaged; c.jpg: {NEEDED}",
-        f'Failed: 0.png, 1.JPG, 2.JPG and 2,997 more: {NEEDED}, or ingest with --exclude "*.jpg" --exclude "*.png"',
         f"Failed: scan.pdf: {NEEDED}",
         "Failed: locked.pdf: needs a password",
     ]

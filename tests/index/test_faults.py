@@ -165,7 +165,7 @@ def test_other_files_are_refused_and_left_alone(tmp_path, whole):
     (tmp_path / "text").write_text("not a database " * 100)
     (tmp_path / "byte").write_text("x")
     (tmp_path / "newer").write_bytes(whole[0])
-    for name, statement in (("theirs", "CREATE TABLE t (x)"), ("newer", "PRAGMA user_version = 2")):
+    for name, statement in (("theirs", "CREATE TABLE t (x)"), ("newer", "PRAGMA user_version = 1000")):
         with closing(sqlite3.connect(tmp_path / name)) as db:
             db.execute(statement)
     for name in ("text", "byte", "theirs", "newer"):

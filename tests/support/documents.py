@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from dataclasses import replace
 
 from edge_rag import readers
 from edge_rag.readers.source import Reading, Source
@@ -16,7 +17,10 @@ WORD_NAMESPACES = (
 def sections_of(name, data, reading=None):
     data = data.encode() if isinstance(data, str) else data
     source = Source(name, io.BytesIO(data), len(data), reading or Reading())
-    return [section for section in readers.read(source) if section.text.strip()]
+    sections = []
+    for piece in readers.read(source):
+        sections.append(replace(piece, text=sections.pop().text + piece.text) if piece.continues else piece)
+    return [section for section in sections if section.text.strip()]
 
 
 def text_of(name, data, reading=None):

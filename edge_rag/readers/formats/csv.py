@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from edge_rag.readers import limits, tables
+from edge_rag.index.records import Locator
+from edge_rag.readers import limits
 from edge_rag.readers.decoding import open_text
-from edge_rag.readers.source import Section, Source, check_text
+from edge_rag.readers.document import Block, Table
+from edge_rag.readers.source import Source, check_text
 
 # In order of preference: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
@@ -16,7 +18,7 @@ _DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.I)
 _SAMPLE_CHARACTERS = 1 << 16
 
 
-def read(source: Source) -> Iterator[Section]:
+def read(source: Source) -> Iterator[Block]:
     csv.field_size_limit(limits.PIECE_BYTES)
     with open_text(source.stream, source.charset) as text:
         check_text(source.size)
@@ -25,7 +27,7 @@ def read(source: Source) -> Iterator[Section]:
             separator, sample = declared[1], sample[1:]
         else:
             separator = max(_SEPARATORS, key=lambda candidate: _evenness(sample, candidate))
-        yield from tables.sections(_rows(chain(sample, text), separator))
+        yield Table(_rows(chain(sample, text), separator), place=Locator(row=1))
 
 
 def _evenness(lines: list[str], separator: str) -> float:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from edge_rag.index.records import Locator
 from edge_rag.readers import ocr
-from edge_rag.readers.source import Section, Source, Unreadable
+from edge_rag.readers.source import Section, Skipped, Source
 
 
 def read(source: Source) -> Iterator[Section]:
     if not ocr.available():
-        raise Unreadable(ocr.NEEDED)
+        raise Skipped(f"picture, which {ocr.NEEDED}")  # Most are photographs, so this is no failure.
     from PIL import Image, ImageOps
 
     with Image.open(source.stream) as image:

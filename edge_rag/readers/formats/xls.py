@@ -1,29 +1,40 @@
-"""Other workbooks: XLS, XLSB and OpenDocument."""
+"""Workbooks of every kind, told apart by their content: exporters put any of them under any extension."""
 
+import re
 from collections.abc import Iterator
 
-from python_calamine import CalamineWorkbook, PasswordError
-
 from edge_rag import readers
-from edge_rag.readers import tables
+from edge_rag.readers.document import About, Block
 from edge_rag.readers.package import Package
-from edge_rag.readers.source import OLE_SIGNATURE, Section, Source, Unreadable
+from edge_rag.readers.source import OLE_SIGNATURE, Source, Unreadable
+from edge_rag.readers.workbooks import excel_xml, ods, xlsb, xlsx
+
+# Before Excel 5 a workbook was bare records, with no container.
+_FIRST_RECORD = re.compile(rb"\x09[\x00\x02\x04\x08][\x04\x06\x08\x10]\x00")
 
 
-def read(source: Source) -> Iterator[Section]:
+def read(source: Source) -> Iterator[Block]:
     head = source.head()
-    if head.startswith(b"PK"):
-        Package(source)  # Refuses what is encrypted or unpacks to too much.
-    elif not head.startswith(OLE_SIGNATURE):
-        # Many a web application's "Excel export" is a page or separated text under this extension.
-        name = "export.html" if b"<" in head[:20] else "export.csv"
-        yield from readers.read(source.inner(name, source.stream, source.size))
-        return
-    source.stream.seek(0)
-    try:
-        book = CalamineWorkbook.from_filelike(source.stream)
-    except PasswordError as error:
-        raise Unreadable("is encrypted; save a copy without its password") from error
-    for name in book.sheet_names:
-        rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-        yield from tables.sections(([tables.cell_text(value) for value in row] for row in rows), name)
+    markup = head.replace(b"\0", b"")
+    if head.startswith(b"PK\x03\x04"):
+        package = Package(source)
+        if "content.xml" in package:
+            yield About(package.title())
+            with package.stream("content.xml") as content:
+                yield from ods.read(content)
+        else:
+            yield from (xlsb if package.main_part().endswith(".bin") else xlsx).read(source, package)
+    elif head.startswith(OLE_SIGNATURE) or _FIRST_RECORD.match(head):
+        from edge_rag.readers.workbooks import xls
+
+        yield from xls.read(source)
+    elif re.search(rb"<(\w+:)?Workbook\b", markup):
+        yield from excel_xml.read(source.stream)
+    elif b"<office:document" in markup:
+        yield from ods.read(source.stream)
+    elif not head or (b"\0\0\0\0" in head):
+        raise Unreadable("is damaged, or is not really a workbook" if head else "is empty")
+    else:
+        # Many a web application's "Excel export" is a page or separated text.
+        name = "export.html" if b"<" in markup[:20] else "export.mht" if b"MIME-Version" in markup else "export.csv"
+        yield from readers.blocks(source.inner(name, source.stream, source.size))

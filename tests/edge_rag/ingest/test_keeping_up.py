@@ -16,13 +16,13 @@ from tests.support.ingesting import counts, held, reasons, write
 @pytest.fixture
 def opened(monkeypatch):
     """The names of the files that are handed to a worker."""
-    names, parse = [], pool._Worker.parse
+    names, parse = [], pool._Worker.replies
 
     def recording(worker, job):
         names.append(os.path.basename(job.path))
         return parse(worker, job)
 
-    monkeypatch.setattr(pool._Worker, "parse", recording)
+    monkeypatch.setattr(pool._Worker, "replies", recording)
     return names
 
 

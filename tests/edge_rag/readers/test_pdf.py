@@ -1,7 +1,7 @@
 import pytest
 
 from edge_rag.readers import ocr
-from edge_rag.readers.source import Reading, Unreadable
+from edge_rag.readers.source import Reading, Skipped, Unreadable
 from tests.support.documents import PDF_PICTURE, pdf, placed, sections_of, text_of
 
 COLUMNS = [
@@ -94,10 +94,11 @@ def test_scans_are_never_passed_over_in_silence(monkeypatch):
     for name, data in (
         ("a.pdf", pdf(PDF_PICTURE)),
         ("a.pdf", pdf(PDF_PICTURE + placed(9, 9, "Scanned"))),
-        ("a.PNG", b""),
     ):
         with pytest.raises(Unreadable, match="needs OCR"):
             text_of(name, data)
+    with pytest.raises(Skipped, match="needs OCR"):
+        text_of("a.PNG", b"")
     reading = Reading()
     assert text_of("a.pdf", pdf(placed(40, 700, "Typed"), PDF_PICTURE), reading) == "Typed"
     assert reading.warnings == [f"page 2 {ocr.NEEDED}"]

@@ -27,7 +27,7 @@ UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
         *((JAPANESE, encoding) for encoding in ("cp932", "euc-jp", "iso2022-jp", "utf-16")),
         (CHINESE, "gbk"),
         (FRENCH, "cp1252"),
-        ("Tea,5 €", "cp1252"),
+        ("Item,Price\nGreen tea,5 €", "cp1252"),
         ("It’s a “test”", "cp1252"),
         ("Müller;Köln", "cp1252"),
     ],
@@ -40,8 +40,8 @@ def test_the_encoding_is_found_after_a_long_ascii_start():
     assert text_of("a.log", ("all is well\n" * 30_000 + RUSSIAN).encode("cp1251")).endswith(RUSSIAN)
 
 
-def test_a_windows_byte_in_utf8_spoils_nothing():
-    assert text_of("a.txt", FRENCH.encode() + b" caf\xe9 ok") == FRENCH + " café ok"
+def test_a_stray_byte_far_into_utf8_spoils_only_itself():
+    assert text_of("a.txt", FRENCH.encode() * 300 + b" caf\xe9 ok") == FRENCH * 300 + " caf\ufffd ok"
 
 
 def test_padding_and_terminal_colours_are_dropped():
@@ -131,7 +131,7 @@ def test_json_is_flattened_with_its_numbers_as_written():
     data = (
         '{"shop": "Caf\\u00e9 // Bar", /* pay */ "staff": [{"name": "Zoë", "pay": 12.50}, {"name": "Al"},], "x": null}'
     )
-    assert text_of("a.json", data) == "shop: Café // Bar\nstaff.name: Zoë\nstaff.pay: 12.50\n\nstaff.name: Al"
+    assert text_of("a.json", data) == "shop: Café // Bar\n\nstaff.name: Zoë\nstaff.pay: 12.50\n\nstaff.name: Al"
 
 
 @pytest.mark.parametrize(

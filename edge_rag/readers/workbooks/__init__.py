@@ -1,0 +1,1 @@
+"""The kinds of workbook, one module each. `formats.xls` tells them apart."""
