@@ -48,7 +48,7 @@ def grid(table: Table) -> Iterator[GridRow]:
     for given in table.rows:
         source = given if isinstance(given, Row) else Row(given)
         number = source.number or number + 1
-        row = GridRow([], number, source.page, number > last + 1)
+        row = GridRow([], number, source.page, number > last + 1 and table.place.line is None)
         _fill(row, source.cells, above, covered)
         while row.texts and not row.texts[-1] and not ((cell := row.cells.get(len(row.texts) - 1)) and cell.note):
             row.texts.pop()

@@ -17,9 +17,10 @@ from edge_rag.readers.grid import GridRow
 SURVEYED_ROWS = 30
 _MOST_ABOVE = 12
 _MOST_HEADER_ROWS = 4
+_MOST_UNMARKED_PAIRS = 12
 _NAME_CHARACTERS = 200
 _MISSING = {"", "-", "–", "—", "?", "n/a", "na", "#n/a", "nan", "none", "null", "tbd", "unknown"}
-_YEAR = re.compile(r"(19|20)\d\d")
+_YEAR = re.compile(r"(19|20)\d\d([/–-](19|20)?\d\d)?")
 _FIGURE = re.compile(r"\W{0,4}\d[\d\s.,:/'’%+-]*\W{0,3}")
 _RUNS = re.compile(r"(\d+)|[^\W\d]+")
 _WORDS, _NUMBER = "words", "number"
@@ -44,15 +45,15 @@ def declared(rows: Sequence[GridRow], count: int) -> Layout:
     return Layout(start, count, _names(rows[start:count]))
 
 
-def found(rows: Sequence[GridRow]) -> Layout:
-    """From a table's first rows."""
+def found(rows: Sequence[GridRow], is_export: bool = False) -> Layout:
+    """From a table's first rows. An export, such as a CSV file, nearly always has a header."""
     if all(len(row.filled) < 2 for row in rows):
         body = _block(rows, 1)
         is_headed = body and rows[0].filled == body[0].filled and _is_header(rows[0], body, default=False)
         return Layout(0, 1, _names(rows[:1])) if is_headed else Layout()
     start = _first_full_row(rows)
     block = _block(rows, start)
-    if all(len(row.filled) <= 2 for row in block) and _are_pairs(block):
+    if all(len(row.filled) <= 2 for row in block) and (_are_pairs(block) or (not is_export and _may_be_pairs(block))):
         return Layout(start, start, is_pairs=True)
     end = start + 1
     while end - start < _MOST_HEADER_ROWS and _extends_header(rows[start:end], _block(rows, end)):
@@ -133,6 +134,13 @@ def _are_pairs(rows: Sequence[GridRow], has_no_header: bool = False) -> bool:
     kinds = Counter(kind if kind in (_WORDS, _NUMBER, "date") else "code" for kind in kinds.elements())
     is_mixed = len(kinds) > 1 and max(kinds.values()) < 0.7 * kinds.total()
     return is_mixed or (_is_value(values[0]) and not _YEAR.fullmatch(values[0]) and _lean(pairs[0][0], rows[1:]) <= 0)
+
+
+def _may_be_pairs(rows: Sequence[GridRow]) -> bool:
+    """Nothing sets the first of these few rows apart. If it is a header after all, it is still in their passage."""
+    has_figures = any(_is_value(row.texts[row.filled[0]]) for row in rows if row.filled)
+    is_plain = not has_figures and not _is_header(rows[0], rows[1:], default=False)
+    return len(rows) <= _MOST_UNMARKED_PAIRS and is_plain and len({row.texts[0] for row in rows}) == len(rows) > 1
 
 
 def _is_bold(row: GridRow, column: int) -> bool:

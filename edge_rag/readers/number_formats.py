@@ -153,7 +153,8 @@ def _number(number: float, tokens: tuple[str, ...]) -> str:
         amount, last = amount.scaleb(-3), last + 1
     pattern, exponent = tokens[first:last], ""
     if mark := next((index for index, token in enumerate(pattern) if token.upper() in ("E+", "E-")), 0):
-        mantissa, _, power = f"{amount:.{_decimals(pattern[:mark])}E}".partition("E")
+        digits = _decimals(pattern[:mark])
+        mantissa, _, power = f"{Context(digits + 1, ROUND_HALF_UP).plus(amount):.{digits}E}".partition("E")
         amount, pattern, exponent = Decimal(mantissa), pattern[:mark], f"E{int(power) if amount else 0:+03}"
     return "".join((*map(_literal, tokens[:first]), _digits(amount, pattern), exponent, *map(_literal, tokens[last:])))
 

@@ -18,6 +18,7 @@ from edge_rag.readers.grid import GridRow, grid
 from edge_rag.readers.headers import SURVEYED_ROWS, Layout
 
 _TITLE_CHARACTERS = 200
+_MOST_BLANKS_SHOWN = 6
 _BAR = " | "
 
 
@@ -42,7 +43,7 @@ def lines(table: Table, numbers: Iterator[int]) -> Iterator[Line]:
         return
     layout: Layout | None
     if table.header_rows is None:
-        layout = headers.found(list(ahead))
+        layout = headers.found(list(ahead), is_export=table.place.row is not None and table.place.sheet is None)
     else:
         end = (table.place.row or table.place.line or 1) + table.header_rows
         layout = headers.declared(list(ahead), min(sum(row.number < end for row in ahead), len(ahead) - 1))
@@ -83,29 +84,33 @@ def _worded(row: GridRow, head: TableHead, names: Sequence[str], is_pair: bool =
     places: list[int] = []
     values: list[tuple[int, float | str]] = []
     gap, before = 0, ""  # the length of the line since the last cell's text, and that text
+    blanks = 0
     for column, text in enumerate(row.texts):
         cell = row.cells.get(column)
         if cell and cell.value is not None and (value := _unshown(cell.value, text)) is not None:
             values.append((column, value))
-        note = inline.aside("comment", inline.one_line(clean(cell.note))) if cell and cell.note else ""
+        note = inline.aside("note", inline.one_line(clean(cell.note))) if cell and cell.note else ""
         if column in row.from_left:
             places += (-len(text), len(text))
             continue
         if not text and not note:
             places += (0, 0)
+            blanks += 1
             continue
         name = _name(row, column, names)
         if not pieces:
             opening = ""
         elif not names and before.endswith((":", "：")):
             opening = " "
+        elif not names and not is_pair and blanks <= _MOST_BLANKS_SHOWN:
+            opening = " |" * blanks + _BAR  # Without names, only its place says which column a cell is in.
         else:
             opening = ": " if is_pair and len(pieces) == 1 else _BAR
         opening += f"{name}: " if name else ""
         note = f" {note}" if note and text else note
         pieces.append(f"{opening}{text}{note}")
         places += (gap + len(opening), len(text))
-        gap, before = len(note), text
+        gap, before, blanks = len(note), text, 0
     line = "".join(pieces)
     repeated = sorted(row.from_left | row.from_above) if row.from_left or row.from_above else ()
     return line, RowSpan(head, 0, len(line), places, values or (), repeated)

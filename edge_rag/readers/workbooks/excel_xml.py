@@ -7,9 +7,10 @@ from dataclasses import replace
 from itertools import groupby
 from typing import IO
 
-from edge_rag.readers import inline, superscripts
+from edge_rag.readers import inline
 from edge_rag.readers.document import Block, Cell
 from edge_rag.readers.package import Element, attribute, name_of
+from edge_rag.readers.runs import Look, Runs
 from edge_rag.readers.workbooks import sheets
 from edge_rag.readers.workbooks.sheets import COLUMNS, Area, Scattered, Sheet, Style
 
@@ -91,6 +92,18 @@ def _cell(element: Element, style: Style) -> Cell | str:
     return replace(sheets.as_cell(cell), note=note) if note else cell
 
 
-def _text(element: Element) -> str:
-    text = (element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
-    return {"S": inline.struck, "Sup": superscripts.marked}.get(name_of(element), str)(text)
+def _text(data: Element) -> str:
+    """Rich text is written in HTML's tags."""
+    if not len(data):
+        return data.text or ""
+    runs = Runs()
+
+    def add(element: Element, names: set[str]) -> None:
+        look = Look(struck="S" in names, shift=("Sup" in names) - ("Sub" in names))
+        runs.add(element.text or "", look)
+        for child in element:
+            add(child, names | {name_of(child)})
+            runs.add(child.tail or "", look)
+
+    add(data, set())
+    return runs.take()

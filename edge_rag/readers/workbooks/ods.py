@@ -9,9 +9,10 @@ from itertools import groupby
 from typing import IO
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import inline, number_formats, superscripts
+from edge_rag.readers import number_formats
 from edge_rag.readers.document import Block, Cell, Note
 from edge_rag.readers.package import Element, attribute, name_of
+from edge_rag.readers.runs import PLAIN, Look, Runs
 from edge_rag.readers.workbooks import sheets
 from edge_rag.readers.workbooks.sheets import COLUMNS, Area, Scattered, Sheet, Style
 
@@ -42,7 +43,9 @@ class _Book:
     def add_styles(self, styles: Element) -> None:
         for style in styles:
             name, font = attribute(style, "name"), style.find("{*}text-properties")
-            is_struck = attribute(font, "text-line-through-style") not in ("", "none")
+            is_struck = any(
+                attribute(font, f"text-line-through-{way}") not in ("", "none") for way in ("style", "type")
+            )
             self._styles[name] = Style(bold=attribute(font, "font-weight") == "bold", struck=is_struck)
             if _RAISED.match(attribute(font, "text-position")):
                 self._raised.add(name)
@@ -95,11 +98,19 @@ class _Book:
     def paragraphs(self, holder: Element) -> str:
         return "\n".join(map(self._text, holder.iter("{*}p")))
 
-    def _text(self, element: Element) -> str:
-        if (name := name_of(element)) in _CHARACTERS:
-            return _CHARACTERS[name]
-        text = (element.text or "") + "".join(self._text(child) + (child.tail or "") for child in element)
-        style = attribute(element, "style-name") if name == "span" else ""
-        text = superscripts.marked(text) if style in self._raised else text
-        text = inline.struck(text) if self._styles.get(style, Style()).struck else text
-        return inline.linked(text, attribute(element, "href")) if name == "a" else text
+    def _text(self, paragraph: Element) -> str:
+        if not len(paragraph):
+            return paragraph.text or ""
+        self._add(paragraph, runs := Runs(), PLAIN)
+        return runs.take()
+
+    def _add(self, element: Element, runs: Runs, look: Look) -> None:
+        name, style = name_of(element), attribute(element, "style-name")
+        if name == "span":
+            look = look._replace(struck=self._styles.get(style, Style()).struck, shift=int(style in self._raised))
+        elif name == "a":
+            look = look._replace(link=attribute(element, "href"))
+        runs.add(_CHARACTERS.get(name) or element.text or "", look)
+        for child in element:
+            self._add(child, runs, look)
+            runs.add(child.tail or "", look)

@@ -2,16 +2,19 @@
 
 import io
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import xlrd
 
-from edge_rag.readers import inline, number_formats, superscripts
+from edge_rag.readers import number_formats
 from edge_rag.readers.document import Block
+from edge_rag.readers.runs import Look, Runs
 from edge_rag.readers.source import Source, Unreadable
 from edge_rag.readers.workbooks.sheets import Area, Scattered, Sheet, Style
 
 _VERY_HIDDEN = 2
+_SHIFTS = {1: 1, 2: -1}
 # Files define their own formats from this number on. xlrd gives those below in American forms, with dollar signs.
 _FIRST_OWN_FORMAT = 50
 
@@ -57,16 +60,19 @@ def _rows(book: Any, sheet: Any, styles: dict[int, Style]) -> Iterator[Scattered
             elif cell.ctype == xlrd.XL_CELL_ERROR:
                 value = xlrd.error_text_from_code.get(value, "#N/A")
             elif runs := sheet.rich_text_runlist_map.get((number, column)):
-                value, style = _rich(book, value, runs, style.struck), style._replace(struck=False)
+                value, style = (
+                    _rich(book, value, [(0, book.xf_list[cell.xf_index].font_index), *runs]),
+                    style._replace(struck=False),
+                )
             if value != "":
                 row[1][column] = style.cell(value, bool(book.datemode))
         yield row
 
 
-def _rich(book: Any, text: str, runs: list[tuple[int, int]], starts_struck: bool) -> str:
-    pieces = [inline.struck(text[: runs[0][0]]) if starts_struck else text[: runs[0][0]]]
-    for (start, index), (end, _) in zip(runs, [*runs[1:], (len(text), 0)], strict=True):
+def _rich(book: Any, text: str, fonts: list[tuple[int, int]]) -> str:
+    """`fonts` has the offset at which each begins, and its index."""
+    runs = Runs()
+    for (start, index), (end, _) in pairwise([*fonts, (len(text), 0)]):
         font = book.font_list[min(index, len(book.font_list) - 1)]
-        piece = superscripts.marked(text[start:end]) if font.escapement == 1 else text[start:end]
-        pieces.append(inline.struck(piece) if font.struck_out else piece)
-    return "".join(pieces)
+        runs.add(text[start:end], Look(font.name, struck=bool(font.struck_out), shift=_SHIFTS.get(font.escapement, 0)))
+    return runs.take()

@@ -13,6 +13,8 @@ from edge_rag.readers.workbooks.sheets import Area, Scattered, Sheet, Style
 
 _ROW, _SHARED_STRING, _FONT, _FORMAT, _STYLE, _SETTINGS, _SHEET = 0, 19, 43, 44, 47, 153, 156
 _MERGE, _LINK, _CELL_STYLES, _COMMENT, _COMMENT_TEXT = 176, 494, 617, 635, 637
+# These leave out the column, which is the one after the last.
+_SHORT_CELLS = range(12, 19)
 _VERY_HIDDEN = 2
 _ERRORS = {0: "#NULL!", 7: "#DIV/0!", 15: "#VALUE!", 23: "#REF!", 29: "#NAME?", 36: "#NUM!", 42: "#N/A"}
 
@@ -27,12 +29,16 @@ def read(source: Source, package: Package) -> Iterator[Block]:
 
     def rows(part: str) -> Iterator[Scattered]:
         row: Scattered = (1, {})
+        column = -1
         for kind, data in _records(package, part):
+            if kind in _SHORT_CELLS:
+                kind, data = kind - 11, struct.pack("<i", column + 1) + data
             if kind == _ROW:
                 yield row
-                row = (_integer(data, 0) + 1, {})
+                row, column = (_integer(data, 0) + 1, {}), -1
             elif (value := _value(kind, data, strings)) is not None:
-                row[1][_integer(data, 0)] = styles.get(_integer(data, 4) & 0xFFFFFF, Style()).cell(value, from_1904)
+                column, style = _integer(data, 0), styles.get(_integer(data, 4) & 0xFFFFFF, Style())
+                row[1][column] = style.cell(value, from_1904)
         yield row
 
     yield About(package.title())
@@ -79,6 +85,8 @@ def _styles(package: Package, main: str) -> Iterator[Style]:
 def _value(kind: int, data: bytes, strings: xlsx.SharedStrings) -> str | float | None:
     """Of a record that is a cell. Each kind of constant has another for a formula's result."""
     match kind:
+        case 1:
+            return ""
         case 2:  # Thirty bits of an integer or of a double, perhaps in hundredths.
             packed = _integer(data, 8)
             number: float = packed >> 2 if packed & 2 else struct.unpack("<d", struct.pack("<2i", 0, packed & ~3))[0]

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import drawing, inline, number_formats, superscripts
+from edge_rag.readers import drawing, number_formats
 from edge_rag.readers.document import About, Block, Cell, Note
 from edge_rag.readers.package import Element, Package, attribute, name_of
+from edge_rag.readers.runs import Look, Runs
 from edge_rag.readers.source import Source, check_piece
 from edge_rag.readers.workbooks import sheets
 from edge_rag.readers.workbooks.sheets import Scattered, Sheet, Style
@@ -18,7 +19,8 @@ _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 _AFTER_THE_CELLS = re.compile(rb"<(?:\w+:)?(mergeCell|hyperlink)\s([^<>]*)>")
 _ATTRIBUTE = re.compile(r"""(\w+)\s*=\s*["']([^"']*)""")
 # A thread is also stored as a plain comment, after a notice for older versions of Excel.
-_THREAD_NOTICE = re.compile(r"\A\[.{,60}linkid=870924|\A\[[^]]+]\n.*?linkid=870924\s*", re.S)
+_THREAD_NOTICE = re.compile(r"\A\[[^]]+]\n.*?linkid=870924\s*", re.S)
+_SHIFTS = {"superscript": 1, "subscript": -1}
 _column_of = cache(sheets.column_of)
 
 
@@ -142,6 +144,10 @@ def _styles(root: Element) -> Iterator[tuple[str, Style]]:
         yield str(number), Style(codes.get(style.get("numFmtId", ""), ""), _has(font, "b"), _has(font, "strike"))
 
 
+def _setting(font: Element | None, name: str) -> str:
+    return "" if font is None else attribute(font.find(f"{{*}}{name}"), "val")
+
+
 def _has(font: Element | None, name: str) -> bool:
     setting = None if font is None else font.find(f"{{*}}{name}")
     return setting is not None and setting.get("val") not in ("0", "false")
@@ -149,16 +155,14 @@ def _has(font: Element | None, name: str) -> bool:
 
 def _rich(holder: Element | None) -> str:
     """Without the phonetic guides of Japanese."""
-    pieces = []
+    if holder is not None and len(holder) == 1 and not len(holder[0]):
+        return _unescaped(holder[0].text or "")
+    runs = Runs()
     for child in () if holder is None else holder.iterchildren("{*}t", "{*}r"):
-        if not len(child):
-            pieces.append(child.text or "")
-            continue
-        text, font = child.findtext("{*}t") or "", child.find("{*}rPr")
-        if attribute(child.find("{*}rPr/{*}vertAlign"), "val") == "superscript":
-            text = superscripts.marked(text)
-        pieces.append(inline.struck(text) if _has(font, "strike") else text)
-    return _unescaped("".join(pieces))
+        text, font = child.findtext("{*}t") if len(child) else child.text, child.find("{*}rPr")
+        shift = _SHIFTS.get(_setting(font, "vertAlign"), 0)
+        runs.add(_unescaped(text or ""), Look(_setting(font, "rFont"), struck=_has(font, "strike"), shift=shift))
+    return runs.take()
 
 
 def _unescaped(text: str) -> str:
