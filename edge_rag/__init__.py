@@ -1,11 +1,15 @@
 """Ask questions of your own documents, offline, and get quick, cited answers."""
 
-from importlib import import_module
-from pkgutil import extend_path
-from typing import TYPE_CHECKING
+# The command can catch Ctrl-C only after this has run, so it imports nothing that Python has not loaded already.
+import os
 
-# Inside a clone this folder shadows the installed package, which holds the subpackages.
-__path__ = extend_path(__path__, __name__)
+TYPE_CHECKING = False
+
+if not os.path.isdir(os.path.join(__path__[0], "index")):
+    from pkgutil import extend_path
+
+    # Inside a clone this folder shadows the installed package, which holds the subpackages.
+    __path__ = extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -24,12 +28,12 @@ if TYPE_CHECKING:
     from edge_rag.ingest.report import FileNote as FileNote
     from edge_rag.ingest.report import IngestReport as IngestReport
     from edge_rag.library import Library as Library
-    from edge_rag.library_results import Hit as Hit
-    from edge_rag.library_results import LibraryBytes as LibraryBytes
-    from edge_rag.library_results import LibraryStatus as LibraryStatus
     from edge_rag.model import Model as Model
     from edge_rag.pinning import Pin as Pin
     from edge_rag.progress import Progress as Progress
+    from edge_rag.results import Hit as Hit
+    from edge_rag.results import LibraryBytes as LibraryBytes
+    from edge_rag.results import LibraryStatus as LibraryStatus
     from edge_rag.streams import Generation as Generation
     from edge_rag.streams import Stats as Stats
     from edge_rag.streams import Stream as Stream
@@ -41,7 +45,7 @@ _EXPORTS = {
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
     "ingest.report": "FileNote IngestReport",
     "library": "Library",
-    "library_results": "Hit LibraryBytes LibraryStatus",
+    "results": "Hit LibraryBytes LibraryStatus",
     "model": "Model",
     "pinning": "Pin",
     "progress": "Progress",
@@ -53,6 +57,8 @@ __all__ = sorted(_MODULES)
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        from importlib import import_module
+
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from threading import Event
@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Literal, Unpack
 from edge_rag import prompt, stored_kv
 from edge_rag.answering.attribution import attribute
 from edge_rag.answering.finder import Finder
-from edge_rag.answering.planning import Request, plan_answer
+from edge_rag.answering.freshness import Check, Exchange, origins_of
+from edge_rag.answering.planning import Request, plan_answer, unstarted
 from edge_rag.answering.results import Answer as Answer
 from edge_rag.answering.results import AnswerStream as AnswerStream
 from edge_rag.answering.results import Plan
-from edge_rag.errors import ContextError, EdgeRagError, translated
-from edge_rag.index import is_leann_index
-from edge_rag.library_arguments import PathLike, several
+from edge_rag.errors import ContextError, EdgeRagError, InputError, LibraryError, translated
+from edge_rag.ingest.arguments import PathLike, several
 from edge_rag.model import GenerationOptions, Model, usable_text
 from edge_rag.pinning import Pin, Pinned
 from edge_rag.progress import ProgressCallback
-from edge_rag.recall import Basis, exceeds
+from edge_rag.recall import Basis, Cancelled, exceeds
 from edge_rag.runtime.kv.wording import Wording
 from edge_rag.streams import in_thread
 
@@ -49,16 +49,16 @@ class Chat:
         self._library = library
         self._model = model
         self._finder = Finder(library, tuple(several(paths)))
-        self._history: list[prompt.Turn] = [(_mended(question), _mended(answer)) for question, answer in history]
+        self._history = [Exchange(_mended(question), _mended(answer), {}) for question, answer in history]
         self._last_source: str | None = None
         # Stored KV goes with the files that it was made from. Those of a resumed history may be any in the library.
-        self._basis = Basis((stored_kv.any_of(library.path),) if self._history else ())
+        self._resumed_from = (stored_kv.any_of(library.path),) if self._history else ()
         self._pinned: Pinned | None = None
 
     @property
     def history(self) -> tuple[tuple[str, str], ...]:
         """Each finished turn's question and answer, oldest first."""
-        return tuple(self._history)
+        return tuple((each.question, each.answer) for each in self._history)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -71,7 +71,7 @@ class Chat:
 
     def clear(self) -> None:
         """Forget the conversation, with any turn that is still under way."""
-        self._history, self._last_source, self._basis = [], None, Basis()
+        self._history, self._last_source, self._resumed_from = [], None, ()
 
     @property
     def pinned(self) -> Pin | None:
@@ -92,6 +92,7 @@ class Chat:
         """
         with translated():
             pinned = Pinned(self._library, self._model, path, keep, scorer)
+            pinned.ingest(progress or self._model._progress)
             pinned.refresh(progress or self._model._progress)
         self._pinned = pinned
         return pinned.pin
@@ -123,27 +124,29 @@ class Chat:
         question = usable_text(question, "question").strip()
         progress = progress or model._progress
         settled = model._settle(options)
-        request = Request(question, tuple(history), deep, insist, *settled, progress, cancel or Event(), self._basis)
+        request = Request(question, (), deep, insist, *settled, progress, cancel or Event(), Basis())
         with translated():
-            plan = self._plan(request)
+            plan, shown = self._checked_plan(request, tuple(history))
+        read = self._library.versions(*self._paths_in(plan)) if not plan.declined else {}
         notices, search_s = (*self._finder.take_notices(), *plan.notices), time.perf_counter() - started
 
         def pieces() -> Generator[str, None, Answer]:
             reply = yield from plan.reply
             cites = bool(plan.sources) and not plan.declined
-            paths = {hit.path for hit in plan.sources}
+            citations = attribute(reply.text, question, plan.sources) if cites else ()
             if reply.stop_reason != "cancelled" and not plan.declined and history is self._history:
-                self._basis = self._basis.citing(paths)  # first, since another thread may be about to use the history
-                history.append((question, reply.text))
+                # What its own sources do not support may come from an earlier answer.
+                stands_alone = citations and all(citation.supported for citation in citations)
+                history.append(Exchange(question, reply.text, read if stands_alone else origins_of(shown) | read))
                 self._last_source = plan.sources[0].path if cites else self._last_source
             if reply.stats.prompt_tokens:
-                self._forget_removed({*paths, *request.basis.sources, *self._basis.sources})
+                self._forget_outdated(origins_of(shown) | read)
             stats = replace(reply.stats, first_token_s=search_s + reply.stats.first_token_s)
             return Answer(
                 **vars(replace(reply, stats=stats, notices=(*notices, *reply.notices))),
                 sources=plan.sources,
                 declined=plan.declined,
-                citations=attribute(reply.text, question, plan.sources) if cites else (),
+                citations=citations,
                 trail=plan.trail,
             )
 
@@ -165,23 +168,60 @@ class Chat:
         """
         cancel = cancel or Event()
         with translated():
+            shown = self._current(self._history)
+            turns, basis = [(each.question, each.answer) for each in shown], self._basis(shown)
             if self._pinned and self._pinned.document:
-                return self._pinned.prefill(self.history, self._basis, progress, cancel)
-            if not cancel.is_set():
-                self._finder.load_models()
-            tokens = prompt.known_start(self.history, self._model._encode, self._model.context)
-            return self._model._prefill(tokens, self._basis, progress, cancel)
+                self._pinned.prefill(turns, basis, progress, cancel)
+            else:
+                if not cancel.is_set():
+                    self._finder.load_models()
+                tokens = prompt.known_start(turns, self._model._encode, self._model.context)
+                self._model._prefill(tokens, basis, progress, cancel)
+            self._forget_outdated(origins_of(shown))
 
-    def _forget_removed(self, sources: set[str]) -> None:
-        """Their removal could not delete what has been stored since. A conversation that quotes them stores no more."""
-        library = self._library
-        if not sources or is_leann_index(library.path):  # which has no removals, and is slow to list
-            return
-        with suppress(EdgeRagError):  # it may have been closed while the answer was read
-            if gone := sources.difference(library.files(), [stored_kv.any_of(library.path)]):
-                stored_kv.forget(library.path, gone)
-                if not gone.isdisjoint(self._basis.sources):
-                    self._basis = replace(self._basis, worth_storing=False)
+    def _current(self, exchanges: Sequence[Exchange]) -> list[Exchange]:
+        """The model is not shown what came from a document that has since changed or gone: it would repeat it."""
+        versions = self._library.versions(*paths) if (paths := origins_of(exchanges)) else {}
+        return [each for each in exchanges if each.is_current(versions)]
+
+    def _basis(self, shown: Sequence[Exchange]) -> Basis:
+        return Basis().citing((*self._resumed_from, *origins_of(shown)))
+
+    def _paths_in(self, plan: Plan) -> list[str]:
+        pinned = [self._pinned.pin.path] if self._pinned else []  # any reply may quote it
+        return list(dict.fromkeys((*pinned, *(hit.path for hit in plan.sources))))
+
+    def _forget_outdated(self, used: Mapping[str, str]) -> None:
+        """A change to a document during the work could not delete what has been stored of it since."""
+        with suppress(EdgeRagError):  # the library may have been closed while the answer was read
+            versions = self._library.versions(*used)
+            if outdated := {path for path in used if versions.get(path) != used[path]}:
+                stored_kv.forget(self._library.path, outdated)
+
+    def _checked_plan(self, request: Request, history: Sequence[Exchange]) -> tuple[Plan, list[Exchange]]:
+        """A plan whose documents are as their files are, and the earlier turns that it shows the model."""
+        check = Check(self._library, request.watch)
+        try:
+            check.refresh([*origins_of(history), *([self._pinned.pin.path] if self._pinned else ())])
+            while True:
+                shown = self._current(history)
+                kept = set(map(id, shown))
+                plan = self._plan(
+                    replace(
+                        request,
+                        history=tuple((each.question, each.answer) for each in shown),
+                        asked=tuple((each.question, each.answer * (id(each) in kept)) for each in history),
+                        basis=self._basis(shown),
+                    )
+                )
+                if not check.refresh(hit.path for hit in plan.sources):
+                    notices = dict.fromkeys((*check.notices(self._paths_in(plan)), *plan.notices))
+                    return replace(plan, notices=tuple(notices)), shown
+        except Cancelled:
+            return Plan(unstarted(self._model)), []
+        except (InputError, LibraryError) as error:
+            error.args = (" ".join((*check.notices(()), str(error))),)
+            raise
 
     def _plan(self, request: Request) -> Plan:
         loaded = self._model._loaded
@@ -191,7 +231,6 @@ class Chat:
                 "Shorten it, or ingest the text and ask about that."
             )
         if self._pinned:
-            self._basis = self._basis.citing([self._pinned.pin.path])  # any reply may quote it
             return self._pinned.plan(request, self._finder)
         return plan_answer(request, self._finder, self._model, self._last_source)
 

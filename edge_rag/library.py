@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import datetime
+import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, get_args
 
@@ -16,14 +20,17 @@ from edge_rag.errors import EdgeRagError, InputError, LibraryError, require_choi
 from edge_rag.index.filters import matcher
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
 from edge_rag.ingest import lock
-from edge_rag.ingest.report import IngestReport
-from edge_rag.library_arguments import PathLike, absolute_paths, patterns, seconds, several
-from edge_rag.library_lookup import held_under, text_of
-from edge_rag.library_results import Hit, LibraryStatus, public_hit, public_status
+from edge_rag.ingest.arguments import PathLike, absolute_paths, chosen, seconds, several
+from edge_rag.ingest.lookup import held_under, text_of
+from edge_rag.ingest.report import FileNote, IngestReport
 from edge_rag.progress import ProgressCallback, counter, notify
+from edge_rag.results import Hit, LibraryStatus, public_hit, public_status
 
 if TYPE_CHECKING:
     from edge_rag.index import LeannIndex, Store
+    from edge_rag.ingest.refreshing import Refresher
+
+_REFRESH_PATIENCE_S = 2.0  # for another writer
 
 
 class Library:
@@ -54,6 +61,8 @@ class Library:
         self._opened: Store | LeannIndex | None = None
         self._reranker: Reranker | None = None
         self._is_closed = False
+        self._found_unwiped = False  # whether an earlier run had stopped halfway through forgetting
+        self._process = os.getpid()
         library_memory.open_libraries.add(self)
 
     def __enter__(self) -> Self:
@@ -63,10 +72,11 @@ class Library:
         self.close()
 
     def close(self) -> None:
-        with self._opening, translated(self.path):
-            if self._opened:
-                self._opened.close()
-            self._opened, self._reranker, self._is_closed = None, None, True
+        """Work that other threads are doing with it ends with a `LibraryError`, and keeps what it had finished."""
+        with self._guarded(), self._opening:
+            opened, self._opened, self._reranker, self._is_closed = self._opened, None, None, True
+            if opened:
+                opened.close()
         library_memory.open_libraries.discard(self)
 
     def ingest(
@@ -76,12 +86,14 @@ class Library:
         exclude: Sequence[str] = (),
         passwords: Sequence[str] = (),
         index: IndexKind | None = None,
+        fetch_online: bool = False,
         dry_run: bool = False,
         progress: ProgressCallback | None = None,
     ) -> IngestReport:
         """Add new files, update changed ones and remove deleted ones. A file that cannot be read fails alone.
 
         `include` and `exclude` are patterns as in .gitignore. `passwords` are tried on PDFs, and are not stored.
+        `fetch_online` reads the files that a cloud drive keeps online only, which downloads them.
         An exception from `progress` stops the work; what was finished is kept.
         """
         from edge_rag.ingest.plan import Plan
@@ -93,11 +105,12 @@ class Library:
         require_choice("index", index or "auto", get_args(IndexKind))
 
         def plan_for(store: Store | None) -> Plan:
-            plan = Plan(store.stamps(), store.problems()) if store else Plan({}, {})
-            plan.survey(roots, selection, has_passwords=bool(passwords))
+            stamps, problems = (store.stamps(), store.problems()) if store else ({}, {})
+            plan = Plan(stamps, problems, bool(passwords), fetch_online)
+            plan.survey(roots, selection)
             return plan
 
-        with translated(self.path):
+        with self._guarded():
             if not any(map(os.path.exists, roots)):
                 missing = plan_for(self._existing_store()).report.failed
                 raise InputError(" ".join(f"{note.path} {note.reason}." for note in missing))
@@ -113,11 +126,7 @@ class Library:
                     )
                 if index:
                     store.choose_index(index)
-                run = Run(store, plan_for(store), passwords, progress)
-                try:
-                    report = run.perform()
-                finally:
-                    stored_kv.forget(self.path, run.outdated)
+                report = Run(store, plan_for(store), passwords, progress).perform()
                 if report.embedded and (notice := store.language_notice()):
                     notify(progress, notice)
                 return report
@@ -142,13 +151,9 @@ class Library:
         if k < 1:
             raise InputError(f"k must be at least 1, not {k}.")
         require_choice("mode", mode, get_args(Mode))
-        where = Filter(
-            patterns(paths),
-            tuple(name.lower().lstrip("*.") for name in several(types)),
-            seconds(after),
-            seconds(before),
-        )
-        with translated(self.path):
+        formats = tuple(name.lower().lstrip("*.") for name in several(types))
+        where = replace(chosen(paths), formats=formats, after=seconds(after), before=seconds(before))
+        with self._guarded():
             opened = self._open(create=False)
             hits = []
             if opened:
@@ -160,7 +165,7 @@ class Library:
 
     def text(self, path: PathLike) -> str:
         """The text held for a file. The end of its path, such as its name, will do if no other file shares it."""
-        with translated(self.path):
+        with self._guarded():
             opened = self._open(create=False)
             if opened is None:
                 raise self._empty()
@@ -168,21 +173,48 @@ class Library:
 
     def files(self, paths: Sequence[PathLike] = ()) -> list[str]:
         """The path of each document, in order. `paths` chooses among them, as for `search`."""
-        allows = matcher(Filter(patterns(paths)))
-        with translated(self.path):
+        allows = matcher(chosen(paths))
+        with self._guarded():
             opened = self._open(create=False)
             return [path for path in opened.paths() if allows(path, "", 0)] if opened else []
+
+    def passages(self, path: str) -> list[Hit]:
+        """All of a document, in order. `path` is as `files` spells it."""
+        with self._guarded():
+            opened = self._open(create=False)
+            return [public_hit(passage) for passage in opened.passages(path)] if opened else []
+
+    def versions(self, *paths: str) -> dict[str, str]:
+        """For each of these documents that is held, a string that changes whenever its text may have."""
+        from edge_rag.ingest.stamps import version_of
+
+        with self._guarded():
+            opened = self._open(create=False)
+            if not isinstance(opened, indexes.Store):
+                return dict.fromkeys(paths, "") if opened else {}  # leann's indexes are never changed
+            return {path: version_of(stamp) for path, stamp in opened.stamps_at(paths).items()}
+
+    def refresh(self, *paths: str, progress: ProgressCallback | None = None) -> list[FileNote]:
+        """Bring these documents up to date with their files, if that can be done quickly. Returns those left old."""
+        with self._guarded():
+            opened = self._open(create=False)
+            if not isinstance(opened, indexes.Store):
+                return []
+            return self._refresher.refresh(opened, paths, progress or self._progress)
 
     def remove(self, *paths: PathLike, progress: ProgressCallback | None = None) -> int:
         """Forget files, or everything under folders, and return how many documents went. No file is deleted."""
         absolute_paths(paths)
         progress = progress or self._progress
         with self._changing(progress) as store:
-            chosen = held_under(store, paths)
-            count = store.remove(sorted(chosen))
-            stored_kv.forget(self.path, chosen)
-            stored_kv.forget_states()
-            store.tidy(counter(progress, "index", "Updating the index", "chunks"))
+            # What an earlier try had removed is no longer held, and this one has wiped it or is about to.
+            is_retry, self._found_unwiped = self._found_unwiped or bool(store.unwiped()), False
+            count = store.remove(sorted(held_under(store, paths, must_hold=not is_retry)))
+            try:
+                store.tidy(counter(progress, "index", "Updating the index", "chunks"))
+            except (indexes.IndexFault, OSError):
+                notify(progress, "Removed, but not yet wiped from the library's file. The next run does that.")
+                raise
             return count
 
     def reindex(self, embedder: PathLike | None = None, *, progress: ProgressCallback | None = None) -> None:
@@ -199,7 +231,7 @@ class Library:
             self._embedder_name = None
 
     def status(self) -> LibraryStatus:
-        with translated(self.path):
+        with self._guarded():
             opened = self._open(create=False)
             if isinstance(opened, indexes.Store):
                 return public_status(self.path, opened.status(), opened.problems(), opened.language_notice())
@@ -207,31 +239,25 @@ class Library:
 
     def check(self) -> list[str]:
         """What is damaged or inconsistent in the library's file: nothing, if it is sound."""
-        with translated(self.path):
+        with self._guarded():
             opened = self._open(create=False)
             return opened.check() if isinstance(opened, indexes.Store) else []
 
-    def _passages(self, path: str) -> list[Hit]:
-        """All of a document, in order. `path` is as `files` spells it."""
-        with translated(self.path):
-            opened = self._open(create=False)
-            return [public_hit(passage) for passage in opened.passages(path)] if opened else []
-
     def _relevances(self, reranker: Reranker, query: str, texts: Sequence[str]) -> list[float]:
-        with translated(self.path):
+        with self._guarded():
             opened = self._open(create=False)
             spread = opened.search_workers.map if isinstance(opened, indexes.Store) else map
             return list(spread(lambda text: reranker.relevance(query, text), texts))
 
     def _load_for_searching(self) -> bool:
         """Load the embedder and the codes ahead of a search. False if there is nothing to search."""
-        with translated(self.path):
+        with self._guarded():
             opened = self._open(create=False)
             return bool(opened.search("a", 1)) if isinstance(opened, indexes.Store) else opened is not None
 
     def _load_unusual_models(self) -> None:
         """If one cannot be loaded, the next search will say why."""
-        with suppress(EdgeRagError), translated(self.path):
+        with suppress(EdgeRagError), self._guarded():
             store = self._open(create=False)
             recorded = getattr(store, "embedder_name", None)
             if recorded and not search_models.is_default(recorded):
@@ -242,7 +268,7 @@ class Library:
     def _open(self, create: bool) -> Store | LeannIndex | None:
         with self._opening:
             if self._is_closed:
-                raise LibraryError(f"The library {self.path} has been closed. Open it again.")
+                raise self._closed()
             if self._opened is None:
                 if indexes.is_leann_index(self.path):
                     self._opened = indexes.LeannIndex(self.path)
@@ -251,8 +277,49 @@ class Library:
                         f"{self.path} is a folder. A library is a file, such as {self.path / 'notes.db'}."
                     )
                 elif create or self.path.exists():
-                    self._opened = indexes.Store(self.path, self._load_embedder)
+                    self._opened = store = indexes.Store(self.path, self._load_embedder, forget=self._forget_cached)
+                    self._finish_forgetting(store)
             return self._opened
+
+    def _forget_cached(self, documents: Container[str]) -> bool:
+        return stored_kv.forget(self.path, documents)
+
+    def _finish_forgetting(self, store: Store) -> None:
+        """Complete what a run that stopped had begun. If this cannot either, the record stays for the next."""
+        with suppress(indexes.IndexFault, LibraryError, OSError):
+            if unwiped := store.unwiped():
+                self._found_unwiped = True
+                self._forget_cached(unwiped)
+                self._require_writable()
+                with lock.writing(self.path, None, patience_s=0):
+                    store.wipe()
+
+    @cached_property
+    def _refresher(self) -> Refresher:
+        from edge_rag.ingest.refreshing import Refresher
+
+        return Refresher(partial(self._changing, patience_s=_REFRESH_PATIENCE_S))
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Every public call runs in it."""
+        if self._process != os.getpid():  # after a fork, its threads are gone and their locks may be held for ever
+            self._process, self._opening, self._opened = os.getpid(), threading.RLock(), None
+        with translated():
+            try:
+                yield
+            except (RuntimeError, CancelledError) as error:  # from the pools of threads
+                if self._is_closed:
+                    raise self._closed() from error
+                raise
+
+    def _require_writable(self) -> None:
+        """Before the lock's file is made beside it."""
+        if self.path.exists() and not os.access(self.path, os.W_OK):
+            raise LibraryError(f"The library {self.path} is read-only. Check its permissions, or name another.")
+
+    def _closed(self) -> LibraryError:
+        return LibraryError(f"The library {self.path} has been closed. Open it again.")
 
     def _existing_store(self) -> Store | None:
         opened = self._open(create=False)
@@ -261,24 +328,30 @@ class Library:
         raise LibraryError(f"{self.path} was built by leann, and edge-rag only searches it. Name another library.")
 
     @contextmanager
-    def _changing(self, progress: ProgressCallback | None) -> Iterator[Store]:
+    def _changing(self, progress: ProgressCallback | None, patience_s: float = math.inf) -> Iterator[Store]:
         """As `_writing`, for a library that must be there already."""
-        with translated(self.path):
+        with self._guarded():
             if not self._existing_store():
                 raise self._empty()
-            with self._writing(progress) as store:
+            with self._writing(progress, patience_s) as store:
                 yield store
 
     @contextmanager
-    def _writing(self, progress: ProgressCallback | None) -> Iterator[Store]:
+    def _writing(self, progress: ProgressCallback | None, patience_s: float = math.inf) -> Iterator[Store]:
         self._existing_store()  # Nothing is written beside a file that is not a library.
+        self._require_writable()
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with lock.writing(self.path, progress):
+        with lock.writing(self.path, progress, patience_s):
             store = self._open(create=True)
             assert isinstance(store, indexes.Store)
             self._writer.progress = progress  # It hears of the embedder's download.
             try:
                 yield store
+            except BaseException:
+                with suppress(indexes.IndexFault, OSError):  # the caches at once, and the file on the next run
+                    if unwiped := store.unwiped():
+                        self._forget_cached(unwiped)
+                raise
             finally:
                 self._writer.progress = None
 
@@ -293,7 +366,7 @@ class Library:
         return search_models.load_embedder(name, self._offline, self._progress)
 
     def _load_reranker(self) -> Reranker:
-        with self._opening:
+        with self._guarded(), self._opening:
             if self._reranker is None:
                 self._reranker = search_models.load_reranker(self._offline, self._progress, self._reranker_name)
             return self._reranker

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING
 
@@ -16,15 +15,15 @@ from edge_rag.answering.planning import Request, plan_answer
 from edge_rag.answering.results import Plan
 from edge_rag.errors import ContextError, InputError, require, require_choice
 from edge_rag.ingest.names import absolute, key_of, path_of
-from edge_rag.progress import Progress, ProgressCallback
-from edge_rag.recall import Basis, Cancelled, Recall
+from edge_rag.progress import ProgressCallback
+from edge_rag.recall import Basis, Recall
 from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.kv.compression import SCORERS
 from edge_rag.runtime.kv.session import Document
 from edge_rag.runtime.kv.wording import Wording
 
 if TYPE_CHECKING:
-    from edge_rag import Generation, Library, Model
+    from edge_rag import Library, Model
 
 
 @dataclass(frozen=True)
@@ -52,39 +51,40 @@ class Pinned:
         self._library, self._model, self._keep, self._scorer = library, model, keep, scorer
         self._wording = Wording(model._loaded.tokenizer, model._template, model._request.think)
         self._text = ""
-        self._stamp: tuple[int, int] | None = None
+        self._version: str | None = None
         self.document: Document | None = None
         self.pin = Pin(key_of(absolute(path)), held=False)
 
-    def refresh(self, progress: ProgressCallback | None) -> bool:
-        """Read the document, unless its text is as it was. Returns whether it did."""
-        path, stamp = self.pin.path, _stamp(self.pin.path)
-        touched = stamp not in (None, self._stamp)
-        # A dry run takes no lock, so a file that the library has already waits for no other ingestion.
-        is_new = touched and not self._library.ingest(path_of(path), dry_run=True).unchanged
-        if is_new and (failed := self._library.ingest(path_of(path), progress=progress).failed):
+    def ingest(self, progress: ProgressCallback | None) -> None:
+        """A file that the library holds is only refreshed, which waits for no other ingestion."""
+        path, file = self.pin.path, path_of(self.pin.path)
+        if os.path.isdir(file):
+            raise InputError(f"{path} is a folder. Pin one file, or answer from a folder with --path.")
+        if self._library.versions(path):
+            self._library.refresh(path, progress=progress)
+        elif os.path.exists(file) and (failed := self._library.ingest(file, progress=progress).failed):
             raise InputError(f"{failed[0].path} {failed[0].reason}.")
-        if path not in self._library.files():
-            problem = "has no text in the library" if stamp else "does not exist"
+
+    def refresh(self, progress: ProgressCallback | None) -> bool:
+        """Read the library's text of the document, unless it is as it was. Returns whether it did."""
+        path = self.pin.path
+        if (version := self._held_version()) is None:
+            problem = "has no text in the library" if os.path.exists(path_of(path)) else "does not exist"
             raise InputError(f"{path} {problem}. {'Unpin it' if self._text else 'Pin another file'}.")
-        # Another process may have ingested it. A text that is too long to hold is not worth reading for that.
-        text = self._library.text(path).strip() if touched or self.document or not self._text else self._text
+        text = self._text if version == self._version else self._library.text(path).strip()
         if changed := text != self._text:
             with self._model._runner.cache() as recall:
                 document = recall.plan(self._wording, text, path, self._keep, self._scorer)
                 self.pin = self._hold(recall, document, progress)
             self.document, self._text = document, text
-            self._forget_if_outdated()
-        self._stamp = stamp
+        self._version = version
+        self._forget_if_outdated()
         return changed
 
     def plan(self, request: Request, finder: Finder) -> Plan:
         path, notices = self.pin.path, []
-        try:
-            if self.refresh(partial(_watch, request)):
-                notices = [f"{path} has changed, and was read again.", *self.pin.notices]
-        except Cancelled:
-            return Plan(_nothing(self._model))
+        if self.refresh(request.watch):
+            notices = [f"{path} has changed, and was read again.", *self.pin.notices]
         if finder.paths and path not in finder.files():
             notices.append("The answer is from the pinned file, and not from the chosen sources. Unpin it for those.")
         if not self.document:
@@ -107,7 +107,7 @@ class Pinned:
         request = replace(request, basis=basis)
         reply = request.run(self._model, self._encode(turns, request.question) if turns else bare)
         is_talk = not request.insist and intent.needs_no_documents(request.question, bool(request.history))
-        sources = () if is_talk else tuple(self._library._passages(path))
+        sources = () if is_talk else tuple(self._library.passages(path))
         return Plan(reply, sources, (*notices, *prompt.left_out(request.history, turns)))
 
     def prefill(
@@ -121,9 +121,11 @@ class Pinned:
         self._model._prefill(tokens, self._basis(basis), progress, cancelled)
         self._forget_if_outdated()
 
+    def _held_version(self) -> str | None:
+        return self._library.versions(self.pin.path).get(self.pin.path)
+
     def _is_outdated(self) -> bool:
-        path = self.pin.path
-        return path not in self._library.files() or self._library.text(path).strip() != self._text
+        return self._held_version() != self._version
 
     def _forget_if_outdated(self) -> None:
         """A removal or an ingest during the reading found no entry to delete yet."""
@@ -160,26 +162,3 @@ class Pinned:
         adapter = str(recipe.adapter.folder) if recipe.adapter else None
         counts = len(document.tokens), recipe.kept, held.bytes
         return Pin(path, True, *counts, recipe.scorer or None, adapter, held.restored, tuple(notices))
-
-
-def _nothing(model: Model) -> Generator[str, None, Generation]:
-    yield from ()
-    return model._unstarted()
-
-
-def _watch(request: Request, event: Progress) -> None:
-    if request.progress:
-        request.progress(event)
-    if request.cancelled.is_set():
-        raise Cancelled
-
-
-def _stamp(key: str) -> tuple[int, int] | None:
-    """None for a file that is gone, whose text the library may still hold."""
-    if os.path.isdir(path := path_of(key)):
-        raise InputError(f"{key} is a folder. Pin one file, or answer from a folder with --path.")
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return status.st_mtime_ns, status.st_size

@@ -1,12 +1,11 @@
 """The user's store of KV entries. Nothing here loads NumPy or a model."""
 
-import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Container
 from pathlib import Path
 
 from edge_rag import paths
-from edge_rag.runtime.kv.store import KvStore
+from edge_rag.runtime.kv.store import Header, KvStore
 
 DEFAULT_LIMIT = "4GB"
 
@@ -20,11 +19,18 @@ def any_of(library: Path) -> str:
     return os.path.realpath(library)
 
 
-def forget(library: Path, documents: Collection[str]) -> None:
-    """Delete the entries that were made from any of these documents, or from unknown ones of their library."""
-    if documents:
-        doomed = {str(library), any_of(library), *documents}
-        KvStore(folder()).remove(lambda header: not doomed.isdisjoint(header.sources))
+def forget(library: Path, documents: Container[str]) -> bool:
+    """Delete all that the cache may hold of these documents. False if some of it could not be deleted.
+
+    That is the entries that were made from them or from unknown ones of their library, and the gathered states.
+    """
+
+    def is_doomed(header: Header) -> bool:
+        return any(source in documents or source in (str(library), any_of(library)) for source in header.sources)
+
+    store = KvStore(folder())
+    store.remove(is_doomed)
+    return forget_states() and not any(entry.header and is_doomed(entry.header) for entry in store.entries())
 
 
 def forget_prompts() -> None:
@@ -33,8 +39,11 @@ def forget_prompts() -> None:
     forget_states()
 
 
-def forget_states() -> None:
+def forget_states() -> bool:
     """Delete the final states that were gathered for fitting output heads. They do not say which text they are of."""
-    for path in paths.packed_folder().glob("*.states"):
-        with contextlib.suppress(OSError):
-            path.unlink()
+    try:
+        for path in paths.packed_folder().glob("*.states"):
+            path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True

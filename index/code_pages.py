@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.index.database import increase
-from edge_rag.index.errors import decoding
+from edge_rag.index.errors import Damage, decoding
 from edge_rag.kernels_cpu._search import PAGE_SIZE
 
 Codes = NDArray[np.uint8]
@@ -24,12 +24,19 @@ def write_page(db: Connection, table: Literal["codes", "edges"], page: int, gene
     db.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?)", (page, generation, crc32(data), data))
 
 
+def verified(table: str, page: int, checksum: object, data: object) -> bytes:
+    """Damaged codes would decode, and only make searches worse."""
+    if not isinstance(data, bytes) or crc32(data) != checksum:
+        raise Damage(f"page {page} of its {table}")
+    return data
+
+
 def _read_page(db: Connection, page: int, code_bytes: int) -> Codes:
     """A row for each id. Those not in use are zero, which no code's last byte is."""
     codes = np.zeros((PAGE_SIZE, code_bytes), np.uint8)
-    if row := db.execute("SELECT data FROM codes WHERE page = ?", (page,)).fetchone():
+    if row := db.execute("SELECT checksum, data FROM codes WHERE page = ?", (page,)).fetchone():
         with decoding(f"page {page} of its codes"):
-            data = np.frombuffer(row[0], np.uint8)
+            data = np.frombuffer(verified("codes", page, *row), np.uint8)
             in_use = np.unpackbits(data[:_BITMAP_BYTES], bitorder="little").view(bool)
             codes[in_use] = data[_BITMAP_BYTES:].reshape(int(in_use.sum()), code_bytes)
     return codes

@@ -5,6 +5,7 @@ locks, so even a new connection of its own would go unprotected. And a program t
 to copy it, has lost the locks without SQLite knowing, so another process would take the log from under it.
 """
 
+import concurrent.futures.thread  # noqa: F401  (first, or its hook would stall the searches that ours waits for)
 import os
 import threading
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ class _Connections:
         self._change = threading.Condition()
         self._in_use: list[str] = []  # the file of each
         self._inherited: set[str] = set()
+        self._closing = 0  # threads that wait for those in use, during which no more are lent
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._close, after_in_parent=self._reopen, after_in_child=self._start_afresh)
 
@@ -38,6 +40,7 @@ class _Connections:
                 'Fork when the library is idle, or use the start method "spawn".'
             )
         with self._change:
+            self._change.wait_for(lambda: not self._closing)
             self._pools.add(pool)
             self._in_use.append(file)
         try:
@@ -59,16 +62,19 @@ class _Connections:
 
     def _close(self) -> None:
         self._change.acquire()
+        self._closing += 1
         self._change.wait_for(lambda: not self._in_use, _PATIENCE_S)
         for pool in self._pools:
             pool.close_idle()
 
     def _reopen(self) -> None:
+        self._closing -= 1
+        self._change.notify_all()
         self._change.release()
 
     def _start_afresh(self) -> None:
         self._inherited.update(self._in_use)
-        self._change, self._in_use = threading.Condition(), []
+        self._change, self._in_use, self._closing = threading.Condition(), [], 0
 
 
 connections = _Connections()

@@ -4,7 +4,7 @@ from sqlite3 import Connection
 
 import numpy as np
 
-from edge_rag.index.code_pages import write_page
+from edge_rag.index.code_pages import verified, write_page
 from edge_rag.index.database import Database, id_ranges, increase, set_setting, setting
 from edge_rag.index.documents import check_ids
 from edge_rag.index.errors import decoding
@@ -49,10 +49,10 @@ class Vectors:
         loaders = {"codes": self.native.load_codes, "edges": self.native.load_edges}
         for table in loaders if self._walks or linking else ("codes",):
             if self._loaded[table] != generation:
-                query = f"SELECT page, data FROM {table} WHERE generation > ?"
-                for page, data in db.execute(query, (self._loaded[table],)):
+                query = f"SELECT page, checksum, data FROM {table} WHERE generation > ?"
+                for page, checksum, data in db.execute(query, (self._loaded[table],)):
                     with decoding(f"page {page} of its {table}"):
-                        loaders[table](page, data)
+                        loaders[table](page, verified(table, page, checksum, data))
                 self._loaded[table] = generation
 
     def nearest(self, probe: Probe, count: int, allowed: bytes = b"") -> list[tuple[int, float]]:

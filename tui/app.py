@@ -47,7 +47,7 @@ class ChatApp(App[None]):
     def __init__(self, launch: Launch) -> None:
         super().__init__()
         self.session = Session(launch, lambda text: self.call_later(self.remark, text))
-        self.conversation = Conversation()
+        self.conversation = Conversation(filters=self.session.scope)
         self.turns: list[TurnBlock] = []
         self.stoppable: list[Job] = []  # what Esc ends
         self._growing: dict[TurnBlock, Turn] = {}  # written by the model's thread, and drawn at the next frame

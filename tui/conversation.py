@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import uuid
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -36,6 +36,9 @@ class Source:
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
+
+    def is_in(self, text: str) -> bool:
+        return digest_of(text[self.start : self.end]) == self.digest
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Turn:
     sentences: Sequence[Sentence] = ()
     trail: Sequence[Step] = ()
     notices: Sequence[str] = ()
-    # An answer with no sources may reword earlier ones. These are their paths.
+    # What an answer's own sources do not support may come from earlier answers. These are their paths.
     inherited: Sequence[str] = field(default_factory=list)
 
     @property
@@ -77,20 +80,6 @@ class Turn:
 
     def erased(self) -> Turn:
         return Turn(self.question, outcome="erased")
-
-    def markdown(self) -> str:
-        """The answer with its citations written in, and then its sources."""
-        text = self.answer
-        for sentence in reversed(self.sentences):
-            label = " [unsupported]" if sentence.source is None else f" [{sentence.source + 1}]"
-            text = text[: sentence.end] + label + text[sentence.end :]
-        remark = {"stopped": "(Stopped.)", "erased": "(Erased with its document.)"}.get(self.outcome)
-        trail = "\n".join(f"- Searched for: {step.query}" for step in self.trail)
-        sources = "\n".join(
-            ", ".join(filter(None, (f"- [{number}] {source.path}", source.location)))
-            for number, source in enumerate(self.sources, 1)
-        )
-        return "\n\n".join(filter(None, (trail, text.strip(), remark, *self.notices, sources)))
 
 
 @dataclass(eq=False)
@@ -105,25 +94,25 @@ class Conversation:
     def name_after(self, question: str) -> None:
         self.title = self.title or " ".join(question.split())[:_TITLE_CHARACTERS]
 
-    def add(self, turn: Turn, held: Container[str]) -> Turn:
-        """Returns the turn as it was added."""
+    def add(self, turn: Turn, shown: Sequence[Turn]) -> Turn:
+        """`shown` are the turns that the model saw. Returns the turn as it was added."""
         self.name_after(turn.question)
-        if not turn.sources:
-            told = {path for earlier in self._known_to_the_model(held) for path in earlier.paths}
-            turn = replace(turn, inherited=sorted(told))
+        is_unsupported = turn.outcome != "declined" and any(each.source is None for each in turn.sentences)
+        if not turn.sources or is_unsupported:
+            turn = replace(turn, inherited=sorted({path for earlier in shown for path in earlier.paths}))
         self.turns.append(turn)
         return turn
 
-    def history(self, held: Container[str]) -> list[tuple[str, str]]:
-        return [(turn.question, turn.answer) for turn in self._known_to_the_model(held)]
-
-    def _known_to_the_model(self, held: Container[str]) -> list[Turn]:
-        """It is not told what came from a document that has gone."""
-        return [turn for turn in self.turns if turn.outcome == "answered" and all(path in held for path in turn.paths)]
-
-    def markdown(self) -> str:
-        turns = (f"## {' '.join(turn.question.split())}\n\n{turn.markdown()}" for turn in self.turns)
-        return "\n\n".join((f"# {self.title}", *turns)) + "\n"
+    def current_turns(self, held: Container[str], is_intact: Callable[[Source], bool]) -> list[Turn]:
+        """The model is not shown what came from a document that has gone, or from a passage that has changed."""
+        turns, edited = [], set[str]()
+        for turn in self.turns:
+            if turn.outcome == "answered" and all(path in held for path in turn.paths):
+                edited -= {source.path for source in turn.sources}
+                edited |= {source.path for source in turn.sources if not is_intact(source)}
+                if edited.isdisjoint(turn.paths):
+                    turns.append(turn)
+        return turns
 
 
 def finished_turn(question: str, answer: Answer) -> Turn:

@@ -7,17 +7,18 @@ model and the `Chat`.
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import edge_rag
 from edge_rag import EdgeRagError, InputError, LibraryError, Progress
-from edge_rag.tui.conversation import Conversation, Source, Step, Turn, digest_of, finished_turn
+from edge_rag.tui.conversation import Conversation, Source, Step, Turn, finished_turn
 from edge_rag.tui.jobs import Job, Lane, Result, Stopped
 from edge_rag.tui.store import Store
 
@@ -44,6 +45,11 @@ class Passage:
     after: str
 
 
+def in_full(paths: Sequence[str | Path]) -> list[str]:
+    """So that they mean the same when a conversation is resumed from another folder."""
+    return [os.path.abspath(path if os.path.lexists(path) else os.path.expanduser(path)) for path in paths]
+
+
 class Session:
     def __init__(self, launch: Launch, on_notice: Callable[[str], object]) -> None:
         self.launch = launch
@@ -53,6 +59,9 @@ class Session:
         self.model: edge_rag.Model | None = None
         self.files: frozenset[str] | None = None  # what the library holds, once that has been read
         self.stats: edge_rag.Stats | None = None  # of the model's last answer
+        # What a new conversation answers from: the paths that the app was started with, and those added since.
+        self.scope = in_full(launch.paths)
+        self._intact: dict[Source, tuple[str, bool]] = {}  # each verdict, with the version that it was made on
         self._model_options = dict(launch.model_options)
         self._chat: edge_rag.Chat | None = None
         self._loading: list[Job] = []
@@ -110,7 +119,7 @@ class Session:
             if source.path not in self._list_files():
                 raise InputError("This document is no longer in the library.")
             text = self._library.text(source.path)
-            if digest_of(text[source.start : source.end]) != source.digest:
+            if not source.is_in(text):
                 raise InputError("This document has changed since the answer. Ask again to cite it as it is now.")
             before = text[max(source.start - _SURROUNDING_CHARACTERS, 0) : source.start]
             return Passage(
@@ -170,8 +179,12 @@ class Session:
 
         def answer() -> Turn:
             nonlocal turn
-            caveats = self._await_documents(job)
-            chat = self._chat_for(conversation)
+            caveats = self._await_documents(job, conversation.filters)
+            cited = {path for each in conversation.turns for path in each.paths}
+            self._library.refresh(*cited, progress=self.model_lane.report)
+            if conversation.pin and conversation.pin not in self._list_files():
+                caveats.append(f"{conversation.pin} has left the library, and is no longer pinned.")
+            chat, shown = self._chat_for(conversation), self._current_turns(conversation)
             job.advance(Progress("start", "Searching"))
             stream = chat.stream(question, cancel=job.cancel, progress=report, **options)
             for piece in stream:
@@ -180,8 +193,9 @@ class Session:
             result = stream.result()
             if result.stats.generated_tokens:
                 self.stats = result.stats
+            self._list_files()  # the question may have found that some had gone
             finished = finished_turn(question, result)
-            return self._keep(conversation, replace(finished, notices=[*caveats, *finished.notices]))
+            return self._keep(conversation, replace(finished, notices=[*caveats, *finished.notices]), shown)
 
         return await self._run_with_model(job, answer)
 
@@ -209,11 +223,11 @@ class Session:
             self._reading_ahead.cancel.set()
         return self.model_lane.run(job, work)
 
-    def _await_documents(self, job: Job) -> list[str]:
+    def _await_documents(self, job: Job, filters: Sequence[str]) -> list[str]:
         """Give an ingest time to end. Returns a notice for the answer if it has not."""
         deadline = time.monotonic() + INGEST_PATIENCE_S
         while self.library_lane.jobs:
-            if time.monotonic() > deadline and self._list_files():
+            if time.monotonic() > deadline and self._list_files() and self._library.files(filters):
                 return ["Documents were still being added, so this answer may have missed some."]
             self.model_lane.report(Progress("wait", "Waiting for the documents"))
             job.cancel.wait(0.1)
@@ -233,9 +247,23 @@ class Session:
         if model:
             model.close()
 
+    def _current_turns(self, conversation: Conversation) -> list[Turn]:
+        versions = self._library.versions(*{source.path for turn in conversation.turns for source in turn.sources})
+        text_of = lru_cache(8)(self._library.text)
+
+        def is_intact(source: Source) -> bool:
+            version = versions.get(source.path)
+            if version is not None and self._intact.get(source, (None,))[0] != version:
+                is_fixed = not version  # as in an index built by leann
+                self._intact[source] = version, is_fixed or source.is_in(text_of(source.path))
+            return version is not None and self._intact[source][1]
+
+        return conversation.current_turns(self._list_files(), is_intact)
+
     def _chat_with_history(self, conversation: Conversation) -> edge_rag.Chat:
         """A new one costs little: the model's KV cache outlives it."""
-        model, history = self._loaded_model(), conversation.history(self._list_files())
+        model = self._loaded_model()
+        history = [(turn.question, turn.answer) for turn in self._current_turns(conversation)]
         if self._chat is None or list(self._chat.history) != history:
             self._chat = edge_rag.Chat(self._library, model, history=history)
         return self._chat
@@ -251,10 +279,10 @@ class Session:
             chat.pin(conversation.pin, progress=self.model_lane.report)
         return chat
 
-    def _keep(self, conversation: Conversation, turn: Turn) -> Turn:
+    def _keep(self, conversation: Conversation, turn: Turn, shown: Sequence[Turn]) -> Turn:
         if turn.outcome == "stopped" and not turn.answer:
             raise Stopped
-        turn = conversation.add(turn, self.files or ())
+        turn = conversation.add(turn, shown)
         try:
             self.store.save(conversation, turn)
         except EdgeRagError as error:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from edge_rag.answering.results import Citation
 from edge_rag.answering.words import Span, names, sentences, stems
-from edge_rag.library_results import Hit
+from edge_rag.results import Hit
 
 _SHORTLIST = 6
 _MOST_JOINED = 3  # neighbouring sentences in one span

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from edge_rag.answering.finder import headed, heading, sentence_readings
 from edge_rag.answering.words import Span, sentences
-from edge_rag.library_results import Hit
+from edge_rag.results import Hit
 
 Judge = Callable[[Sequence[str]], list[float] | None]  # the relevance of each text to the question
 

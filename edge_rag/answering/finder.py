@@ -12,8 +12,8 @@ from edge_rag.errors import DownloadError, InputError, LibraryError, translated
 from edge_rag.index.languages import is_foreign, is_plainly_english
 from edge_rag.index.records import Reranker
 from edge_rag.library import Library
-from edge_rag.library_results import Hit
 from edge_rag.prompt import Turn
+from edge_rag.results import Hit
 
 _CANDIDATES = 10
 # Below this logit of the reranker, a passage is taken to hold no answer. A small library has fewer passages that seem

@@ -11,8 +11,8 @@ from edge_rag.answering.finder import Finder
 from edge_rag.answering.results import Plan
 from edge_rag.errors import InputError
 from edge_rag.model import Model
-from edge_rag.progress import ProgressCallback, counter
-from edge_rag.recall import Basis
+from edge_rag.progress import Progress, ProgressCallback, counter
+from edge_rag.recall import Basis, Cancelled
 from edge_rag.runtime.sampling import Sampling
 from edge_rag.streams import Generation
 
@@ -31,6 +31,14 @@ class Request:
     progress: ProgressCallback | None
     cancelled: Event
     basis: Basis  # the files that the history came from
+    asked: tuple[prompt.Turn, ...] = ()  # the history, and the turns that are out of date without their answers
+
+    def watch(self, event: Progress) -> None:
+        """A progress callback that raises Cancelled once the request is."""
+        if self.progress:
+            self.progress(event)
+        if self.cancelled.is_set():
+            raise Cancelled
 
     def citing(self, sources: Iterable[str]) -> "Request":
         return replace(self, basis=self.basis.citing(sources))
@@ -66,7 +74,7 @@ def plan_answer(request: Request, finder: Finder, model: Model, last_source: str
     if paths := summary.named_files(question, finder.files, last_source):
         # No later prompt begins as a part's does, so storing them would only push out what is of use.
         return _summary(replace(request, basis=replace(request.basis, worth_storing=False)), finder, model, paths)
-    found = finder.find(question, history, request.deep)
+    found = finder.find(question, request.asked, request.deep)
     trail = deep.search(finder, found, request.progress, request.cancelled) if request.deep else ()
     if not (request.insist or intent.is_about_everything(question) or found.answerable):
         reply = _said(DECLINED, model, request.cancelled)
@@ -87,8 +95,13 @@ def _summary(request: Request, finder: Finder, model: Model, paths: Sequence[str
     encode = partial(model._encode, may_think=False)  # reasoning would use up the few tokens of each part
     report = counter(request.progress, "summarize", "Summarizing", "parts")
     summarizer = summary.Summarizer(request.question, encode, partial(request.run, model), model.context, report)
-    sources = tuple(passage for path in paths for passage in finder.library._passages(path))
+    sources = tuple(passage for path in paths for passage in finder.library.passages(path))
     return Plan(summarizer.summarize(texts, request.max_tokens), sources)
+
+
+def unstarted(model: Model) -> Generator[str, None, Generation]:
+    yield from ()
+    return model._unstarted()
 
 
 def _said(text: str, model: Model, cancelled: Event) -> Generator[str, None, Generation]:

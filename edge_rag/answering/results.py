@@ -4,7 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from threading import Event
 
-from edge_rag.library_results import Hit
+from edge_rag.results import Hit
 from edge_rag.streams import Generation, Stream
 
 

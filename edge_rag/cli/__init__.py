@@ -1,15 +1,52 @@
 """The `edge-rag` command: how it starts and how it ends. Commands import the heavy modules inside their bodies."""
 
+import _thread
 import atexit
 import gc
 import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from edge_rag.cli.output import FAILED, INTERRUPTED, warn
 from edge_rag.errors import EdgeRagError, storage_error
+
+
+def run_as_program() -> int:
+    """As `main`, in a process that is ours to end.
+
+    An interrupt that lands in an import or a finalizer can come out as another error, or be swallowed with a traceback.
+    """
+    interrupts: list[int] = []
+
+    def interrupt(number: int, _frame: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    def interrupt_again(unraisable: "sys.UnraisableHookArgs") -> None:
+        if not isinstance(unraisable.exc_value, KeyboardInterrupt):
+            sys.__unraisablehook__(unraisable)
+            return
+        timer = threading.Timer(0.01, _thread.interrupt_main)  # once the finalizer has been left
+        timer.daemon = True
+        timer.start()
+
+    # Unwinding on `kill`, as on Ctrl-C, lets partly written files be removed.
+    signals = [signal.SIGTERM, *[signal.SIGINT] * (signal.getsignal(signal.SIGINT) is signal.default_int_handler)]
+    for number in signals:
+        signal.signal(number, interrupt)
+    sys.unraisablehook = interrupt_again
+    try:
+        return main()
+    except Exception as error:
+        if interrupts:
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)  # nothing is left to unwind
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,8 +57,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack a document's characters
-    # Unwinding on `kill`, as on Ctrl-C, lets partly written files be removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     atexit.register(gc.freeze)  # spares the exit its search of every object for cycles
     try:
         status = _run(arguments)

@@ -1,7 +1,9 @@
 """The commands that run a language model."""
 
 import gc
+import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -15,7 +17,7 @@ import edge_rag
 from edge_rag.cli.answer_display import print_sources, print_trail
 from edge_rag.cli.kv_commands import file_to_pin, pin_options
 from edge_rag.cli.model_options import model_arguments, model_options
-from edge_rag.cli.options import at_home, json_option, library_option
+from edge_rag.cli.options import at_home, json_option, library_option, or_standard_input
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report
@@ -26,9 +28,9 @@ if TYPE_CHECKING:
     from edge_rag import Generation, Stream
 
 
-def _not_blank(_invocation: click.Context, _argument: click.Parameter, text: str) -> str:
+def _not_blank(invocation: click.Context, argument: click.Parameter, text: str) -> str:
     """Refused here as well as by the API, so that no model is fetched for nothing."""
-    if not text.strip():
+    if not (text := or_standard_input(invocation, argument, text)).strip():
         raise click.BadParameter("it is empty.")
     return text
 
@@ -36,12 +38,19 @@ def _not_blank(_invocation: click.Context, _argument: click.Parameter, text: str
 @click.command()
 @click.argument("question", callback=_not_blank)
 @click.option(
-    "--docs", type=Path, multiple=True, metavar="PATH", help="A file or folder to ingest first. May be repeated."
+    "--docs", type=Path, multiple=True, metavar="PATH", help="Ingest this file or folder, and answer from it."
 )
 @click.option("--path", multiple=True, metavar="PATTERN", help="Answer only from this file, folder or glob pattern.")
 @click.option("--deep", is_flag=True, help="Search in several steps, for a question that spans documents.")
 @click.option("--insist", is_flag=True, help="Ask the model even if the library seems to hold no answer.")
-@click.option("--pin", type=Path, metavar="FILE", help="Answer from the whole of this file, which is read only once.")
+@click.option(
+    "--pin",
+    "pins",
+    type=Path,
+    multiple=True,
+    metavar="FILE",
+    help="Answer from the whole of this file, which is read only once.",
+)
 @pin_options
 @library_option
 @json_option
@@ -52,14 +61,17 @@ def ask(
     path: tuple[str, ...],
     deep: bool,
     insist: bool,
-    pin: Path | None,
+    pins: tuple[Path, ...],
     kv_keep: float | None,
     kv_scorer: Any,
     library_file: Path | None,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Answer a question from your documents, and list the sources."""
+    """Answer a question from your documents, and list the sources. With -, read it from standard input."""
+    if len(set(pins)) > 1:
+        raise click.UsageError("Only one file can be pinned. To answer from several, name each with --docs.")
+    pin = pins[0] if pins else None
     if pin and (path or deep):
         raise click.UsageError("--pin answers from one whole file, with no search. Drop --path and --deep.")
     if not pin and (kv_keep or kv_scorer):
@@ -78,8 +90,9 @@ def ask(
             raise LibraryError(
                 f"The library {library.path} is empty. Add documents with --docs PATH or `edge-rag ingest`."
             )
+        sources = () if pin else _sources(library, docs, path)
         with edge_rag.Model(**model_arguments(**options), progress=progress) as model:
-            talk, started = edge_rag.Chat(library, model, paths=path), perf_counter()
+            talk, started = edge_rag.Chat(library, model, paths=sources), perf_counter()
             notices = talk.pin(pin, keep=kv_keep, scorer=kv_scorer).notices if pin else ()
             pinning_s = perf_counter() - started
             stream = talk.stream(question, deep=deep, insist=insist)
@@ -125,7 +138,7 @@ def generate(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
 @library_option
 @model_options
 def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> None:
-    """Chat with your documents in the terminal, after ingesting any PATH."""
+    """Chat with your documents in the terminal, or with those at PATH alone, which are ingested first."""
     if missing := [path for path in paths if not at_home(path).exists()]:
         raise InputError(f"{missing[0]} does not exist. Check the path.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
@@ -144,6 +157,18 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
     finally:
         app.session.close()
     sys.exit(app.return_code or 0)
+
+
+def _sources(library: "edge_rag.Library", docs: Sequence[Path], patterns: Sequence[str]) -> Sequence[str | Path]:
+    """What was named with --docs, as far as it also matches --path."""
+    if not docs:
+        return patterns
+    named = [os.path.abspath(path if path.exists() else at_home(path)) for path in docs]
+    if not (files := library.files(named)):
+        raise InputError(f"No document could be read from {', '.join(map(str, docs))}. Name others with --docs.")
+    if patterns and not (named := sorted(set(files).intersection(library.files(patterns)))):
+        raise InputError(f"Nothing that --docs names matches {', '.join(patterns)}. Change or drop --path.")
+    return named
 
 
 def _import_ahead(*modules: str) -> None:

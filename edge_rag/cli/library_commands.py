@@ -10,7 +10,7 @@ from typing import Literal
 import click
 
 import edge_rag
-from edge_rag.cli.options import json_option, library_option, offline_option
+from edge_rag.cli.options import json_option, library_option, offline_option, or_standard_input
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import count, faults, print_report, short
@@ -29,6 +29,7 @@ paths_argument = click.argument("paths", nargs=-1, required=True, metavar="PATH.
 @click.option("--include", multiple=True, metavar="PATTERN", help="Take only such files, as in '*.pdf'.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out such files or folders.")
 @click.option("--password", multiple=True, metavar="TEXT", help="A password to try on encrypted PDFs.")
+@click.option("--fetch-online", is_flag=True, help="Read files that OneDrive or iCloud keeps online, downloading them.")
 @click.option("--dry-run", is_flag=True, help="List what would change, and change nothing.")
 @click.option("--watch", is_flag=True, help="Keep up with changes until Ctrl-C.")
 @click.option(
@@ -43,6 +44,7 @@ def ingest(
     include: Several,
     exclude: Several,
     password: Several,
+    fetch_online: bool,
     dry_run: bool,
     watch: bool,
     index: Literal["auto", "scan", "graph"] | None,
@@ -66,6 +68,7 @@ def ingest(
                 exclude=exclude,
                 passwords=password,
                 index=index,
+                fetch_online=fetch_online,
                 dry_run=dry_run,
             )
             progress.clear()
@@ -95,7 +98,7 @@ def _keep_up(paths: Several, include: Several, exclude: Several, library: Path, 
 
 
 @click.command()
-@click.argument("query")
+@click.argument("query", callback=or_standard_input)
 @click.option("-k", type=click.IntRange(1), default=5, show_default=True, metavar="N", help="How many passages.")
 @click.option(
     "--mode",

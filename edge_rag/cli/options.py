@@ -1,15 +1,27 @@
 """Options that several commands share."""
 
 import os
+import sys
 from functools import partial
 from pathlib import Path
 
 import click
 
+_MOST_INPUT_BYTES = 64_000_000
+
 
 def at_home(path: Path) -> Path:
     """With a leading `~` expanded. `Path.expanduser` would raise for a name such as "~draft.txt"."""
     return Path(os.path.expanduser(path))
+
+
+def or_standard_input(invocation: click.Context, _argument: click.Parameter, text: str) -> str:
+    """A lone hyphen stands for standard input."""
+    if text != "-" or invocation.resilient_parsing:
+        return text
+    if len(data := sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)) > _MOST_INPUT_BYTES:
+        raise click.BadParameter("standard input is over the limit of 64 MB. Ingest the text, and ask about it.")
+    return data.decode("utf-8-sig", "replace")
 
 
 def _offline(invocation: click.Context, _option: click.Parameter, given: bool | None) -> bool:

@@ -1,10 +1,13 @@
 """Writers to one library take turns. Readers never wait."""
 
+import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from edge_rag.errors import LibraryError
 from edge_rag.progress import Progress, ProgressCallback, notify
 
 _PATIENCE_SECONDS = 0.25
@@ -16,17 +19,19 @@ def own_files(library: Path) -> list[str]:
 
 
 @contextmanager
-def writing(library: Path, progress: ProgressCallback | None) -> Iterator[None]:
+def writing(library: Path, progress: ProgressCallback | None, patience_s: float = math.inf) -> Iterator[None]:
     """The system holds the lock, so it goes with a process that is killed."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(own_files(library)[-1])
-    has_told = False
+    has_told, deadline = False, time.monotonic() + patience_s
     while True:
         try:
-            lock.acquire(_PATIENCE_SECONDS)
+            lock.acquire(min(_PATIENCE_SECONDS, patience_s))
             break
         except Timeout:
+            if time.monotonic() >= deadline:
+                raise LibraryError(f"Another process is changing {library}.") from None
             if not has_told:
                 notify(progress, f"Another process is changing {library}. Waiting for it to finish.")
                 has_told = True

@@ -2,6 +2,8 @@
 
 import os
 import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 
 from edge_rag.errors import InputError
 
@@ -33,3 +35,24 @@ def path_of(key: str) -> str:
 
 def is_within(path: str, root: str) -> bool:
     return path == root or path.startswith(root.rstrip(os.sep) + os.sep)
+
+
+def upwards(path: str) -> Iterator[str]:
+    """A path, and then each folder above it."""
+    yield path
+    while (above := os.path.dirname(path)) != path:
+        yield (path := above)
+
+
+class Tree:
+    """Paths, sorted so that those within a folder are found without a pass over them all."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = sorted(paths)
+
+    def under(self, root: str) -> list[str]:
+        """Those that are `root` or lie below it."""
+        stem = root.rstrip(os.sep)
+        bounds = (root, root + "\0", stem + os.sep, stem + chr(ord(os.sep) + 1))
+        first, last, start, end = (bisect_left(self._paths, bound) for bound in bounds)
+        return self._paths[first:last] + self._paths[start:end]

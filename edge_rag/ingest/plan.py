@@ -1,59 +1,62 @@
 """What an ingestion has to do, decided from the folders' listings alone: no file is opened."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from typing import NamedTuple
+from functools import cached_property
 
 from edge_rag import readers
 from edge_rag.index.records import Problem, Stamp
-from edge_rag.ingest.names import is_within, key_of, path_of
+from edge_rag.ingest.absence import Absences
+from edge_rag.ingest.names import is_within, key_of, path_of, upwards
 from edge_rag.ingest.report import FileNote, IngestReport
-from edge_rag.ingest.walk import File, Obstacle, Selection
-from edge_rag.readers import ocr
+from edge_rag.ingest.stamps import Digest, describes, root_of
+from edge_rag.ingest.walk import File, Obstacle, Selection, look_at
+from edge_rag.readers import ocr, withheld
 from edge_rag.readers.source import Skipped
 
-
-class Digest(NamedTuple):
-    """What a stamp's digest holds. The change time shows an edit that kept the size and the modification time."""
-
-    readers_version: str = ""
-    ctime_ns: str = ""
-    device: str = ""
-    # Empty if the text is not the whole file's.
-    checksum: str = ""
-
-    @classmethod
-    def of(cls, stamp: Stamp | None) -> "Digest":
-        return cls(*stamp.digest.split(":")[:4]) if stamp else cls()
-
-
-def stamp_of(file: File, format_name: str, checksum: str) -> Stamp:
-    digest = f"{readers.VERSION}:{file.ctime_ns}:{file.device}:{checksum}"
-    return Stamp(key_of(file.path), format_name, file.size, file.mtime_ns, digest)
+ONLINE_ONLY = "online only (--fetch-online downloads it)"
 
 
 @dataclass
 class Plan:
     stamps: dict[str, Stamp]
     problems: dict[str, Problem]
+    has_passwords: bool = False
+    fetch_online: bool = False
     report: IngestReport = field(default_factory=IngestReport)
     to_read: list[File] = field(default_factory=list)
+    to_touch: list[Stamp] = field(default_factory=list)
     to_remove: list[str] = field(default_factory=list)
     to_record: list[Problem] = field(default_factory=list)
+    # Documents elsewhere, which go if their files turn out to have moved to those that are read.
+    elsewhere: list[str] = field(default_factory=list)
 
     @cached_property
     def has_ocr(self) -> bool:
         return ocr.available()
 
+    @cached_property
+    def absences(self) -> Absences:
+        return Absences(self.stamps)
+
     def mark_of(self, file: File) -> str:
         """A file that gave a problem is tried again when this changes."""
-        return f"{readers.VERSION}:{self.has_ocr:d}:{file.size}:{file.mtime_ns}:{file.ctime_ns}"
+        named = ":named" * (self.is_named(file) and self._is_withheld(file))
+        return f"{readers.VERSION}:{self.has_ocr:d}:{file.size}:{file.mtime_ns}:{file.ctime_ns}{named}"
+
+    def is_named(self, file: File) -> bool:
+        return file.is_named or bool(self._digest(file).named)
 
     def known_checksum(self, file: File) -> str:
-        digest = Digest.of(self.stamps.get(key_of(file.path)))
+        digest = self._digest(file)
         return digest.checksum if digest.readers_version == str(readers.VERSION) else ""
+
+    def stamp_of(self, file: File, format_name: str, checksum: str) -> Stamp:
+        disk = self.absences.disks.mark(os.path.dirname(file.path))
+        depth, named = max(file.depth, self._digest(file).levels), "1" * self.is_named(file)
+        digest = Digest(str(readers.VERSION), str(file.ctime_ns), disk, checksum, str(depth), named)
+        return Stamp(key_of(file.path), format_name, file.size, file.mtime_ns, ":".join(digest))
 
     def note(self, problem: Problem) -> None:
         """Report a problem, and have it recorded if it is news."""
@@ -61,26 +64,79 @@ class Plan:
         if self.problems.get(problem.path) != problem:
             self.to_record.append(problem)
 
-    def survey(self, roots: Sequence[str], selection: Selection, has_passwords: bool) -> None:
-        present = [root for root in roots if os.path.exists(root)]
-        seen = set()
-        for found in selection.walk(present):
+    def survey(self, roots: Sequence[str], selection: Selection) -> None:
+        """Plan for everything at and below these paths."""
+        present = {key_of(root): root for root in roots if os.path.exists(root)}
+        seen, clutter = set(), set()
+        for found in selection.walk(list(present.values())):
             seen.add(key := key_of(found.path))
-            if isinstance(found, Obstacle):
-                self._add_obstacle(key, found)
-            else:
-                self._add_file(key, found, has_passwords)
-        self.report.failed += (FileNote(key_of(root), self.absence(root)) for root in roots if root not in present)
-        self._add_absent(present, seen, selection)
+            if isinstance(found, File):
+                self._add_file(key, found)
+                continue
+            self._add_obstacle(key, found)
+            if found.kind == "clutter":
+                clutter.add(key)
+        missing = {key: root for root in roots if (key := key_of(root)) not in present}
+        self.report.failed += (FileNote(key, self._absence(root)) for key, root in missing.items())
 
-    def absence(self, root: str) -> str:
-        count = sum(is_within(path, key_of(root)) for path in self.stamps)
-        if not count:
+        unplugged = set()
+        for key in sorted((self.stamps.keys() | self.problems.keys()) - seen):
+            places = list(upwards(key))
+            if not (above := [present[place] for place in places if place in present]):
+                if key in self.stamps and missing.keys().isdisjoint(places):
+                    self.elsewhere.append(key)
+            elif (
+                self._is_unwanted(key, above, selection, clutter.intersection(places))
+                or (fate := self.absences.fate(key)).kind == "deleted"
+            ):
+                self.to_remove.append(key)
+            elif fate.kind == "unplugged":
+                unplugged.add(fate.place)
+        self.report.failed += (FileNote(place, self._absence(place)) for place in sorted(unplugged))
+
+    def review(self, keys: Collection[str]) -> None:
+        """Plan for these documents as an ingestion of their folders would, without looking for new files.
+
+        Where one has been deleted, so may its neighbours have been, and they go with it.
+        """
+        roots = set()
+        for key in keys:
+            if isinstance(found := look_at(path_of(key)), File) and self.absences.fate(key).kind == "kept":
+                self._add_file(key, found)
+            elif self._is_deleted(key):
+                roots.add(root_of(self.stamps[key]))
+            else:
+                self.elsewhere.append(key)
+                reason = found.reason if isinstance(found, Obstacle) and os.path.lexists(found.path) else ""
+                self.report.failed.append(FileNote(key, reason or "it is missing, with its folder or its disk"))
+        neighbours = {key for root in roots for key in self.absences.tree.under(root)}
+        self.to_remove += filter(self._is_deleted, sorted(neighbours))
+
+    def _is_deleted(self, key: str) -> bool:
+        """A folder that is missing is reported by an ingestion, and keeps its documents."""
+        return self.absences.fate(key).kind == "deleted" and os.path.isdir(path_of(root_of(self.stamps[key])))
+
+    def _is_unwanted(self, key: str, roots: Sequence[str], selection: Selection, clutter: Collection[str]) -> bool:
+        """What is excluded keeps its text, and only its failure is forgotten. Clutter goes, unless it was asked for."""
+        if (stamp := self.stamps.get(key)) is None:
+            return bool(clutter) or all(selection.excludes(path_of(key), root) for root in roots)
+        digest = Digest.of(stamp)
+        return not digest.named and any(not (digest.depth and is_within(root_of(stamp), place)) for place in clutter)
+
+    def _absence(self, root: str) -> str:
+        if not (count := len(self.absences.tree.under(key_of(root)))):
             return _why_unseen(root)
         return (
             f"is missing, so nothing was removed: the library keeps its {count} document{'s' * (count > 1)}. "
             "Connect its disk, or forget it with `edge-rag remove`"
         )
+
+    def _digest(self, file: File) -> Digest:
+        return Digest.of(self.stamps.get(key_of(file.path)))
+
+    def _is_withheld(self, file: File) -> bool:
+        problem = self.problems.get(key_of(file.path))
+        return problem is not None and problem.reason in withheld.KINDS
 
     def _add_obstacle(self, key: str, obstacle: Obstacle) -> None:
         if obstacle.kind == "fault" or (obstacle.kind == "special" and key in self.stamps):
@@ -88,54 +144,32 @@ class Plan:
         else:
             self.report.skipped.append(FileNote(key, obstacle.reason))
 
-    def _add_file(self, key: str, file: File, has_passwords: bool) -> None:
+    def _add_file(self, key: str, file: File) -> None:
+        stamp, problem, name = self.stamps.get(key), self.problems.get(key), os.path.basename(file.path)
         try:
-            readers.format_of(os.path.basename(file.path))
+            if not self.is_named(file) and (kind := withheld.by_name(name)):
+                self.to_remove += [key] * bool(stamp)
+                raise Skipped(kind)
+            readers.format_of(name)
+            if file.is_online_only and not (self.fetch_online or file.is_named):
+                raise Skipped(ONLINE_ONLY)
         except Skipped as kind:
             self.report.skipped.append(FileNote(key, str(kind)))
             return
-        stamp, problem = self.stamps.get(key), self.problems.get(key)
         if problem:
-            if problem.mark != self.mark_of(file) or (has_passwords and "password" in problem.reason):
+            if problem.mark != self.mark_of(file) or (self.has_passwords and "password" in problem.reason):
                 self.to_read.append(file)
-            else:
-                self.note(problem)
-                self.report.unchanged += problem.kind == "incomplete"
-        elif (
-            stamp
-            and (stamp.size, stamp.mtime_ns) == (file.size, file.mtime_ns)
-            and (digest := Digest.of(stamp)).checksum
-            and digest[:2] == (str(readers.VERSION), str(file.ctime_ns))
-        ):
+                return
+            self.note(problem)
+            self.report.unchanged += problem.kind == "incomplete"
+        elif stamp and describes(stamp, file) and self.known_checksum(file):
             self.report.unchanged += 1
         else:
             self.to_read.append(file)
-
-    def _add_absent(self, roots: list[str], seen: set[str], selection: Selection) -> None:
-        """Only what is known to be deleted is removed: not what is excluded, unlistable or on an unplugged disk."""
-        listing = cache(_listing)
-        devices = {Digest.of(self.stamps.get(key)).device for key in seen}
-        unplugged = set()
-        for key in sorted((self.stamps.keys() | self.problems.keys()) - seen):
-            if not (above := [root for root in roots if is_within(key, key_of(root))]):
-                continue
-            path = path_of(key)
-            if key not in self.stamps and all(selection.excludes(path, root) for root in above):
-                self.to_remove.append(key)  # It has no text to lose: only its failure is forgotten.
-                continue
-            folder, name = os.path.split(path)
-            while (not os.path.lexists(folder) or os.path.isfile(folder)) and name:
-                folder, name = os.path.split(folder)
-            names = listing(folder)
-            if names is None or (name in names and os.path.isfile(path)):
-                continue
-            device = Digest.of(self.stamps.get(key)).device
-            lost_folder = not names or folder != os.path.dirname(path)
-            if device and lost_folder and device not in devices and device != str(os.stat(folder).st_dev):
-                unplugged.add(key_of(os.path.join(folder, name) if names else folder))
-            else:
-                self.to_remove.append(key)
-        self.report.failed += (FileNote(place, self.absence(place)) for place in sorted(unplugged))
+            return
+        if stamp and describes(stamp, file) and (digest := Digest.of(stamp)).readers_version == str(readers.VERSION):
+            renewed = self.stamp_of(file, stamp.format, digest.checksum)
+            self.to_touch += [renewed] * (renewed != stamp)
 
 
 def _why_unseen(root: str) -> str:
@@ -146,11 +180,3 @@ def _why_unseen(root: str) -> str:
     except OSError:
         pass
     return "does not exist; check the path"
-
-
-def _listing(folder: str) -> set[str] | None:
-    """Names are compared with the listing, since on macOS and Windows a file renamed in case alone still "exists"."""
-    try:
-        return set(os.listdir(folder))
-    except OSError:
-        return None

@@ -24,7 +24,7 @@ class IngestReport:
     failed: list[FileNote] = field(default_factory=list)
     # Read, apart from some pages or attachments.
     incomplete: list[FileNote] = field(default_factory=list)
-    # Not documents, such as programs, videos and empty files.
+    # Not documents, such as programs, videos and empty files; or not wanted, such as private keys.
     skipped: list[FileNote] = field(default_factory=list)
     # In a dry run, what would be done: each reason is "add", "update" or "remove".
     planned: list[FileNote] = field(default_factory=list)

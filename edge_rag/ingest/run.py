@@ -5,13 +5,14 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from edge_rag.index.records import Document, Problem, Stamp
+from edge_rag.index.records import Document, Problem
 from edge_rag.ingest.names import key_of
-from edge_rag.ingest.plan import Plan, stamp_of
+from edge_rag.ingest.plan import Plan
 from edge_rag.ingest.report import FileNote, IngestReport
 from edge_rag.ingest.walk import File
 from edge_rag.ingest.worker import NO_TEXT, Job, Outcome
 from edge_rag.progress import Progress, ProgressCallback, counter
+from edge_rag.readers import withheld
 
 if TYPE_CHECKING:
     from edge_rag.index.store import Store
@@ -34,8 +35,7 @@ class Run:
     def __init__(self, store: "Store", plan: Plan, passwords: Sequence[str], progress: ProgressCallback | None) -> None:
         self._store, self._plan, self._passwords, self._progress = store, plan, passwords, progress
         self._report = plan.report
-        self.outdated: list[str] = []  # the documents whose old text has gone
-        self._touched: list[Stamp] = []
+        self._stamps = dict(plan.stamps)  # as they are now
         # Handed to the store and not yet committed, each with what could not be read of it.
         self._in_flight: deque[tuple[File, str]] = deque()
         self._finished_files = self._finished_bytes = self._shown_bytes = 0
@@ -51,15 +51,18 @@ class Run:
                     report.embedded += added.embedded
                     report.updated += added.stamp.path in plan.stamps
                     report.added += added.stamp.path not in plan.stamps
-                    self.outdated += plan.stamps.keys() & {added.stamp.path}
+                    self._stamps[added.stamp.path] = added.stamp
                     if unread:
                         plan.problems.pop(added.stamp.path, None)  # Adding it cleared the record.
                         plan.note(Problem(added.stamp.path, "incomplete", unread, plan.mark_of(file)))
                     self._finish(file)
-        # Last, so that a moved file finds the codes of its old self.
-        if plan.to_remove:
-            report.removed += self._store.remove(plan.to_remove)
-            self.outdated += plan.to_remove
+        return self.finish()
+
+    def finish(self) -> IngestReport:
+        """Removals come last, so that a moved file finds the codes of its old self."""
+        plan, report = self._plan, self._report
+        if gone := {*plan.to_remove, *plan.absences.moved(plan.elsewhere, self._stamps)}:
+            report.removed += self._store.remove(sorted(gone))
         self._write_notes()
         self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"))
         return report
@@ -68,13 +71,16 @@ class Run:
         from edge_rag.ingest.pool import parse_in_order
 
         plan = self._plan
-        jobs = ((Job(file.path, plan.known_checksum(file), self._passwords), file.size) for file in plan.to_read)
+        jobs = (
+            (Job(file.path, plan.known_checksum(file), self._passwords, plan.is_named(file)), file.size)
+            for file in plan.to_read
+        )
         with closing(parse_in_order(jobs, self._show, self._store.path.parent)) as results:
             for file, parsed in zip(plan.to_read, results, strict=True):
                 outcome = parsed.outcome
                 if outcome.kind == "read":
                     self._in_flight.append((file, outcome.reason))
-                    stamp = stamp_of(file, outcome.format, "" if outcome.reason else outcome.checksum)
+                    stamp = plan.stamp_of(file, outcome.format, "" if outcome.reason else outcome.checksum)
                     yield Document(stamp, parsed.text, parsed.sections, rows=parsed.rows)
                 else:
                     self._settle(file, outcome)
@@ -86,13 +92,13 @@ class Run:
         kind, reason = "skipped" if outcome.kind == "skipped" else "failed", outcome.reason
         if outcome.kind == "same":
             self._report.unchanged += 1
-            self._touched.append(stamp_of(file, plan.stamps[key].format, outcome.checksum))
+            plan.to_touch.append(plan.stamp_of(file, plan.stamps[key].format, outcome.checksum))
             if key in plan.problems:
                 self._store.clear_problems([key])
             return
-        if key in plan.stamps and reason == NO_TEXT:
+        if key in plan.stamps and reason in (NO_TEXT, *withheld.KINDS):
             self._report.removed += self._store.remove([key])
-            self.outdated.append(key)
+            plan.problems.pop(key, None)  # Removing it cleared the record.
         elif key in plan.stamps:
             reason = f"is no longer text ({reason})" if kind == "skipped" else reason
             kind, reason = "failed", f"{reason}; the library keeps its last good text"
@@ -101,14 +107,14 @@ class Run:
     def _finish(self, file: File) -> None:
         self._finished_files += 1
         self._finished_bytes += _weight(file)
-        if len(self._touched) + len(self._plan.to_record) >= _NOTES_PER_COMMIT:
+        if len(self._plan.to_touch) + len(self._plan.to_record) >= _NOTES_PER_COMMIT:
             self._write_notes()
         self._show()
 
     def _write_notes(self) -> None:
-        if self._touched:
-            self._store.touch(self._touched)
-            self._touched.clear()
+        if self._plan.to_touch:
+            self._store.touch(self._plan.to_touch)
+            self._plan.to_touch.clear()
         if self._plan.to_record:
             self._store.record_problems(self._plan.to_record)
             self._plan.to_record.clear()

@@ -2,17 +2,22 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from edge_rag.errors import InputError
-from edge_rag.ingest.names import is_within
+from edge_rag.ingest import clutter
+from edge_rag.ingest.names import is_within, upwards
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _LITTER = {"thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "lost+found", "__pycache__"}
+# A cloud's placeholder, which opening would download: SF_DATALESS on macOS; and on Windows, the attributes OFFLINE,
+# RECALL_ON_OPEN and RECALL_ON_DATA_ACCESS.
+_DATALESS = 0x40000000
+_RECALLED = 0x1000 | 0x40000 | 0x400000
 
 
 class File(NamedTuple):
@@ -20,8 +25,9 @@ class File(NamedTuple):
     size: int
     mtime_ns: int
     ctime_ns: int
-    # The device of its folder, which tells an unplugged disk from deleted files.
-    device: int
+    is_online_only: bool = False
+    depth: int = 0  # below the folder that was named
+    is_named: bool = False
 
 
 class Obstacle(NamedTuple):
@@ -29,7 +35,7 @@ class Obstacle(NamedTuple):
 
     path: str
     reason: str
-    kind: Literal["rule", "special", "fault"] = "special"
+    kind: Literal["rule", "clutter", "special", "fault"] = "special"
 
 
 class _Ignores(NamedTuple):
@@ -47,34 +53,40 @@ class Selection:
     def walk(self, roots: Sequence[str]) -> Iterator[File | Obstacle]:
         """Every file once, in a repeatable order. A file that is named is taken even if it is hidden or ignored."""
         visited: set[str] = set()
+        named = set(roots)
         for root in roots:
             if root in visited:
                 continue
             if os.path.isdir(root):
-                yield from self._tree(root, roots, visited)
+                yield from self._tree(root, named, visited)
             elif self._wants(root, os.path.dirname(root), is_folder=False):
                 visited.add(root)
-                yield _file(root, os.stat(os.path.dirname(root)).st_dev)
+                yield look_at(root, is_named=True)
 
     def excludes(self, path: str, root: str, is_folder: bool = False) -> bool:
         return self._exclude is not None and _matches(self._exclude, path, root, is_folder)
 
-    def _tree(self, root: str, roots: Sequence[str], visited: set[str]) -> Iterator[File | Obstacle]:
+    def _tree(self, root: str, roots: Set[str], visited: set[str]) -> Iterator[File | Obstacle]:
         # A stack, since folders may nest deeper than Python's calls can.
-        folders = [(root, root, _inherited_ignores(root))]
+        folders = [(root, root, 1, _inherited_ignores(root))]
         while folders:
-            folder, real_folder, ignores = folders.pop()
+            folder, real_folder, depth, ignores = folders.pop()
             if real_folder in visited:
                 continue
-            visited.add(real_folder)
             try:
-                device = os.stat(folder).st_dev
                 with os.scandir(folder) as listing:
                     entries = sorted(listing, key=lambda entry: entry.name)
             except OSError as error:
                 yield Obstacle(folder, f"the folder cannot be listed: {error.strerror}", "fault")
+                visited.add(real_folder)
                 continue
-            if any(entry.name == ".gitignore" for entry in entries):
+            names = {entry.name for entry in entries}
+            if folder != root and (kind := clutter.kind_of(folder, names)):
+                if folder not in roots:  # or else it has a turn of its own
+                    yield Obstacle(folder, kind, "clutter")
+                continue
+            visited.add(real_folder)
+            if ".gitignore" in names:
                 ignores = [*_ignores_in(folder), *ignores]
             below = []
             for entry in entries:
@@ -87,11 +99,11 @@ class Selection:
                     continue
                 if not is_folder:
                     visited.add(entry.path)
-                    yield _file(entry.path, device)
+                    yield look_at(entry.path, depth, entry.path in roots)
                     continue
                 real = os.path.realpath(entry)
                 if real == os.path.join(real_folder, entry.name) or not _leads_back(real, root, roots):
-                    below.append((entry.path, real, ignores))
+                    below.append((entry.path, real, depth + 1, ignores))
                 else:
                     yield Obstacle(entry.path, "link back into the folder, or to one above it")
             folders += reversed(below)
@@ -127,11 +139,12 @@ def _user_patterns(patterns: Sequence[str]) -> "tuple[GitIgnoreSpec, GitIgnoreSp
         raise InputError(f"Cannot use a pattern: {error}. Write it as in a .gitignore file, like *.pdf.") from error
 
 
-def _leads_back(target: str, root: str, roots: Sequence[str]) -> bool:
-    return is_within(root, target) or any(is_within(target, other) for other in roots)
+def _leads_back(target: str, root: str, roots: Set[str]) -> bool:
+    return is_within(root, target) or not roots.isdisjoint(upwards(target))
 
 
-def _file(path: str, device: int) -> File | Obstacle:
+def look_at(path: str, depth: int = 0, is_named: bool = False) -> File | Obstacle:
+    """It opens nothing, and so downloads nothing."""
     try:
         status = os.stat(path)
     except OSError as error:
@@ -140,7 +153,8 @@ def _file(path: str, device: int) -> File | Obstacle:
         return Obstacle(path, f"cannot be opened: {error.strerror}", "fault")
     if not stat.S_ISREG(status.st_mode):
         return Obstacle(path, "pipe, socket or device")
-    return File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, device)
+    is_online_only = getattr(status, "st_flags", 0) & _DATALESS or getattr(status, "st_file_attributes", 0) & _RECALLED
+    return File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, bool(is_online_only), depth, is_named)
 
 
 def _is_hidden(entry: os.DirEntry[str]) -> bool:

@@ -18,7 +18,7 @@ def changes(roots: Sequence[str], selection: Selection) -> Iterator[None]:
 
     def listing() -> int:
         found = selection.walk([root for root in roots if os.path.exists(root)])
-        return hash(tuple(item for item in found if isinstance(item, File) or item.kind != "rule"))
+        return hash(tuple(item for item in found if isinstance(item, File) or item.kind not in ("rule", "clutter")))
 
     handled = previous = listing()
     yield

@@ -28,6 +28,7 @@ class Job(NamedTuple):
     # The checksum of the version that the library holds, which need not be parsed again.
     known_checksum: str = ""
     passwords: Sequence[str] = ()
+    is_named: bool = False
 
 
 class Outcome(NamedTuple):
@@ -93,8 +94,9 @@ def _read(job: Job, file: IO[bytes], send: Callable[[list[Section]], None]) -> O
         return Outcome("same", checksum=checksum)
 
     batches = _Batches(send)
-    reading = Reading(job.passwords, sign_of_life=batches.send_if_due)
-    source = Source(os.path.basename(job.path), file, before.st_size, reading)
+    name = os.path.basename(job.path)
+    reading = Reading(job.passwords, name * job.is_named, sign_of_life=batches.send_if_due)
+    source = Source(name, file, before.st_size, reading)
     format_name = readers.detect_format(source)
     for section in readers.read(source):
         batches.add(section)

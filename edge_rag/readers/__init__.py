@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import IO, TypeVar
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import formats, wording
+from edge_rag.readers import formats, withheld, wording
 from edge_rag.readers.document import Block, Part, Table
 from edge_rag.readers.source import OLE_SIGNATURE, Reading, Section, Skipped, Source, Unreadable
 
@@ -104,7 +104,19 @@ def blocks(source: Source) -> Iterator[Block]:
     name = detect_format(source)
     reader = import_module(f"{formats.__name__}.{name}")
     with _explained(source, name):
+        _check_wanted(source, name)
         yield from _guarded(reader.read(source), lambda: _explained(source, name), source.reading)
+
+
+def _check_wanted(source: Source, format_name: str) -> None:
+    """Naming "prod.env.gz" names what it holds. Naming an archive or a message does not."""
+    if source.reading.named and source.name in (source.reading.named, source.reading.named.rpartition(".")[0]):
+        return
+    kind = withheld.by_name(source.name)
+    if not kind and format_name in ("txt", "md", "csv", "json", "xml"):
+        kind = withheld.by_content(source.head(withheld.HEAD_BYTES))
+    if kind:
+        raise Skipped(kind)
 
 
 def attachment(

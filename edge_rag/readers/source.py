@@ -53,6 +53,7 @@ class Reading:
     """What a file shares with everything inside it. `sign_of_life` is called for each block and row."""
 
     passwords: Sequence[str] = ()
+    named: str = ""  # the file's name, if the user gave it outright
     warnings: list[str] = field(default_factory=list)
     unpacked_bytes: int = 0
     sign_of_life: Callable[[], None] = lambda: None
@@ -69,9 +70,9 @@ class Source:
     depth: int = 0
     charset: str | None = None
 
-    def head(self) -> bytes:
+    def head(self, size: int = 1024) -> bytes:
         self.stream.seek(0)
-        start = self.stream.read(1024)
+        start = self.stream.read(size)
         self.stream.seek(0)
         return start
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
@@ -34,24 +35,38 @@ def model_faults(folder: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def _written_in(folder: Path) -> Iterator[None]:
+    """A write that fails names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, error.filename or str(folder)) from error
+
+
 def prepare_graph(folder: Path, cache: Path, quantize: bool = True) -> Path:
-    """The graph of a model that has only safetensors, built on first use. It appears whole or not at all."""
+    """The graph of a model that has only safetensors, built on first use. Its name ends with its checksum."""
     weights = (folder / "model.safetensors").resolve()
     facts = weights.stat()
     config = read_settings(folder / "config.json")
     key = ascii((_GRAPH_VERSION, str(weights), facts.st_size, facts.st_mtime_ns, config, quantize))
-    path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.onnx"
-    if not path.is_file():
-        from edge_rag.index.models.bert_graph import write_graph  # onnx takes a second to import
+    stem = hashlib.sha256(key.encode()).hexdigest()[:24]
+    for path in cache.glob(f"{stem}*.onnx"):
+        if path.stem == f"{stem}-{_checksum(path)}":
+            return path
+        path.unlink(missing_ok=True)
+    from edge_rag.index.models.bert_graph import write_graph  # onnx takes a second to import
 
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            with open(Path(scratch, path.name), "wb") as file:
-                write_graph(config, weights, quantize, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, path)
-    return path
+    cache.mkdir(parents=True, exist_ok=True)
+    with _written_in(cache), tempfile.TemporaryDirectory(dir=cache) as scratch:
+        with open(draft := Path(scratch, stem), "wb") as file:
+            write_graph(config, weights, quantize, file)
+        return draft.replace(cache / f"{stem}-{_checksum(draft)}.onnx")
+
+
+def _checksum(graph: Path) -> str:
+    with graph.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def open_session(graph: Path) -> Any:
@@ -68,15 +83,6 @@ def open_session(graph: Path) -> Any:
     return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
 
 
-def _prepared_session(folder: Path, cache: Path) -> Any:
-    graph = prepare_graph(folder, cache)
-    try:
-        return open_session(graph)
-    except Exception:  # onnxruntime raises nothing narrower. Our own file may be what is damaged.
-        graph.unlink(missing_ok=True)
-        return open_session(prepare_graph(folder, cache))
-
-
 class Encoder:
     """Runs one unpadded text at a time: int8 graphs scale by their whole input, so batch mates would change it."""
 
@@ -89,7 +95,7 @@ class Encoder:
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self.tokenizer.encode_special_tokens = True  # a document's "[SEP]" is text
-        self._session = _prepared_session(folder, cache) if graph.suffix == ".safetensors" else open_session(graph)
+        self._session = open_session(prepare_graph(folder, cache) if graph.suffix == ".safetensors" else graph)
         self._inputs = [entry.name for entry in self._session.get_inputs()]
         self._output = self._session.get_outputs()[0].name
 

@@ -54,7 +54,6 @@ def test_reading_ahead_does_not_store_a_pinned_files_old_version_again(library, 
     library.ingest(file)
     chat.prefill()
     assert stored_sources() == set()
-    file.unlink()  # so that only the library shows the change
     assert "has changed" in chat.ask("Rent?").notices[0]
 
 
@@ -73,10 +72,8 @@ def test_a_chat_that_goes_on_after_a_removal_stores_nothing_of_the_document(libr
     library.remove(notes / "boiler.txt")
     stream.result()
     assert stored_sources() == set()
-    chat.ask("When are the tomatoes watered?")
-    assert stored_sources() == set()
-    chat.clear()
-    chat.ask("When are the tomatoes watered?")
+    question = "When are the tomatoes watered?"
+    assert chat.ask(question).stats.prompt_tokens == Chat(library, model).ask(question).stats.prompt_tokens
     assert stored_sources() == {str(notes / "garden.txt")}
 
 

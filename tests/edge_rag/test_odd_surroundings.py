@@ -1,6 +1,8 @@
 """Commands that are started without streams or a current folder, or given a name that begins with a tilde."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -42,3 +44,45 @@ def test_training_takes_its_options_before_the_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("EDGE_RAG_QUANTIZE", "q8")
     for options, expected in (([], "q8 True"), (["--online", "--quantize", "q4"], "q4 False")):
         assert str(CliRunner().invoke(app, ["train-restore", str(tmp_path), *options]).exception) == expected
+
+
+INTERRUPTING = """
+import os, sys
+
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == sys.argv[0]:
+            sys.meta_path.remove(self)
+            {}
+
+def interrupt(_=None):
+    os.kill(os.getpid(), 2)
+    for _ in range(1000):
+        pass
+
+def disguised():
+    try:
+        interrupt()
+    except KeyboardInterrupt:
+        raise ImportError("initialization failed") from None
+
+sys.argv.pop(0)
+sys.meta_path.insert(0, Interrupter())
+from edge_rag.__main__ import main
+sys.exit(main())
+"""
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("module", "how"),
+    [
+        *((module, "interrupt()") for module in ("edge_rag.cli", "edge_rag.errors", "click", "numpy")),
+        ("numpy", "disguised()"),
+        ("numpy", "type('Finalized', (), {'__del__': interrupt})()"),
+    ],
+)
+def test_ctrl_c_during_an_import_shows_no_traceback(notes_library, module, how):
+    command = [sys.executable, "-c", INTERRUPTING.format(how), module, "search", "boiler"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.strip()) == (130, "Interrupted.")

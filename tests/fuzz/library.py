@@ -9,7 +9,7 @@ import zstandard
 
 from edge_rag.index import Filter, Locator, Section, Store
 from edge_rag.index.errors import IndexFault
-from edge_rag.library_results import public_hit
+from edge_rag.results import public_hit
 from tests.fuzz.inputs import joined, parts
 from tests.index.stand_in import BagOfWords, document, prose
 

@@ -146,6 +146,14 @@ def test_check_finds_damage(tmp_path, whole, statement):
         assert store.check()
 
 
+def test_a_search_does_not_use_damaged_codes(tmp_path, whole):
+    (path := tmp_path / "library.db").write_bytes(whole[0])
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE codes SET data = CAST(substr(data, 1, 40) || 'abcd' || substr(data, 45) AS BLOB)")
+    with open_store(path) as store, pytest.raises(IndexFault, match=r"damaged.*codes"):
+        store.search("text")
+
+
 def test_random_damage_raises_only_index_faults(tmp_path, whole):
     noticed = 0
     for seed in range(SEEDS):

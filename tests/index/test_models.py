@@ -105,7 +105,7 @@ def test_a_damaged_graph_in_the_cache_is_made_again(tmp_path, tokenizer_file):
     shutil.copy(tokenizer_file, tmp_path)
     graph = prepare_graph(tmp_path, tmp_path / "cache")
     sound = graph.read_bytes()
-    graph.write_bytes(sound[:100])
+    graph.write_bytes(sound[:-500] + bytes([sound[-500] ^ 1]) + sound[-499:])  # which would still load
     Encoder(tmp_path, tmp_path / "cache")
     assert graph.read_bytes() == sound
 

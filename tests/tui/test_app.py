@@ -80,7 +80,8 @@ async def test_a_question_is_answered_during_an_ingest(notes_library, random_mod
     monkeypatch.setattr(session, "INGEST_PATIENCE_S", 0)
     (tmp_path / "new.txt").write_text("The spare key is under the mat.")
     ingest = hold_at("ingest")
-    async with chat_app(random_model, tmp_path, max_tokens=2) as user:
+    async with chat_app(random_model, max_tokens=2) as user:
+        await user.submit(f"/add {tmp_path}")
         await user.submit("Who serviced the boiler?")
         await user.until("Documents were still being added")
         assert user.sees("Ingesting file 1 of 1")
@@ -181,7 +182,8 @@ async def test_filter_pin_and_deep_reach_the_model(notes_library, notes, random_
         assert user.sees("Deep search") and user.sees("→ boiler.txt")
         await user.do(f"/pin {notes / 'garden.txt'}")
         await user.do("What does it say?")
-        assert user.sees("pinned garden.txt") and user.app.turns[-1].turn.paths == {str(notes / "garden.txt")}
+        assert user.sees("pinned garden.txt")
+        assert {source.path for source in user.app.turns[-1].turn.sources} == {str(notes / "garden.txt")}
         assert default_store().load(user.app.conversation.id).pin == str(notes / "garden.txt")
         await user.do("/unpin")
         assert not user.sees("pinned garden.txt") and user.app.session._chat.pinned is None

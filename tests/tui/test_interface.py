@@ -131,7 +131,9 @@ async def test_copy_export_rename_and_delete(house, notes, random_model, tmp_pat
         await user.do("/rename Our ../house")
         await user.do(f"/export {tmp_path}")
         exported = (tmp_path / "our-house.md").read_text("utf-8")
-        assert exported.startswith("# Our ../house\n\n## Who?\n\nNorthgate did. [1] It was cheap. [unsupported]\n")
+        assert exported.partition("-->\n\n")[2].startswith(
+            "# Our ../house\n\n## Who?\n\nNorthgate did. [1] It was cheap. [unsupported]\n"
+        )
         await user.do(f"/export {tmp_path / 'our-house.md'}")
         assert user.sees("exists already")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from edge_rag import InputError
 from edge_rag.tui import desktop
+from edge_rag.tui.export import conversation_markdown, turn_markdown
 from edge_rag.tui.text import count, inert, short_path
 from edge_rag.tui.widgets.blocks import TurnBlock
 
@@ -42,7 +43,7 @@ async def copy(app: ChatApp, which: str) -> None:
     block = app.sources.block or next((each for each in reversed(app.turns) if each.turn.answer), None)
     if block is None:
         raise InputError("There is no answer to copy yet. Ask a question first.")
-    app.copy_to_clipboard(inert(app.conversation.markdown() if which else block.turn.markdown()))
+    app.copy_to_clipboard(inert(conversation_markdown(app.conversation) if which else turn_markdown(block.turn)))
 
 
 def _last_question(app: ChatApp) -> str:

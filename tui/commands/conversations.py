@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from edge_rag import InputError, StorageError
 from edge_rag.tui.conversation import Conversation
+from edge_rag.tui.export import conversation_markdown
 from edge_rag.tui.text import inert, one_line, short_path
 from edge_rag.tui.widgets.blocks import summary_line
 from edge_rag.tui.widgets.dialogs import Confirm, Picker
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 async def new(app: ChatApp, _: str) -> None:
-    await app.open(Conversation())
+    await app.open(Conversation(filters=app.session.scope))
 
 
 async def choose(app: ChatApp, _: str) -> None:
@@ -74,19 +75,19 @@ async def _delete(app: ChatApp, id: str, title: str) -> None:
         except StorageError:
             conversation.is_deleted = False  # it stays open, so its next answers must be saved
             raise
-        await (app.open(Conversation()) if is_open else app.list_recent())
+        await (new(app, "") if is_open else app.list_recent())
 
 
 def _write_markdown(conversation: Conversation, place: str) -> Path:
-    """`place` is a new file, or a folder in which one is named after the title. Nothing is overwritten."""
+    """`place` is a new file, or a folder in which one is named after the title. Only its owner can read it."""
     file = Path(os.path.abspath(os.path.expanduser(place)))
     try:
         if file.is_dir():
             stem = "-".join(re.findall(r"\w+", conversation.title.lower()))[:50] or "conversation"
             names = (f"{stem}-{number}.md" if number > 1 else f"{stem}.md" for number in count(1))
             file = next(file / name for name in names if not os.path.lexists(file / name))
-        with file.open("x", encoding="utf-8") as output:
-            output.write(inert(conversation.markdown()))
+        with open(file, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+            output.write(inert(conversation_markdown(conversation)))
     except FileExistsError:
         raise InputError(f"{file} exists already. Name another file.") from None
     except OSError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from edge_rag import InputError
 from edge_rag.tui.commands.arguments import held_paths, held_under, paths_in, paths_on_disk
 from edge_rag.tui.conversation import Turn
+from edge_rag.tui.session import in_full
 from edge_rag.tui.text import count, plain, short_path
 from edge_rag.tui.widgets.dialogs import Confirm
 
@@ -25,10 +27,19 @@ async def add(app: ChatApp, argument: str) -> None:
 
 
 async def add_documents(app: ChatApp, paths: Sequence[str | Path]) -> None:
-    report = await app.session.ingest(paths)
+    session = app.session
+    if earlier := session.scope:  # first, so that a question asked meanwhile is answered from these too
+        session.scope = list(dict.fromkeys((*earlier, *in_full(paths))))
+        if list(app.conversation.filters) == earlier:
+            app.conversation.filters = session.scope
+    report = await session.ingest(paths)
     counts = {name: getattr(report, name) for name in ("added", "updated", "unchanged", "removed")}
     summary = ", ".join(f"{count(number, 'document')} {name}" for name, number in counts.items() if number)
-    app.remark(f"{', '.join(map(short_path, paths))}: {summary or 'no documents found'}.")
+    lines = [f"{', '.join(map(short_path, paths))}: {summary or 'no documents found'}."]
+    for reason, number in Counter(note.reason for note in report.skipped).items():
+        skipped = next(note.path for note in report.skipped if note.reason == reason)
+        lines.append(f"Skipped, {reason}: {short_path(skipped)}" + f" and {number - 1:,} more" * (number > 1))
+    app.remark("\n".join(lines))
     faults = [f"{short_path(note.path)}: {note.reason}" for note in (*report.failed, *report.incomplete)]
     if len(faults) > _MOST_FAILURES_SHOWN:
         faults[_MOST_FAILURES_SHOWN:] = [f"And {len(faults) - _MOST_FAILURES_SHOWN:,} more: see `edge-rag status`."]
@@ -90,11 +101,7 @@ def pinnable(typed: str, held: Collection[str]) -> list[str]:
 
 async def narrow(app: ChatApp, argument: str) -> None:
     held = app.session.files or ()
-    # What is named from the present folder must mean the same when the conversation is resumed from another.
-    filters = [
-        os.path.abspath(os.path.expanduser(path)) if held_under(path, held) else path
-        for path in paths_in(argument, held)
-    ]
+    filters = [in_full([path])[0] if held_under(path, held) else path for path in paths_in(argument, held)]
     if not await app.session.finds_anything(filters):
         raise InputError(f"No document matches {argument}. Name a file, a folder, or a pattern such as *.pdf.")
     app.conversation.filters = filters
@@ -102,5 +109,5 @@ async def narrow(app: ChatApp, argument: str) -> None:
 
 
 async def widen(app: ChatApp, _: str) -> None:
-    app.conversation.filters = ()
+    app.conversation.filters = app.session.scope = []
     await app.save()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from edge_rag import InputError, Library, readers
-from edge_rag.ingest import plan, pool
+from edge_rag.ingest import pool
 from edge_rag.readers import ocr
 from tests.index.stand_in import prose
 from tests.support.documents import PDF_PICTURE, docx, paragraph, pdf, placed
@@ -85,23 +85,6 @@ def test_a_missing_root_deletes_nothing(library, folder, tmp_path):
     assert "nothing was removed" in reasons(library.ingest(folder, other).failed)["docs"]
     assert library.status().documents == 2
     assert (library.remove(folder), library.text("b.txt")) == (1, "two")
-
-
-@pytest.mark.parametrize("mount_point_stays", [True, False])
-def test_a_disk_unplugged_from_inside_the_root_deletes_nothing(library, folder, monkeypatch, mount_point_stays):
-    stamp_of = plan.stamp_of
-
-    def on_its_disk(file, *rest):
-        return stamp_of(file._replace(device=-1) if "usb" in os.path.dirname(file.path)[-3:] else file, *rest)
-
-    monkeypatch.setattr("edge_rag.ingest.run.stamp_of", on_its_disk)
-    library.ingest(write(folder, {"usb/a.txt": "one", "old/b.txt": "two", "c.txt": "three"}))
-    for name in ("usb", "old"):
-        shutil.rmtree(folder / name)
-        if mount_point_stays:
-            (folder / name).mkdir()
-    report = library.ingest(folder)
-    assert (report.removed, list(reasons(report.failed)), library.text("a.txt")) == (1, ["usb"], "one")
 
 
 def test_a_file_that_goes_bad_keeps_its_last_good_text(library, folder):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from edge_rag import index
 from edge_rag.errors import InputError
-from edge_rag.ingest.names import absolute, is_within, key_of
-from edge_rag.library_arguments import PathLike, spellings
+from edge_rag.ingest.arguments import PathLike, spellings
+from edge_rag.ingest.names import Tree, absolute, key_of
 
 if TYPE_CHECKING:
     from edge_rag.index import LeannIndex, Store
@@ -33,12 +33,12 @@ def text_of(opened: Store | LeannIndex, path: PathLike) -> str:
     return text
 
 
-def held_under(store: Store, paths: Sequence[PathLike]) -> set[str]:
-    """The documents and unreadable files at or below each path, of which there must be some."""
-    known, chosen = store.stamps().keys() | store.problems().keys(), set()
+def held_under(store: Store, paths: Sequence[PathLike], must_hold: bool) -> set[str]:
+    """The documents and unreadable files at or below each path."""
+    known, chosen = Tree(store.stamps().keys() | store.problems().keys()), set()
     for path in paths:
-        roots = spellings(path)
-        if not (within := {key for key in known if any(is_within(key, root) for root in roots)}):
+        within = [key for root in spellings(path) for key in known.under(root)]
+        if must_hold and not within:
             raise InputError(f"The library holds nothing at {absolute(path)}. Check the path.")
-        chosen |= within
+        chosen.update(within)
     return chosen

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from edge_rag.errors import InputError
+from edge_rag.index.records import Filter
 from edge_rag.ingest.names import absolute, key_of
 
 PathLike = str | os.PathLike[str]
@@ -29,8 +30,19 @@ def spellings(path: PathLike) -> list[str]:
     return list(dict.fromkeys(map(key_of, forms)))
 
 
-def patterns(paths: Iterable[PathLike]) -> tuple[str, ...]:
-    return tuple(spelling for path in several(paths) for spelling in spellings(path))
+def chosen(paths: Iterable[PathLike]) -> Filter:
+    """A path that exists, or that starts at the current folder, means that path. Others match from any folder."""
+    places: list[str] = []
+    patterns: list[str] = []
+    for path in several(paths):
+        *in_full, as_typed = spellings(path)
+        if os.path.lexists(path) or os.path.lexists(os.path.expanduser(path)):
+            places += (*in_full, as_typed)
+        elif path.replace(os.sep, "/").startswith(("./", "../")):
+            patterns += in_full
+        else:
+            patterns += (*in_full, as_typed)
+    return Filter(tuple(patterns), places=tuple(places))
 
 
 def seconds(moment: datetime.date | None) -> float | None:
