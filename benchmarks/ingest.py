@@ -1,4 +1,4 @@
-"""Ingestion: checking an unchanged folder, memory against size, one long line, and how busy the embedder is.
+"""Ingestion: an unchanged folder, one edit, memory against size, one long line, and how busy the embedder is.
 
     python -m benchmarks.ingest [--quick] [--fresh] [--only NAME] [--folder YOUR_DOCUMENTS]
 
@@ -11,17 +11,19 @@ import json
 import random
 import re
 import shutil
+import sqlite3
 import statistics
 import subprocess
 import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -159,6 +161,31 @@ def unchanged(count: int) -> dict[str, Any]:
     return {name: round(statistics.median(seconds), 2) for name, seconds in times.items()}
 
 
+def edited(count: int) -> dict[str, Any]:
+    """One file of a library is edited and ingested, with the models loaded; beside a rewrite of the whole file."""
+    file, path = many_files(count, CHUNKS_PER_FILE) / "0" / "0.txt", WORK / "edited.db"
+    original, times = file.read_text(), dict[str, list[float]](seconds=[], rewrite_seconds=[])
+    shutil.copy(WORK / f"memory-{count * CHUNKS_PER_FILE}.db", path)
+    load = search_models.load_embedder
+    with (
+        patch.object(search_models, "load_embedder", lambda *given: Timed(load(*given), True)),
+        Library(path) as library,
+    ):
+        library.search("loading", 1)
+        for number in range(5):
+            file.write_text(f"{original} Edit {number}.")
+            time.sleep(0.05)
+            started = time.perf_counter()
+            assert library.ingest(file).updated == 1
+            times["seconds"].append(time.perf_counter() - started)
+            with closing(sqlite3.connect(path, isolation_level=None)) as db:
+                started = time.perf_counter()
+                db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+                times["rewrite_seconds"].append(time.perf_counter() - started)
+    file.write_text(original)
+    return {name: round(statistics.median(seconds), 2) for name, seconds in times.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="a tenth of every size")
@@ -187,6 +214,7 @@ def main() -> None:
         return ingest(name, prepare(), embedder_kind)
 
     measures = {name: partial(run, name) for name in runs} | {f"unchanged-{files}": partial(unchanged, files)}
+    measures |= {f"edited-{count}": partial(edited, count) for count in (files // 10, files)}
     log = ResultsLog("ingest", options.fresh)
     WORK.mkdir(exist_ok=True)
     for name, measure in measures.items():

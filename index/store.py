@@ -214,12 +214,22 @@ class Store:
             entry = documents.entry_at(db, path)
             return [entry.passage(chunk, text) for _, chunk, text in entry.chunks(db)] if entry else []
 
-    def rows(self, path: str) -> Iterator[TableRow]:
-        """The rows of a document's tables, in order and as they were at the call."""
+    def document(self, path: str) -> Document | None:
+        """A copy, as it was at the call."""
         folder = self.path.parent if os.access(self.path.parent, os.W_OK) else None
         with self._database.reading() as db:
             entry = documents.entry_at(db, path)
-            return cells.rows_of(entry.document(db, Scratch(folder))) if entry else iter(())
+            return entry.document(db, Scratch(folder)) if entry else None
+
+    def rows(self, path: str) -> Iterator[TableRow]:
+        """The rows of a document's tables, in order and as they were at the call."""
+        return cells.rows_of(document) if (document := self.document(path)) else iter(())
+
+    def unfinished(self) -> set[str]:
+        """The paths for which some embedding has been saved, and not yet a document."""
+        with self._database.reading() as db:
+            rows = db.execute("SELECT DISTINCT path FROM spare_codes WHERE path IS NOT NULL")
+            return {from_column(path) for (path,) in rows}
 
     def dates(self) -> dict[str, Dated]:
         with self._database.reading() as db:

@@ -55,18 +55,18 @@ class Absences:
         moved, renamings = set(), set()
         for key in keys:
             checksum = Digest.of(stamps[key]).checksum
-            if len(twins[checksum]) > 1 and self._may_have_moved(key) and live_twins(checksum):
+            if len(twins[checksum]) > 1 and self.may_have_moved(key) and live_twins(checksum):
                 moved.add(key)
                 renamings.add(_renaming(key, live_twins(checksum)))
         for old, new in filter(None, renamings):
             held = self.tree.under(old)
             succeeded = [key for key in held if new + key[len(old) :] in stamps]
             if 2 * len(succeeded) >= len(held):
-                moved.update(filter(self._may_have_moved, succeeded))
+                moved.update(filter(self.may_have_moved, succeeded))
                 moved.update(key for key in held if self.fate(key).kind == "deleted")
         return moved
 
-    def _may_have_moved(self, key: str) -> bool:
+    def may_have_moved(self, key: str) -> bool:
         """A copy of what is on an unplugged disk is no move. With no mark to tell by, no text is lost either way."""
         kind = self.fate(key).kind
         return kind == "deleted" or (kind == "unplugged" and not is_mark(Digest.of(self._stamps[key]).disk))

@@ -34,8 +34,8 @@ def text_of(opened: Store | LeannIndex, path: PathLike) -> str:
 
 
 def held_under(store: Store, paths: Sequence[PathLike], must_hold: bool) -> set[str]:
-    """The documents and unreadable files at or below each path."""
-    known, chosen = Tree(store.stamps().keys() | store.problems().keys()), set()
+    """The documents, and the files that were not read or not finished, at or below each path."""
+    known, chosen = Tree(store.stamps().keys() | store.problems().keys() | store.unfinished()), set()
     for path in paths:
         within = [key for root in spellings(path) for key in known.under(root)]
         if must_hold and not within:

@@ -95,9 +95,10 @@ class Plan:
         self.report.failed += (FileNote(place, self._absence(place)) for place in sorted(unplugged))
 
     def review(self, keys: Collection[str]) -> None:
-        """Plan for these documents as an ingestion of their folders would, without looking for new files.
+        """Plan for these documents as an ingestion of their folders would, without adding any.
 
-        Where one has been deleted, so may its neighbours have been, and they go with it.
+        Where one has been deleted, so may its neighbours have been, and they go with it. One that seems only to have
+        moved is left for an ingestion, which then need not embed it again.
         """
         roots = set()
         for key in keys:
@@ -110,7 +111,16 @@ class Plan:
                 reason = found.reason if isinstance(found, Obstacle) and os.path.lexists(found.path) else ""
                 self.report.failed.append(FileNote(key, reason or "it is missing, with its folder or its disk"))
         neighbours = {key for root in roots for key in self.absences.tree.under(root)}
-        self.to_remove += filter(self._is_deleted, sorted(neighbours))
+        found_since = {
+            (file.size, file.mtime_ns): key_of(file.path)
+            for file in Selection().walk(sorted(map(path_of, roots)))
+            if isinstance(file, File) and key_of(file.path) not in self.stamps
+        }
+        for key in filter(self._is_deleted, sorted(neighbours)):
+            if place := found_since.get((self.stamps[key].size, self.stamps[key].mtime_ns)):
+                self.report.failed.append(FileNote(key, f"it seems to have moved to {place}. Run `edge-rag ingest`"))
+            else:
+                self.to_remove.append(key)
 
     def _is_deleted(self, key: str) -> bool:
         """A folder that is missing is reported by an ingestion, and keeps its documents."""

@@ -1,16 +1,19 @@
 """Carrying out a plan. Every step commits alone, and a run that stops after any of them is finished by the next."""
 
+import os
 from collections import deque
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from edge_rag.index.records import Document, Problem
-from edge_rag.ingest.names import key_of
+from edge_rag.ingest.names import key_of, path_of
 from edge_rag.ingest.plan import Plan
 from edge_rag.ingest.report import FileNote, IngestReport
+from edge_rag.ingest.stamps import Digest
 from edge_rag.ingest.walk import File
-from edge_rag.ingest.worker import NO_TEXT, Job, Outcome
+from edge_rag.ingest.worker import NO_TEXT, Job, Outcome, checksum_of
 from edge_rag.progress import Progress, ProgressCallback, counter
 from edge_rag.readers import withheld
 
@@ -61,7 +64,8 @@ class Run:
     def finish(self) -> IngestReport:
         """Removals come last, so that a moved file finds the codes of its old self."""
         plan, report = self._plan, self._report
-        if gone := {*plan.to_remove, *plan.absences.moved(plan.elsewhere, self._stamps)}:
+        abandoned = (key for key in self._store.unfinished() - self._stamps.keys() if not os.path.lexists(path_of(key)))
+        if gone := {*plan.to_remove, *abandoned, *plan.absences.moved(plan.elsewhere, self._stamps)}:
             report.removed += self._store.remove(sorted(gone))
         self._write_notes()
         self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"))
@@ -82,9 +86,25 @@ class Run:
                     self._in_flight.append((file, outcome.reason))
                     stamp = plan.stamp_of(file, outcome.format, "" if outcome.reason else outcome.checksum)
                     yield Document(stamp, parsed.text, parsed.sections, rows=parsed.rows)
+                elif "password" in outcome.reason and (moved := self._before_its_move(file)):
+                    self._in_flight.append((file, ""))
+                    yield moved
                 else:
                     self._settle(file, outcome)
                     self._finish(file)
+
+    def _before_its_move(self, file: File) -> Document | None:
+        """The text held for a locked file at its old place. It could not be had again without the password."""
+        plan = self._plan
+        for old in plan.stamps.values():
+            if old.size == file.size and plan.absences.may_have_moved(old.path):
+                digest = Digest.of(old)
+                with suppress(OSError), open(file.path, "rb") as content:
+                    if checksum_of(content) == digest.checksum and (document := self._store.document(old.path)):
+                        stamp = plan.stamp_of(file, old.format, digest.checksum)
+                        as_read = Digest.of(stamp)._replace(readers_version=digest.readers_version)
+                        return replace(document, stamp=replace(stamp, digest=":".join(as_read)))
+        return None
 
     def _settle(self, file: File, outcome: Outcome) -> None:
         """Account for a file that has nothing to embed."""

@@ -89,7 +89,7 @@ def _read(job: Job, file: IO[bytes], send: Callable[[list[Section]], None]) -> O
     if before.st_size > limits.FILE_BYTES:
         raise Unreadable(f"is larger than the limit of {format_size(limits.FILE_BYTES)}; split it")
     _let_clock_tick(before)
-    checksum = _checksum(file, send) if job.known_checksum else ""
+    checksum = checksum_of(file, send) if job.known_checksum else ""
     if checksum and checksum == job.known_checksum:
         return Outcome("same", checksum=checksum)
 
@@ -105,7 +105,7 @@ def _read(job: Job, file: IO[bytes], send: Callable[[list[Section]], None]) -> O
     if not batches.has_text:
         return Outcome("failed", unread) if unread else Outcome("skipped", NO_TEXT)
     batches.send()
-    checksum = checksum or _checksum(file, send)
+    checksum = checksum or checksum_of(file, send)
     # If it was written to meanwhile, the checksum may be of another version than the text.
     is_steady = os.fstat(file.fileno()).st_mtime_ns == before.st_mtime_ns
     return Outcome("read", unread, format_name, checksum if is_steady else "")
@@ -147,7 +147,7 @@ def _let_clock_tick(status: os.stat_result) -> None:
         time.sleep(tick - age)
 
 
-def _checksum(file: IO[bytes], send: Callable[[list[Section]], None]) -> str:
+def checksum_of(file: IO[bytes], send: Callable[[list[Section]], None] = lambda _: None) -> str:
     digest = hashlib.sha256()
     file.seek(0)
     for count, block in enumerate(iter(lambda: file.read(1 << 20), b""), 1):

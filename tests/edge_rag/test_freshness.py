@@ -81,9 +81,12 @@ def test_the_model_is_not_shown_its_answer_from_the_old_text(library, docs, real
     assert len(chat.history) == 2
 
 
-@pytest.mark.parametrize("cause", ["missing", "too large", "slow", "Another process", "last good text"])
+@pytest.mark.parametrize("cause", ["missing", "moved to", "too large", "slow", "Another process", "last good text"])
 def test_text_that_cannot_be_renewed_is_used_and_called_old(chat, library, docs, monkeypatch, cause):
-    write(docs, {"lease.txt": bytes(100)} if cause == "last good text" else EDITED)
+    if cause == "moved to":
+        (docs / "lease.txt").rename(docs / "contract.txt")
+    else:
+        write(docs, {"lease.txt": bytes(100)} if cause == "last good text" else EDITED)
     if cause == "missing":
         docs.rename(docs.with_name("away"))
     monkeypatch.setattr(refreshing, "LARGEST_BYTES", 10 if cause == "too large" else 1000)

@@ -98,6 +98,17 @@ def test_a_renamed_folder_leaves_no_dead_copies(library, folder, is_old):
     assert library.files() == library.files([renamed])
 
 
+def test_a_locked_file_keeps_its_text_when_it_moves_but_a_copy_gets_none(library, folder, shared_data):
+    file = shutil.copy(shared_data / "documents" / "password-protected.pdf", folder / "a.pdf")
+    library.ingest(folder, passwords="openpassword")
+    text = library.text(file)
+    shutil.copy(file, folder / "copy.pdf")
+    assert list(reasons(library.ingest(folder).failed)) == ["copy.pdf"]
+    file.rename(folder / "b.pdf")
+    for expected in ((1, 0, 0, 1), (0, 0, 1, 0)):
+        assert counts(library.ingest(folder)) == expected and library.text("b.pdf") == text
+
+
 def test_copies_and_a_folder_that_shares_one_file_are_not_taken_for_moves(library, folder, tmp_path):
     away = write(tmp_path / "away", {"licence.txt": "same", "a.txt": "one", "b.txt": "two"})
     library.ingest(away, write(tmp_path / "stays", {"copy.txt": "same"}))

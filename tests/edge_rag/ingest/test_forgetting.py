@@ -49,6 +49,21 @@ def test_old_text_leaves_the_file_and_the_caches(held, folder, change, how):
     assert not has_word(held.path) and cached() == ["b.txt"] and held.check() == []
 
 
+@pytest.mark.parametrize("how", ["delete", "remove"])
+def test_what_was_embedded_of_an_unfinished_file_goes_with_it(held, folder, how):
+    def stop(event):
+        if event.done > event.total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        held.ingest(write(folder, {"zanzibar.txt": prose(2, 400)}), progress=stop)
+    with Store(held.path, None) as store:
+        assert store.unfinished() == {str(folder / "zanzibar.txt")}
+    (folder / "zanzibar.txt").unlink()
+    held.ingest(folder) if how == "delete" else held.remove(folder / "zanzibar.txt")
+    assert b"zanzibar" not in held.path.read_bytes()
+
+
 def killed_ingestion(library_path, folder):
     Store.tidy = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     Library(library_path).ingest(folder)
