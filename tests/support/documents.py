@@ -61,10 +61,11 @@ def placed(x, y, text):
     return f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET\n"
 
 
+PDF_FONTS = {"F": "Helvetica", "B": "Helvetica-Bold", "C": "Courier", "S": "Symbol", "W": "Wingdings"}
 PDF_PICTURE = "q 600 0 0 780 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G /F /AHx ID ff> EI Q\n"
 
 
-def pdf(*pages, page_keys="", catalog_keys="", objects=()):
+def pdf(*pages, page_keys="", catalog_keys="", objects=(), resources=""):
     """A PDF with a page for each content stream. `objects` are numbered from 3, and the pages follow them."""
     first = 3 + len(objects)
     kids = " ".join(f"{first + 2 * index} 0 R" for index in range(len(pages)))
@@ -73,7 +74,8 @@ def pdf(*pages, page_keys="", catalog_keys="", objects=()):
         f"<< /Type /Pages /Kids [{kids}] /Count {len(pages)} >>",
         *objects,
     ]
-    font = "/Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >>"
+    fonts = (f"/{key} << /Type /Font /Subtype /Type1 /BaseFont /{name} >>" for key, name in PDF_FONTS.items())
+    font = f"/Font << {' '.join(fonts)} >> {resources}"
     for content in pages:
         bodies += [
             f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] /Resources << {font} >> "

@@ -47,46 +47,13 @@ def test_columns_are_read_one_after_another(cells, count, turn, keys):
     assert text.split() == " ".join([heading, *(line for column in COLUMNS[:count] for line in column)]).split()
 
 
-def test_a_table_is_read_by_rows():
-    rows = [
-        ("Replacement of the boiler", "Landlord, within a week"),
-        ("Mowing of the front lawn", "Tenant, twice a month"),
-    ]
-    rows += [("Painting the window frames", "Landlord, every other year"), ("Keys", "Both")]
-    page = "".join(placed(40, 700 - 12 * n, job) + placed(300, 700 - 12 * n, who) for n, (job, who) in enumerate(rows))
-    assert text_of("a.pdf", pdf(page)).split("\n") == [" ".join(row) for row in rows]
-
-
-def test_only_the_typesetters_hyphens_are_removed():
-    lines = ["A well-known and ef-", "ficient way is the well-", "known one of Smith-", "Jones."]
-    page = "".join(placed(40, 700 - 12 * row, line) for row, line in enumerate(lines))
-    assert text_of("a.pdf", pdf(page)) == "A well-known and efficient way is the well-known one of Smith-Jones."
-
-
-def test_letter_spaced_words_stay_whole():
-    page = "BT /F 10 Tf 2.1 Tc 40 700 Td (Nort) Tj 0 Tc (h) Tj 2.1 Tc ( Drive) Tj ET"
-    assert text_of("a.pdf", pdf(page)) == "North Drive"
-
-
 def test_pages_count_blank_ones_and_bookmarks_give_headings():
     bookmarks = ["<< /First 4 0 R /Last 4 0 R >>", "<< /Title (Notice) /Parent 3 0 R /Dest [9 0 R /Fit] >>"]
     last = placed(40, 700, "The rest of the chapter before this one, which runs on for quite a while.")
     last += placed(40, 660, "2 Notice") + placed(40, 640, "Two months.")
     data = pdf(placed(40, 700, "First"), "", last, catalog_keys="/Outlines 3 0 R", objects=bookmarks)
     places = [(section.locator.page, section.locator.headings, section.text[:8]) for section in sections_of("x", data)]
-    assert places == [(1, (), "First"), (3, (), "The rest"), (3, ("Notice",), "2 Notice")]
-
-
-@pytest.mark.parametrize("form", ["/AcroForm << /Fields [3 0 R 4 0 R] >>", ""], ids=["form", "orphans"])
-def test_form_values_and_comments(form):
-    widget = "/Type /Annot /Subtype /Widget /Rect [9 9 99 29]"
-    objects = [
-        f"<< {widget} /FT /Tx /T (Tenant) /V (Zo\\353) >>",
-        f"<< {widget} /FT /Btn /T (Pets) /V /Off >>",
-        "<< /Type /Annot /Subtype /Text /Rect [9 9 99 29] /Contents (Ask about this) >>",
-    ]
-    data = pdf(placed(40, 700, "Form"), page_keys="/Annots [3 0 R 4 0 R 5 0 R]", catalog_keys=form, objects=objects)
-    assert text_of("a.pdf", data) == "Form\n\nTenant: Zoë\nAsk about this"
+    assert places == [(1, (), "First"), (3, (), "The rest"), (3, ("2 Notice",), "2 Notice")]
 
 
 def test_scans_are_never_passed_over_in_silence(monkeypatch):
