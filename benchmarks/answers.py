@@ -20,11 +20,11 @@ from benchmarks.engine_models import model_file
 from benchmarks.engine_runners import home_folder
 from benchmarks.llama_cpp_binding import import_llama_cpp
 from benchmarks.results_log import ResultsLog
-from edge_rag.model_request import DEFAULT_MAX_TOKENS
 from edge_rag.runtime import machine
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.generation import Generator
+from edge_rag.runtime.options import DEFAULT_MAX_TOKENS
 from edge_rag.runtime.plan import DEFAULT_CONTEXT
 from edge_rag.runtime.text import load_tokenizer
 

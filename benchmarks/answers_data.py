@@ -18,7 +18,8 @@ from typing import Any, Literal
 from benchmarks import llama_cpp_peer
 from benchmarks.gold import holds_gold
 from benchmarks.retrieval_data import RememberingReranker
-from edge_rag import Library, search_models
+from edge_rag import Library
+from edge_rag.models import search_models
 
 Part = Literal["tuning", "report"]
 

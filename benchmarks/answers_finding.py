@@ -27,7 +27,7 @@ from benchmarks.answers_data import (
 from benchmarks.results_log import ResultsLog
 from edge_rag.answering import deep, intent
 from edge_rag.answering.finder import Finder
-from edge_rag.prompt import Turn
+from edge_rag.answering.prompt import Turn
 
 
 def is_declined(finder: Finder, question: str, history: Sequence[Turn] = ()) -> bool:

@@ -1,12 +1,12 @@
 """The prompts that `Chat` builds for SQuAD's questions, from a library of all its paragraphs."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from benchmarks.answers_data import Part, corpus_library, squad_questions
 from edge_rag import Chat, Model
+from edge_rag.runtime import Prompt
 
 
 def questions(data: Path, part: Part) -> list[str]:
@@ -15,11 +15,6 @@ def questions(data: Path, part: Part) -> list[str]:
 
 class _Prompt(Exception):
     pass
-
-
-class _PromptCatcher(Model):
-    def _reply(self, tokens: Sequence[int], *_: Any, **__: Any) -> Any:
-        raise _Prompt(list(tokens))
 
 
 class Prompts:
@@ -31,7 +26,13 @@ class Prompts:
 
     @cached_property
     def _chat(self) -> Chat:
-        return Chat(corpus_library(self._data), _PromptCatcher(self._model))
+        model = Model(self._model)
+
+        def catch(prompt: Prompt, **_: Any) -> Any:
+            raise _Prompt(model.session.encode(prompt))
+
+        model.session.run = catch  # type: ignore[method-assign]
+        return Chat(corpus_library(self._data), model)
 
     def tokens(self, question: str) -> list[int]:
         try:

@@ -24,10 +24,9 @@ import numpy as np
 
 from benchmarks import experts_shapes, llama_cpp_peer
 from benchmarks.engine_runners import OURS, PEER_SETTINGS, our_engine, peer_engines
-from benchmarks.inside import setup_of
 from benchmarks.results_log import ResultsLog
-from edge_rag import Model, memory
-from edge_rag.runtime import machine
+from edge_rag import Model
+from edge_rag.runtime import machine, memory
 from edge_rag.runtime.backends.cpu.expert_guesses import Guesses
 
 PROMPT_TOKENS = 256
@@ -87,11 +86,11 @@ def _within_budget(path: Path, size: str) -> dict[str, Any]:
     """The tokens are random too, since a random model's own would repeat, and so would its routes."""
     random = np.random.default_rng(0)
     with Model(path, memory=size, pack=False, head="dense", kv_store=False, with_library=False) as model:
-        engine: Any = model._loaded.engine
+        engine: Any = model.session.loaded.engine
         experts, source, plan = (
             engine.backend.experts,
             engine.backend.weights.source,
-            setup_of(model).placement.cpu_plan,
+            model.session.loaded.placement.plan,
         )
 
         def totals() -> Counter[str]:

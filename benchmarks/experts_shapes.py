@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from benchmarks.random_gguf import Type, write_random_gguf
-from edge_rag import library_memory, placement
+from edge_rag.models import library_memory
+from edge_rag.runtime import placement
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings

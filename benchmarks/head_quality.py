@@ -23,7 +23,8 @@ from edge_rag.runtime.head.calibration import SHORT_TOKENS
 from edge_rag.runtime.head.check import log_softmax
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.machine import default_threads, start_machine
-from edge_rag.runtime.sampling import Sampler, Sampling
+from edge_rag.runtime.options import Sampling
+from edge_rag.runtime.sampling import Sampler
 
 SIZES = ("135M", "360M", "1.7B")
 PENALIZED = Sampler(Sampling(repetition_penalty=1.3))

@@ -30,9 +30,10 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks.results_log import FOLDER, ResultsLog
-from edge_rag import Library, search_models
+from edge_rag import Library
 from edge_rag.index import Embedder
 from edge_rag.index.workers import ingesting_threads
+from edge_rag.models import search_models
 
 WORK = FOLDER / "ingest"
 WORDS = re.findall(r"\b[a-z]+\b", " ".join(topics.values()))

@@ -1,16 +1,25 @@
-"""The parts of a `Model` on the native engine that benchmarks measure one by one."""
+"""The parts of the native engine that benchmarks measure one by one."""
+
+from pathlib import Path
+from typing import Any
 
 from edge_rag import Model
-from edge_rag.model_setup import Setup
-from edge_rag.recall import NativeRecall
+from edge_rag.models.opening import open_model
+from edge_rag.runtime import Options
+from edge_rag.runtime.backends.setup import NativeSetup
+from edge_rag.runtime.kv.native_prefix_cache import NativePrefixCache
+from edge_rag.runtime.plan import Plan
 
 
-def recall_of(model: Model) -> NativeRecall:
-    recall = model._loaded.recall
-    assert isinstance(recall, NativeRecall)
-    return recall
+def prefixes_of(model: Model) -> NativePrefixCache:
+    prefixes = model.session.loaded.prefixes
+    assert isinstance(prefixes, NativePrefixCache)
+    return prefixes
 
 
-def setup_of(model: Model) -> Setup:
-    assert model._loaded.setup
-    return model._loaded.setup
+def planned(model: Path, **options: Any) -> tuple[NativeSetup, Plan]:
+    """For the CPU, with the dense head and no room for a library."""
+    setup = open_model(Options(model, head="dense", device="cpu", with_library=False, **options))
+    plan = setup.place("cpu").plan
+    assert isinstance(setup, NativeSetup) and isinstance(plan, Plan)
+    return setup, plan

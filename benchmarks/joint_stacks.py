@@ -16,7 +16,8 @@ from benchmarks.footprint import bytes_in, installed_bytes, peak_of_family
 from benchmarks.joint_setting import Result
 from benchmarks.results_log import ResultsLog
 from benchmarks.worker import Worker
-from edge_rag import paths, search_models
+from edge_rag import paths
+from edge_rag.models import search_models
 
 STACKS = {"ours": "edge-rag", "default": "leann + llama.cpp", "stored": "The same, vectors stored"}
 Answered = list[tuple[Question, Result]]

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import edge_rag
-from benchmarks.inside import recall_of
+from benchmarks.inside import prefixes_of
 from benchmarks.kv_data import Paragraph, articles
 from benchmarks.kv_report import FULL, SCORERS, SHARES, Results, condition, plot, table
 from benchmarks.results_log import ResultsLog
@@ -89,8 +89,8 @@ def log_probabilities(engine: NativeEngine, probe: Probe) -> NDArray[np.float32]
 
 def measure(model: edge_rag.Model, paragraphs: Sequence[Paragraph], seed: int, questions: int) -> Results:
     """For each condition, a row for each probe: its kind, whether it is right, and its mean KL from the full cache."""
-    session, wording = recall_of(model).session, Wording(model._loaded.tokenizer, model._template)
-    engine, backend, adapter = session.engine, session.backend, recall_of(model).adapters[0]
+    session, wording = prefixes_of(model), Wording(model.session.loaded.tokenizer, model.session.template)
+    engine, backend, adapter = session.engine, session.backend, prefixes_of(model).adapters()[0]
     text, codes, used = make_context(paragraphs, wording, seed)
     opening, cache = wording.opening(text), backend.cache
     count = len(opening)
@@ -147,9 +147,9 @@ def main() -> None:
     options = parser.parse_args()
     log, contexts = ResultsLog("kv_quality", options.fresh), []
     with edge_rag.Model(options.model, context=3072, threads=options.threads, head="dense", kv_store=False) as model:
-        if not recall_of(model).adapters:
+        if not prefixes_of(model).adapters():
             raise SystemExit(f"{options.model} has no adapter. Train one with `edge-rag train-restore`.")
-        adapter = hashlib.sha256((recall_of(model).adapters[0].folder / "adapter_model.safetensors").read_bytes())
+        adapter = hashlib.sha256((prefixes_of(model).adapters()[0].folder / "adapter_model.safetensors").read_bytes())
         chosen = passages()[: 1 if options.quick else options.contexts]
         for seed, (title, paragraphs) in enumerate(chosen):
             key = f"{options.model} {adapter.hexdigest()[:8]} {options.questions} {title}"

@@ -23,15 +23,14 @@ import numpy as np
 
 from benchmarks.engine_models import model_file
 from benchmarks.engine_runners import packed_folder
-from benchmarks.inside import recall_of, setup_of
+from benchmarks.inside import prefixes_of
 from benchmarks.kv_data import articles
 from benchmarks.page_cache import evict
 from benchmarks.results_log import FOLDER, ResultsLog
 from edge_rag import Chat, Library, Model, stored_kv
-from edge_rag.memory import peak_bytes
-from edge_rag.runtime.kv import compression, scoring
 from edge_rag.runtime.kv.store import KvStore
 from edge_rag.runtime.kv.wording import Wording
+from edge_rag.runtime.memory import peak_bytes
 
 LARGE, SMALL = "SmolLM2-1.7B-Instruct", "SmolLM2-135M-Instruct"
 TOKENS, QUESTION = 4000, "Which mission first landed on the Moon?"
@@ -48,7 +47,8 @@ def open_chat(name: str, **options: Any) -> tuple[Chat, Model]:
         text = "\n\n".join(paragraph.text for paragraph in articles(held_out=True)["Apollo program"])
         around = len(wording_of(model).opening("a")) - 1
         FILE.write_text(
-            model._loaded.tokenizer.decode(model._loaded.tokenizer.encode(text)[: TOKENS - around]), "utf-8"
+            model.session.loaded.tokenizer.decode(model.session.loaded.tokenizer.encode(text)[: TOKENS - around]),
+            "utf-8",
         )
     library = Library(WORK / "library.db")
     library.ingest(FILE)
@@ -56,12 +56,12 @@ def open_chat(name: str, **options: Any) -> tuple[Chat, Model]:
 
 
 def wording_of(model: Model) -> Wording:
-    return Wording(model._loaded.tokenizer, model._template)
+    return Wording(model.session.loaded.tokenizer, model.session.template)
 
 
 def question_again(model: Model, tokens: int) -> Figures:
     """The time to read the question with the document in memory, and a digest of the logits."""
-    engine = recall_of(model).session.engine
+    engine = model.session.loaded.engine
     question = list(engine.tokens[tokens:])
     engine.truncate(tokens)
     started = perf_counter()
@@ -72,17 +72,12 @@ def question_again(model: Model, tokens: int) -> Figures:
 def prefill(name: str) -> Figures:
     """Read the whole prompt, as with no store. Then store the document whole, and a fifth of it."""
     _, model = open_chat(name)
-    recall, wording, text = recall_of(model), wording_of(model), FILE.read_text("utf-8").strip()
-    session, started = recall.session, perf_counter()
-    session.engine.extend(wording.prompt(text, (), QUESTION))
+    wording, text, started = wording_of(model), FILE.read_text("utf-8").strip(), perf_counter()
+    model.session.loaded.engine.extend(wording.prompt(text, (), QUESTION))
     seconds, count = perf_counter() - started, len(wording.opening(text))
     figures = {"first_token_s": seconds, "tokens": count, **question_again(model, count)}
-    scores = list(scoring.key_scores(session.backend, 0, count))
-    for keep in (1, 0.2):  # as `pin` would, without reading it twice more
-        document = recall.plan(wording, text, str(FILE), keep, "keys")
-        assert document and document.recipe.ends == (count,)
-        compression.evict(session.backend, scoring.best_rows(scores, len(scores) * document.recipe.rows), count)
-        session._save_base(session.name(document.tokens, document.recipe), document)
+    for keep in (1, 0.2):
+        assert round(model.session.pin(text, str(FILE), keep=keep, scorer="keys")[0].kept, 2) == keep
     return figures
 
 
@@ -109,8 +104,8 @@ def restore(name: str, keep: float, cold: bool) -> Figures:
 
 def sizes() -> Figures:
     chat, model = open_chat(SMALL, kv_type="q8")
-    pin, cache = chat.pin(FILE, keep=0.1), recall_of(model).session.backend.cache
-    config = setup_of(model).checkpoint.config
+    pin, cache = chat.pin(FILE, keep=0.1), prefixes_of(model).backend.cache
+    config = prefixes_of(model).backend.config
     full = pin.tokens * config.layers * config.kv_heads * config.head_size * 2 * 2
     pages = sum(-(-cache.head_bytes(rows) // 4096) * 4096 for rows in cache.lengths(pin.tokens).ravel().tolist())
     entry = KvStore(stored_kv.folder()).entries()[0]
@@ -120,13 +115,12 @@ def sizes() -> Figures:
 
 def long_document(path: Path, tokens: int) -> Figures:
     with Model(path, context=1024, kv_store=False, with_library=False) as model:
-        wording, session, allocated = wording_of(model), recall_of(model).session, [0]
+        tokenizer, cache, allocated = model.session.loaded.tokenizer, prefixes_of(model).backend.cache, [0]
         text = " ".join(paragraph.text for each in articles(held_out=False).values() for paragraph in each)
-        text = model._loaded.tokenizer.decode(model._loaded.tokenizer.encode(text[: 3 * tokens])[:tokens])
-        document, started = recall_of(model).plan(wording, text, "", None, None), perf_counter()
+        text = tokenizer.decode(tokenizer.encode(text[: 3 * tokens])[:tokens])
+        before, budget, started = peak_bytes(), cache.allocated_bytes, perf_counter()
+        _, document = model.session.pin(text, "", progress=lambda _: allocated.append(cache.allocated_bytes))
         assert document
-        before, budget = peak_bytes(), session.backend.cache.allocated_bytes
-        session.hold(document, lambda *_: allocated.append(session.backend.cache.allocated_bytes))
         return {
             "tokens": len(document.tokens),
             "blocks": len(document.recipe.ends),

@@ -22,7 +22,7 @@ from benchmarks.results_log import FOLDER, ResultsLog
 from benchmarks.retrieval_data import RememberingReranker
 from benchmarks.retrieval_quality import DataSet
 from edge_rag.index import Mode
-from edge_rag.search_models import load_reranker
+from edge_rag.models.search_models import load_reranker
 
 Measures = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
 

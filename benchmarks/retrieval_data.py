@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.results_log import FOLDER
-from edge_rag import search_models
 from edge_rag.index.records import Document, Embedder, Locator, Reranker, Section, Stamp
+from edge_rag.models import search_models
 
 Floats = NDArray[np.float32]
 

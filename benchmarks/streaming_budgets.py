@@ -13,9 +13,9 @@ from typing import Any
 
 from benchmarks.engine_models import model_file
 from benchmarks.engine_runners import home_folder, packed_folder
+from benchmarks.inside import planned
 from benchmarks.page_cache import evict
 from benchmarks.results_log import ResultsLog
-from edge_rag.model_setup import set_up
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.estimate import disk_bytes_per_second
 from edge_rag.runtime.weights.pack_file import packed_path
@@ -43,9 +43,7 @@ def budgets(log: ResultsLog, quick: bool, plot: Path | None) -> None:
     model, rows = model_file("Q8_0"), []
     print("|Budget, MB|Peak, MB|Pinned layers|Read for a token, MB|Prompt, tokens/s|Decode, tokens/s|")
     for budget in BUDGETS_MB[::3] if quick else BUDGETS_MB:
-        plan = set_up(
-            model, memory=f"{budget}MB", context=CONTEXT, head="dense", device="cpu", with_library=False
-        ).placement.cpu_plan
+        _, plan = planned(model, memory=f"{budget}MB", context=CONTEXT)
         options = ("--memory", f"{budget}MB", "--context", str(CONTEXT))
         stats = log.measure(str(budget), partial(generate, model, LONG_PROMPT, CONTEXT, *options))
         peak, speed = stats["peak_memory_bytes"] / 1e6, stats["decode_tokens_per_s"]
@@ -78,10 +76,8 @@ def disk_share(log: ResultsLog, quick: bool) -> None:
 
 
 def _disk_rounds(budget: int, rounds: int) -> list[tuple[float, float]]:
-    setup = set_up(
-        model_file("Q8_0"), memory=f"{budget}MB", context=CONTEXT, head="dense", device="cpu", with_library=False
-    )
-    folder, plan, results = packed_folder(), setup.placement.cpu_plan, []
+    setup, plan = planned(model_file("Q8_0"), memory=f"{budget}MB", context=CONTEXT)
+    folder, results = packed_folder(), []
     with closing(load_engine(setup.checkpoint, folder, context=CONTEXT, plan=plan)) as engine:
         evict(pack := packed_path(setup.checkpoint, folder))
         readers = max((1, 2, 4, 8), key=lambda count: disk_bytes_per_second(pack, 0.5, count))

@@ -8,12 +8,12 @@ from typing import Any
 from benchmarks.answers_prompts import Prompts, questions
 from benchmarks.engine_models import model_file
 from benchmarks.engine_runners import packed_folder
+from benchmarks.inside import planned
 from benchmarks.results_log import ResultsLog
-from edge_rag.model_request import DEFAULT_MAX_TOKENS
-from edge_rag.model_setup import set_up
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.generation import Generator
+from edge_rag.runtime.options import DEFAULT_MAX_TOKENS
 from edge_rag.runtime.text import load_tokenizer
 
 BUDGET, CONTEXT = "1GB", 1024
@@ -39,13 +39,11 @@ def _answer(model: Path, prompt: list[int]) -> dict[str, Any]:
     """Each way has the same budget, so the draft model's memory is taken from the pinned layers."""
     folder, results = packed_folder(), {}
     for ways, draft in ((WAYS[:2], None), (WAYS[2:], model_file("Q8_0", "SmolLM2-135M-Instruct"))):
-        setup = set_up(
-            model, memory=BUDGET, context=CONTEXT, draft=draft, head="dense", device="cpu", with_library=False
-        )
+        setup, plan = planned(model, memory=BUDGET, context=CONTEXT, draft=draft)
         tokenizer, drafter = load_tokenizer(setup.checkpoint), None
         if setup.draft:
             drafter = DraftModel(load_engine(setup.draft, folder, context=CONTEXT), setup.draft.config.vocabulary)
-        with closing(load_engine(setup.checkpoint, folder, context=CONTEXT, plan=setup.placement.cpu_plan)) as engine:
+        with closing(load_engine(setup.checkpoint, folder, context=CONTEXT, plan=plan)) as engine:
             for way in ways:
                 # A new generator knows nothing of this machine's costs, as when `ask` starts.
                 run = Generator(engine, tokenizer, drafter).generate(prompt, DEFAULT_MAX_TOKENS, speculate=way != "off")

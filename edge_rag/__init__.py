@@ -3,6 +3,8 @@
 # The command can catch Ctrl-C only after this has run, so it imports nothing that Python has not loaded already.
 import os
 
+from edge_rag.version import VERSION
+
 TYPE_CHECKING = False
 
 if not os.path.isdir(os.path.join(__path__[0], "index")):
@@ -10,7 +12,7 @@ if not os.path.isdir(os.path.join(__path__[0], "index")):
 
     # Inside a clone this folder shadows the installed package, which holds the subpackages.
     __path__ = extend_path(__path__, __name__)
-__version__ = "0.1.0"
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from edge_rag.answering.results import Answer as Answer
@@ -29,13 +31,13 @@ if TYPE_CHECKING:
     from edge_rag.ingest.report import IngestReport as IngestReport
     from edge_rag.library import Library as Library
     from edge_rag.model import Model as Model
-    from edge_rag.pinning import Pin as Pin
     from edge_rag.progress import Progress as Progress
     from edge_rag.results import Hit as Hit
     from edge_rag.results import LibraryBytes as LibraryBytes
     from edge_rag.results import LibraryStatus as LibraryStatus
-    from edge_rag.streams import Generation as Generation
-    from edge_rag.streams import Stats as Stats
+    from edge_rag.runtime import Generation as Generation
+    from edge_rag.runtime import Pin as Pin
+    from edge_rag.runtime import Stats as Stats
     from edge_rag.streams import Stream as Stream
 
 # The public names, by module. Each is imported on first use, so that a command loads only what it runs.
@@ -47,9 +49,9 @@ _EXPORTS = {
     "library": "Library",
     "results": "Hit LibraryBytes LibraryStatus",
     "model": "Model",
-    "pinning": "Pin",
+    "runtime": "Generation Pin Stats",
     "progress": "Progress",
-    "streams": "Generation Stats Stream",
+    "streams": "Stream",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -7,27 +7,25 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from threading import Event
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import Literal, Unpack
 
-from edge_rag import prompt, stored_kv
+from edge_rag import stored_kv
+from edge_rag.answering import prompt
 from edge_rag.answering.attribution import attribute
 from edge_rag.answering.finder import Finder
 from edge_rag.answering.freshness import Check, Exchange, origins_of
+from edge_rag.answering.pinning import Pinned
 from edge_rag.answering.planning import Request, plan_answer, unstarted
 from edge_rag.answering.results import Answer as Answer
 from edge_rag.answering.results import AnswerStream as AnswerStream
 from edge_rag.answering.results import Plan
 from edge_rag.errors import ContextError, EdgeRagError, InputError, LibraryError, translated
 from edge_rag.ingest.arguments import PathLike, several
-from edge_rag.model import GenerationOptions, Model, usable_text
-from edge_rag.pinning import Pin, Pinned
+from edge_rag.library import Library
+from edge_rag.model import Model, usable_text
 from edge_rag.progress import ProgressCallback
-from edge_rag.recall import Basis, Cancelled, exceeds
-from edge_rag.runtime.kv.wording import Wording
+from edge_rag.runtime import Cancelled, GenerationOptions, Pin, Prompt
 from edge_rag.streams import in_thread
-
-if TYPE_CHECKING:
-    from edge_rag import Library
 
 
 class AskOptions(GenerationOptions, total=False):
@@ -47,7 +45,7 @@ class Chat:
         self, library: Library, model: Model, *, history: Iterable[tuple[str, str]] = (), paths: Iterable[PathLike] = ()
     ) -> None:
         self._library = library
-        self._model = model
+        self._session = model.session
         self._finder = Finder(library, tuple(several(paths)))
         self._history = [Exchange(_mended(question), _mended(answer), {}) for question, answer in history]
         self._last_source: str | None = None
@@ -91,9 +89,9 @@ class Chat:
         `keep` is the share of its KV cache to keep: by default, as it was stored, or else all that the memory allows.
         """
         with translated():
-            pinned = Pinned(self._library, self._model, path, keep, scorer)
-            pinned.ingest(progress or self._model._progress)
-            pinned.refresh(progress or self._model._progress)
+            pinned = Pinned(self._library, self._session, path, keep, scorer)
+            pinned.ingest(progress or self._session.options.progress)
+            pinned.refresh(progress or self._session.options.progress)
         self._pinned = pinned
         return pinned.pin
 
@@ -120,12 +118,11 @@ class Chat:
         `deep` searches in several steps. `insist` asks the model even if the library seems to hold no answer.
         Setting `cancel` stops the work, after any single search that is under way.
         """
-        started, model, history = time.perf_counter(), self._model, self._history
+        started, session, history = time.perf_counter(), self._session, self._history
         question = usable_text(question, "question").strip()
-        progress = progress or model._progress
-        settled = model._settle(options)
-        request = Request(question, (), deep, insist, *settled, progress, cancel or Event(), Basis())
         with translated():
+            max_tokens, progress = session.settle(options).reply_tokens, progress or session.options.progress
+            request = Request(question, (), deep, insist, max_tokens, options, progress, cancel or Event())
             plan, shown = self._checked_plan(request, tuple(history))
         read = self._library.versions(*self._paths_in(plan)) if not plan.declined else {}
         notices, search_s = (*self._finder.take_notices(), *plan.notices), time.perf_counter() - started
@@ -169,23 +166,19 @@ class Chat:
         cancel = cancel or Event()
         with translated():
             shown = self._current(self._history)
-            turns, basis = [(each.question, each.answer) for each in shown], self._basis(shown)
+            turns = [(each.question, each.answer) for each in shown]
             if self._pinned and self._pinned.document:
-                self._pinned.prefill(turns, basis, progress, cancel)
+                self._pinned.prefill(turns, progress, cancel)
             else:
                 if not cancel.is_set():
                     self._finder.load_models()
-                tokens = prompt.known_start(turns, self._model._encode, self._model.context)
-                self._model._prefill(tokens, basis, progress, cancel)
+                self._session.prefill(Prompt(prompt.opening(turns)), progress=progress, cancelled=cancel)
             self._forget_outdated(origins_of(shown))
 
     def _current(self, exchanges: Sequence[Exchange]) -> list[Exchange]:
         """The model is not shown what came from a document that has since changed or gone: it would repeat it."""
         versions = self._library.versions(*paths) if (paths := origins_of(exchanges)) else {}
         return [each for each in exchanges if each.is_current(versions)]
-
-    def _basis(self, shown: Sequence[Exchange]) -> Basis:
-        return Basis().citing((*self._resumed_from, *origins_of(shown)))
 
     def _paths_in(self, plan: Plan) -> list[str]:
         pinned = [self._pinned.pin.path] if self._pinned else []  # any reply may quote it
@@ -211,28 +204,28 @@ class Chat:
                         request,
                         history=tuple((each.question, each.answer) for each in shown),
                         asked=tuple((each.question, each.answer * (id(each) in kept)) for each in history),
-                        basis=self._basis(shown),
+                        origins=(*self._resumed_from, *origins_of(shown)),
                     )
                 )
                 if not check.refresh(hit.path for hit in plan.sources):
                     notices = dict.fromkeys((*check.notices(self._paths_in(plan)), *plan.notices))
                     return replace(plan, notices=tuple(notices)), shown
         except Cancelled:
-            return Plan(unstarted(self._model)), []
+            return Plan(unstarted(self._session)), []
         except (InputError, LibraryError) as error:
             error.args = (" ".join((*check.notices(()), str(error))),)
             raise
 
     def _plan(self, request: Request) -> Plan:
-        loaded = self._model._loaded
-        if exceeds(Wording(loaded.tokenizer, self._model._template), request.question, loaded.longest_context):
+        session = self._session
+        if session.exceeds(request.question, session.longest_context):
             raise ContextError(
-                f"The question is too long: this model allows {loaded.longest_context:,} tokens. "
+                f"The question is too long: this model allows {session.longest_context:,} tokens. "
                 "Shorten it, or ingest the text and ask about that."
             )
         if self._pinned:
             return self._pinned.plan(request, self._finder)
-        return plan_answer(request, self._finder, self._model, self._last_source)
+        return plan_answer(request, self._finder, session, self._last_source)
 
 
 def _mended(text: str) -> str:

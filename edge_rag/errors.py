@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from edge_rag.runtime import ContextOverflow, InputFault, ModelFault
+
 
 class EdgeRagError(Exception):
     """The base of everything that edge-rag raises on purpose."""
@@ -70,9 +72,9 @@ def translated(place: os.PathLike[str] | str | None = None) -> Iterator[None]:
     except Exception as error:
         # Imported only now, so that running a model loads nothing of the index.
         from edge_rag.index.errors import IndexFault
-        from edge_rag.runtime.errors import ContextOverflow, ModelFault
 
-        for fault, public in ((ContextOverflow, ContextError), (ModelFault, ModelError), (IndexFault, LibraryError)):
+        of_the_runtime = (InputFault, InputError), (ContextOverflow, ContextError), (ModelFault, ModelError)
+        for fault, public in (*of_the_runtime, (IndexFault, LibraryError)):
             if isinstance(error, fault):
                 raise public(str(error)) from error
         raise

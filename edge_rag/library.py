@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, get_args
 
 from edge_rag import index as indexes
-from edge_rag import library_memory, search_models, settings, stored_kv
+from edge_rag import settings, stored_kv
 from edge_rag.errors import EdgeRagError, InputError, LibraryError, require_choice, translated
 from edge_rag.index.filters import matcher
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
@@ -23,6 +23,7 @@ from edge_rag.ingest import lock
 from edge_rag.ingest.arguments import PathLike, absolute_paths, chosen, seconds, several
 from edge_rag.ingest.lookup import held_under, text_of
 from edge_rag.ingest.report import FileNote, IngestReport
+from edge_rag.models import library_memory, search_models
 from edge_rag.progress import ProgressCallback, counter, notify
 from edge_rag.results import Hit, LibraryStatus, public_hit, public_status
 

@@ -1,22 +1,20 @@
 """Defaults for the arguments of `Model` and `Library`: the environment first, then a TOML file.
 
-Every field of `ModelRequest` or `GenerationOptions` that has a plain type is a setting, with no word here.
+Every field of the runtime's `Options` that has a plain type is a setting, with no word here.
 """
 
-import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import fields
 from difflib import get_close_matches
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, ParamSpec, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin
 
 from edge_rag import paths
-from edge_rag.errors import InputError, storage_error
-from edge_rag.model_request import GenerationOptions, ModelRequest
-
-Arguments = ParamSpec("Arguments")
+from edge_rag.errors import InputError, storage_error, translated
+from edge_rag.runtime import Options
 
 _FORMAT_VERSION = 1
 _LARGEST_FILE = 1 << 20
@@ -37,30 +35,18 @@ def library_path(given: os.PathLike[str] | str | None = None) -> Path:
     return Path(get("library") or paths.data_folder() / "library.db")
 
 
-def completed(arguments: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """`Model`'s arguments, with a setting for each of `names` that is absent or None, if there is one."""
-    missing, stored = {name for name in names if arguments.get(name) is None}, _read_file()
-    if arguments.get("speculate") is False:
-        missing.discard("draft")
+def model_options(**arguments: Any) -> Options:
+    """From `Model`'s arguments. One that is absent or None takes its setting, if there is one."""
+    given, stored = {name: value for name, value in arguments.items() if value is not None}, _read_file()
+    missing = _of_the_model().keys() - given.keys() - ({"draft"} if given.get("speculate") is False else set())
     found = {name: _lookup(name, _of_the_model()[name], stored) for name in sorted(missing)}
-    return {**arguments, **{name: value for name, value in found.items() if value is not None}}
-
-
-def configured(initializer: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """For `Model.__init__`: an argument that is left out, or None, takes its setting."""
-
-    @wraps(initializer)
-    def initialize(*positional: Arguments.args, **named: Arguments.kwargs) -> None:
-        given = dict(zip(inspect.signature(initializer).parameters, positional, strict=False))
-        initializer(**completed(dict(**given, **named), _of_the_model()))  # type: ignore[call-arg]
-
-    return initialize
+    with translated():
+        return Options(**given, **{name: value for name, value in found.items() if value is not None})
 
 
 @cache
 def _of_the_model() -> dict[str, Any]:
-    kinds = get_type_hints(ModelRequest) | get_type_hints(GenerationOptions)
-    return {name: kind for name, kind in kinds.items() if _forms(kind) and name != "with_library"}
+    return {each.name: each.type for each in fields(Options) if _forms(each.type) and each.name != "with_library"}
 
 
 def _forms(kind: Any) -> list[Any]:

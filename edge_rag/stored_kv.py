@@ -5,9 +5,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from edge_rag import paths
-from edge_rag.runtime.kv.store import Header, KvStore
-
-DEFAULT_LIMIT = "4GB"
+from edge_rag.runtime import Header, KvStore
 
 
 def folder() -> Path:

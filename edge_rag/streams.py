@@ -1,38 +1,14 @@
 """What a model returns, whole or a piece at a time."""
 
 from collections.abc import AsyncIterator, Callable, Generator
-from dataclasses import dataclass, field
 from threading import Event
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
-from edge_rag.errors import EdgeRagError
+from edge_rag.errors import EdgeRagError, translated
+from edge_rag.runtime import Generation
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-
-@dataclass(frozen=True)
-class Stats:
-    prompt_tokens: int
-    restored_tokens: int  # the prompt's tokens that were already in the KV cache
-    generated_tokens: int
-    first_token_s: float
-    prefill_tokens_per_s: float
-    decode_tokens_per_s: float
-    peak_memory_bytes: int  # of the whole process
-    model: str
-    engine: str
-    kernels: str
-    device: str = field(default="cpu", kw_only=True)
-
-
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    stats: Stats
-    stop_reason: str  # "stop" (the model finished), "length", "context" or "cancelled"
-    notices: tuple[str, ...]  # a sentence for each thing that was left out or cut short
-    reasoning: str = field(default="", kw_only=True)  # what a thinking model thought before its `text`
 
 
 Result = TypeVar("Result", bound=Generation, covariant=True)
@@ -51,11 +27,12 @@ class Stream(Generic[Result]):
         return self
 
     def __next__(self) -> str:
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self._result = self._result or end.value
-            raise StopIteration from None
+        with translated():
+            try:
+                return next(self._pieces)
+            except StopIteration as end:
+                self._result = self._result or end.value
+        raise StopIteration
 
     def cancel(self) -> None:
         """End the stream at the next token, or the next piece of the prompt. Any thread may call this."""

@@ -15,3 +15,16 @@ class UnsupportedModel(ModelFault):
 
 class ContextOverflow(ModelFault):
     """More tokens than the context holds."""
+
+
+class InputFault(ValueError):
+    """An option or a request that cannot be used, whatever the model's files hold."""
+
+
+class Cancelled(Exception):
+    """Ends work that has no partial result. A progress callback may raise it too."""
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise InputFault(complaint)

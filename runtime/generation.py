@@ -1,30 +1,33 @@
 """The loop that turns a prompt into text."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
-from typing import Literal
+from typing import Literal, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.engine import Engine, common_prefix
-from edge_rag.runtime.errors import ContextOverflow, ModelFault
-from edge_rag.runtime.sampling import Sampler, Sampling
+from edge_rag.runtime.errors import Cancelled, ContextOverflow, ModelFault
+from edge_rag.runtime.options import Sampling
+from edge_rag.runtime.reply import CLOSING, LoopWatch, Reply
+from edge_rag.runtime.sampling import Sampler
 from edge_rag.runtime.speculation import Speculator
 from edge_rag.runtime.text import TextStream, Tokenizer
 
 Progress = Callable[[int, int], None]
-Cancelled = Callable[[], bool]
+IsCancelled = Callable[[], bool]
 Pause = tuple[int, Callable[[], None]]  # called once the KV cache holds just so many of the prompt's tokens
-StopReason = Literal["stop", "length", "context", "cancelled"]
+StopReason = Literal["stop", "length", "context", "loop", "cancelled"]
 
-
-class _Abandoned(Exception):
-    """Raised between layers, to leave a pass that has been cancelled."""
+_ANSWER_TOKENS = 512  # that reasoning must leave, or half of the room if that is less
+_SCORED_AT_ONCE = 8  # rows of logits
 
 
 @dataclass
@@ -57,28 +60,51 @@ class Generator:
         max_tokens: int = 256,
         sampling: Sampling | None = None,
         speculate: bool = True,
-        progress: Progress | None = None,
-        cancelled: Cancelled | None = None,
-        ask_draft_model: bool = True,
-        pause: Pause | None = None,
-    ) -> "Generation":
+        **details: Unpack["Details"],
+    ) -> "Run":
         """Check the request now, and do the work as the result is iterated."""
         if max_tokens < 1:
             raise ValueError(f"max_tokens must be 1 or more, not {max_tokens}.")
         if not prompt:
             raise ModelFault("The prompt is empty. Give the model some text to continue.")
         self._check_room(len(prompt))
-        sampler = Sampler(sampling or Sampling())
-        return Generation(self, prompt, max_tokens, sampler, speculate, ask_draft_model, progress, cancelled, pause)
+        return Run(self, prompt, max_tokens, Sampler(sampling or Sampling()), speculate, details)
+
+    def score(
+        self,
+        prompt: Sequence[int],
+        continuations: Sequence[Sequence[int]],
+        progress: Progress | None = None,
+        cancelled: IsCancelled | None = None,
+        pause: Pause | None = None,
+    ) -> list[float]:
+        """The log-probability of each continuation. The prompt is read once, and stays in the KV cache."""
+        engine, self.running, scores = self.engine, None, []
+        self._check_room(len(prompt) + max(map(len, continuations), default=1) - 1)
+        first = _log_softmax(_feed(engine, prompt, _restore(engine, prompt[:-1]), 1, progress, cancelled, pause)[0])
+        for tokens in continuations:
+            score = float(first[tokens[0]])
+            for start in range(0, len(tokens) - 1, _SCORED_AT_ONCE):
+                if cancelled and cancelled():
+                    raise Cancelled
+                if not start:  # a recurrent state is copied here, and a return to it is exact
+                    _feed(engine, prompt, _restore(engine, prompt), 0)
+                wanted = tokens[start + 1 : start + 1 + _SCORED_AT_ONCE]
+                rows = engine.extend(tokens[start : start + len(wanted)], len(wanted))
+                score += sum(float(_log_softmax(row)[token]) for row, token in zip(rows, wanted, strict=True))
+            scores.append(score)
+        engine.truncate(len(prompt))
+        return scores
 
     def prefill(
-        self, tokens: Sequence[int], progress: Progress | None = None, cancelled: Cancelled | None = None
+        self, tokens: Sequence[int], progress: Progress | None = None, cancelled: IsCancelled | None = None
     ) -> None:
         """Put the known start of a coming prompt in the KV cache."""
         self._check_room(len(tokens))
         self.running = None
         if common_prefix(self.engine.tokens, tokens) < len(tokens):
-            _feed(self.engine, tokens, _restore(self.engine, tokens), 0, progress, cancelled)
+            with suppress(Cancelled):
+                _feed(self.engine, tokens, _restore(self.engine, tokens), 0, progress, cancelled)
 
     def _check_room(self, length: int) -> None:
         if length >= self.engine.context:
@@ -88,8 +114,21 @@ class Generator:
             )
 
 
-class Generation:
-    """One run: an iterator of pieces of text. Its attributes are current at each piece."""
+class Details(TypedDict, total=False):
+    progress: Progress | None
+    cancelled: IsCancelled | None
+    pause: Pause | None
+    ask_draft_model: bool
+    reply: Reply  # by default the text is taken as it comes
+    loops: LoopWatch | None
+
+
+class Run:
+    """An iterator of pieces of the answer. Its attributes are current at each piece.
+
+    Reasoning that would leave no room for an answer, falls into a loop or is ended by a stop token is closed for the
+    model, which then answers.
+    """
 
     def __init__(
         self,
@@ -98,26 +137,25 @@ class Generation:
         max_tokens: int,
         sampler: Sampler,
         speculate: bool,
-        ask_draft_model: bool,
-        progress: Progress | None,
-        cancelled: Cancelled | None,
-        pause: Pause | None,
+        details: Details,
     ) -> None:
-        self._pause = pause
-        self.text = ""
         self.stop_reason: StopReason | None = None
         self.stats = GenerationStats(len(prompt))
-        self._generator = generator
-        self._engine = generator.engine
+        self.reply = details.get("reply") or Reply()
+        self.thought_was_cut = False
+        self._generator, self._engine, self._details = generator, generator.engine, details
         self._speculator = generator.speculator if speculate else None
-        self._ask_draft_model = ask_draft_model
         self._history = list(prompt)
-        self._max_tokens = max_tokens
-        self._sampler = sampler
-        self._progress = progress
-        self._cancelled = cancelled
-        self._text = TextStream(generator.tokenizer, after=self._history[-1])
+        self._max_tokens, self._sampler = max_tokens, sampler
+        room = min(max_tokens, self._engine.context - len(prompt))
+        self._longest_thought = room - min(room // 2, _ANSWER_TOKENS)
+        self._stream = TextStream(generator.tokenizer, after=self._history[-1])
+        self._ready = ""  # text that the reader has yet to be given
         self._decoding_s = 0.0
+
+    @property
+    def text(self) -> str:
+        return self.reply.text
 
     @property
     def tokens(self) -> list[int]:
@@ -129,18 +167,15 @@ class Generation:
     def __next__(self) -> str:
         while not self.stop_reason:
             try:
-                tokens = self._later_pass() if self.stats.generated_tokens else self._first_pass()
-            except _Abandoned:
+                self._later_pass() if self.stats.generated_tokens else self._first_pass()
+            except Cancelled:
                 self.close()
                 break
             except BaseException:
                 self.close()
                 raise
-            piece = "".join(map(self._text.push, tokens))
-            if self.stop_reason == "stop":  # a character that a limit cut in two is left out instead
-                piece += self._text.finish()
+            piece, self._ready = self._ready + (self.reply.finish() if self.stop_reason else ""), ""
             if piece:
-                self.text += piece
                 return piece
         raise StopIteration
 
@@ -148,79 +183,103 @@ class Generation:
         """Abandon the run. What it has computed stays in the KV cache."""
         self.stop_reason = self.stop_reason or "cancelled"
 
-    def _first_pass(self) -> list[int]:
-        """Each pass gives its new tokens. The last is never in the KV cache: it opens the next pass."""
-        stats = self.stats
+    def _first_pass(self) -> None:
+        """The last token that a pass takes is not in the KV cache: it opens the next pass."""
+        stats, details = self.stats, self._details
         self._generator.running = stats
         start = perf_counter()
         # The prompt's last token is run again even if it is cached, for its logits.
-        stats.restored_tokens = _restore(self._engine, self._history[:-1])
+        stats.restored_tokens = kept = _restore(self._engine, self._history[:-1])
         logits = _feed(
-            self._engine, self._history, stats.restored_tokens, 1, self._progress, self._must_stop, self._pause
+            self._engine, self._history, kept, 1, details.get("progress"), self._must_stop, details.get("pause")
         )
-        if logits is None:
-            raise _Abandoned
-        stats.prefill_tokens_per_s = (stats.prompt_tokens - stats.restored_tokens) / (perf_counter() - start)
+        stats.prefill_tokens_per_s = (stats.prompt_tokens - kept) / (perf_counter() - start)
         if self._speculator:
-            self._speculator.begin(self._history, self._ask_draft_model)
-        tokens = self._take(logits, [])
+            self._speculator.begin(self._history, details.get("ask_draft_model", True))
+        self._take(logits, [])
         stats.first_token_s = perf_counter() - start
-        return tokens
 
-    def _later_pass(self) -> list[int]:
+    def _later_pass(self) -> None:
         if self._must_stop():
-            raise _Abandoned
+            raise Cancelled
         start = perf_counter()
-        tokens = self._decode()
+        self._decode()
         self._decoding_s += perf_counter() - start
         # The first token came from the prefill, and a stop token costs as much as any other.
-        decoded = self.stats.generated_tokens - 1 + (self.stop_reason == "stop")
+        decoded = self.stats.generated_tokens - 1 + (self.stop_reason == "stop" and not self.reply.is_stopped)
         self.stats.decode_tokens_per_s = decoded / self._decoding_s
-        return tokens
 
-    def _decode(self) -> list[int]:
-        engine, speculator = self._engine, self._speculator
-        room = min(self._max_tokens - self.stats.generated_tokens, engine.context - len(self._history), engine.batch)
-        draft = speculator.draft(room - 1) if speculator else []
+    def _decode(self) -> None:
+        engine, speculator, length = self._engine, self._speculator, len(self._history)
+        room = min(self._max_tokens - self.stats.generated_tokens, engine.context - length, engine.batch)
+        unread = self._history[len(engine.tokens) :]  # one token, unless a thought has just been closed
+        draft = speculator.draft(room - 1) if speculator and len(unread) == 1 else []
         start = perf_counter()
         # A resident pass is too short to be worth watching; a streamed one can take many seconds.
-        logits = engine.extend([self._history[-1], *draft], 1 + len(draft), self._watch if engine.streams else None)
-        if speculator:
+        logits = engine.extend([*unread, *draft], 1 + len(draft), self._watch if engine.streams else None)
+        if speculator and len(unread) == 1:
             speculator.costs.record(1 + len(draft), perf_counter() - start)
-        tokens = self._take(logits, draft)
+        accepted = self._take(logits, draft)
         if draft:
             self.stats.drafted_tokens += len(draft)
-            engine.truncate(len(self._history) - (self.stop_reason != "stop"))
-        return tokens
+            self.stats.accepted_tokens += accepted
+            engine.truncate(length + accepted)
 
-    def _take(self, logits: NDArray[np.float32], draft: list[int]) -> list[int]:
-        """Sample each row in turn. The next row holds only if the token drawn is the one that was drafted."""
-        tokens = []
-        for row, drafted in zip(logits, [*draft, None], strict=True):
+    def _take(self, logits: NDArray[np.float32], draft: list[int]) -> int:
+        """Sample each row in turn, while the token drawn is the one that was drafted. Returns how many were."""
+        reply, loops = self.reply, self._details.get("loops")
+        for accepted, row in enumerate(logits):
             token = self._sampler.sample(row, self._history)
             if token in self._generator.tokenizer.stop_tokens:
-                self.stop_reason = "stop"
+                if reply.is_thinking:
+                    self._close_thought()
+                else:  # a character that a limit cuts in two is left out instead
+                    self.stop_reason, self._ready = "stop", self._ready + reply.push(self._stream.finish())
                 break
-            tokens.append(token)
-            self._history.append(token)
-            self.stats.generated_tokens += 1
-            if self._speculator:
-                self._speculator.observe(token)
-            if self.stats.generated_tokens == self._max_tokens:
-                self.stop_reason = "length"
-            elif len(self._history) == self._engine.context:
-                self.stop_reason = "context"
-            if token != drafted:
+            self._append(token)
+            is_looping = bool(loops and loops.sees_loop(token))
+            if reply.is_thinking and (is_looping or self.stats.generated_tokens >= self._longest_thought):
+                self.thought_was_cut = True
+                self._close_thought()
                 break
-            self.stats.accepted_tokens += 1
-        return tokens
+            if is_looping:
+                self.stop_reason = self.stop_reason or "loop"
+            if self.stop_reason or draft[accepted : accepted + 1] != [token]:
+                break
+        return accepted
+
+    def _close_thought(self) -> None:
+        for token in self._generator.tokenizer.encode_markup(f"\n{CLOSING}\n\n", {}):
+            if not self.stop_reason:
+                self._append(token)
+        if self.reply.is_thinking:  # the vocabulary gives the mark no text
+            self.reply.push(CLOSING)
+
+    def _append(self, token: int) -> None:
+        self._history.append(token)
+        self.stats.generated_tokens += 1
+        self._ready += self.reply.push(self._stream.push(token))
+        if self._speculator:
+            self._speculator.observe(token)
+        if self.reply.is_stopped:
+            self.stop_reason = "stop"
+        elif self.stats.generated_tokens == self._max_tokens:
+            self.stop_reason = "length"
+        elif len(self._history) == self._engine.context:
+            self.stop_reason = "context"
 
     def _watch(self, _share: float) -> None:
         if self._must_stop():
-            raise _Abandoned
+            raise Cancelled
 
     def _must_stop(self) -> bool:
-        return self._generator.running is not self.stats or bool(self._cancelled and self._cancelled())
+        cancelled = self._details.get("cancelled")
+        return self._generator.running is not self.stats or bool(cancelled and cancelled())
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    shifted: NDArray[np.float32] = logits - logits.max()
+    return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
 def _restore(engine: Engine, tokens: Sequence[int]) -> int:
@@ -234,28 +293,25 @@ def _feed(
     tokens: Sequence[int],
     kept: int,
     logits: int,
-    progress: Progress | None,
-    cancelled: Cancelled | None,
+    progress: Progress | None = None,
+    cancelled: IsCancelled | None = None,
     pause: Pause | None = None,
-) -> NDArray[np.float32] | None:
-    """Run the tokens after the first `kept`, and return the last `logits` rows, or None if cancelled."""
+) -> NDArray[np.float32]:
+    """Run the tokens after the first `kept`, and return the last `logits` rows. It may raise Cancelled."""
 
     def watch(piece: range, share: float) -> None:
         if progress:
             progress(piece.start - kept + int(share * len(piece)), len(tokens) - kept)
         if cancelled and cancelled():
-            raise _Abandoned
+            raise Cancelled
 
-    rows = None
+    rows = np.empty((0, 0), np.float32)
     split = pause[0] if pause and kept < pause[0] < len(tokens) else kept
     cuts = [*range(kept, split, engine.batch), *range(split, len(tokens), engine.batch), len(tokens)]
     for start, end in pairwise(cuts):
         if pause and pause[0] == start:
             pause[1]()
-        try:
-            rows = engine.extend(tokens[start:end], logits * (end == len(tokens)), partial(watch, range(start, end)))
-        except _Abandoned:
-            return None
+        rows = engine.extend(tokens[start:end], logits * (end == len(tokens)), partial(watch, range(start, end)))
     if progress:
         progress(len(tokens) - kept, len(tokens) - kept)
     return rows

@@ -8,8 +8,8 @@ import numpy as np
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.kernels_cpu.cpus import usable_cores
-from edge_rag.runtime import MOST_THREADS
 from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.options import MOST_THREADS
 from edge_rag.runtime.weights.memory import allocate, allocate_rows
 
 SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2 and AVX-512

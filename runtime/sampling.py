@@ -3,38 +3,37 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.checkpoint.settings import Settings
+from edge_rag.runtime.errors import InputFault, ModelFault
+from edge_rag.runtime.options import Sampling
 
 # The penalty looks only this far back: answers are meant to repeat the passages further up the prompt.
 PENALTY_WINDOW = 64
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """Applied in the order penalty, temperature, top-k, top-p, min-p. The defaults take the likeliest token."""
+def advised_for_thinking(settings: Settings, given: Sampling) -> Sampling:
+    """`given`, completed with what the model's makers advise, since greedy thought is apt to go round in circles.
 
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, valid, wanted in (
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", self.top_k >= 0 and self.top_k % 1 == 0, "a whole number, 0 or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
-        ):
-            if not valid:
-                raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)}.")
+    `settings` are a GGUF file's or a config.json's. Where they give no advice, it is what the makers of SmolLM3,
+    Qwen3 and DeepSeek-R1 agree on, with Qwen's top-k for its own.
+    """
+    stated = settings.values
+    if settings.path.suffix == ".json":
+        stated = {**stated, **Settings.read(settings.path.with_name("generation_config.json"), optional=True).values}
+    is_qwen = str(stated.get("general.architecture") or stated.get("model_type")).startswith("qwen")
+    advice: dict[str, Any] = {"temperature": 0.6, "top_p": 0.95, "top_k": 20 if is_qwen else 0}
+    for name in advice:
+        if value := stated.get(name) or stated.get(f"general.sampling.{name.removesuffix('erature')}"):
+            with suppress(InputFault, TypeError):
+                advice[name] = getattr(Sampling(**{name: value}), name)
+    return replace(given, **{name: value for name, value in advice.items() if getattr(given, name) is None})
 
 
 class Sampler:
@@ -64,10 +63,10 @@ class Sampler:
         best = logits.argmax()  # a NaN counts as the largest
         if not math.isfinite(logits[best]):
             raise ModelFault("The model's output is not a number, so its weights are damaged. Download it again.")
-        if settings.temperature < 1e-6:
+        if not settings.temperature or settings.temperature < 1e-6:
             return np.array([best]), np.ones(1, np.float32)
 
-        if 0 < settings.top_k < len(logits):
+        if settings.top_k and settings.top_k < len(logits):
             rank = -int(settings.top_k)
             tokens = np.flatnonzero(logits >= np.partition(logits, rank)[rank])
             kept = logits[tokens]
@@ -76,7 +75,7 @@ class Sampler:
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((kept - logits[best]) * np.float32(max(1 / settings.temperature, 1e-30)))
 
-        least = max(settings.min_p, _nucleus_floor(weights, settings.top_p))
+        least = max(settings.min_p, _nucleus_floor(weights, settings.top_p or 1))
         if least == 0:
             return tokens, weights
         likely = np.flatnonzero(weights >= least)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
-from edge_rag.streams import Generation
+from edge_rag.runtime import Generation
 
 _NOTHING_ELSE = "The model only repeated its prompt. Ask in other words, or choose a larger model."
 

@@ -7,12 +7,12 @@ from itertools import chain, zip_longest
 from pathlib import PurePath
 
 from edge_rag.answering import intent
+from edge_rag.answering.prompt import Turn
 from edge_rag.answering.words import Span, names, sentences, stems
 from edge_rag.errors import DownloadError, InputError, LibraryError, translated
 from edge_rag.index.languages import is_foreign, is_plainly_english
 from edge_rag.index.records import Reranker
 from edge_rag.library import Library
-from edge_rag.prompt import Turn
 from edge_rag.results import Hit
 
 _CANDIDATES = 10

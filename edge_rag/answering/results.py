@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from threading import Event
 
 from edge_rag.results import Hit
-from edge_rag.streams import Generation, Stream
+from edge_rag.runtime import Generation
+from edge_rag.streams import Stream
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ from dataclasses import replace
 from itertools import chain, takewhile
 from time import perf_counter
 
-from edge_rag import prompt
+from edge_rag.answering import prompt
 from edge_rag.answering.words import sentences, stems
 from edge_rag.errors import ContextError, InputError
-from edge_rag.runtime.text import Message
-from edge_rag.streams import Generation
+from edge_rag.runtime import Generation, Message
 
 Reply = Generator[str, None, Generation]
 
@@ -94,18 +93,18 @@ def _by_path(wanted: str, files: Sequence[str]) -> list[str]:
 
 
 class Summarizer:
-    """`run(tokens, max_tokens)` generates. `report(done, total)` counts the parts of the round in hand."""
+    """`run(messages, max_tokens)` generates. `report(done, total)` counts the parts of the round in hand."""
 
     def __init__(
         self,
         request: str,
-        encode: Callable[[Sequence[Message]], list[int]],
-        run: Callable[[list[int], int], Reply],
+        count: prompt.Count,
+        run: Callable[[list[Message], int], Reply],
         context: int,
         report: Callable[[int, int], None],
     ) -> None:
-        self._request, self._encode, self._run, self._report = request, encode, run, report
-        self._bare = bare = len(self._tokens(""))
+        self._request, self._count, self._run, self._report = request, count, run, report
+        self._bare = bare = self._count(self._messages(""))
         self._note_tokens = min(_NOTE_TOKENS, (context - bare) // 6)  # so that each round shrinks the text
         self._limit = min(context - 2 * self._note_tokens, bare + _PART_TOKENS)
         if self._limit - bare < _LEAST_PART_TOKENS:
@@ -145,7 +144,7 @@ class Summarizer:
 
     def _summary(self, part: str, max_tokens: int, whole_sentences: bool = True) -> Generator[str, None, None]:
         """With `whole_sentences`, one that the limit cuts short is left out, unless it is the first."""
-        reply, text, sent = self._run(self._tokens(part), max_tokens), "", 0
+        reply, text, sent = self._run(self._messages(part), max_tokens), "", 0
         while True:
             try:
                 text += next(reply)
@@ -174,14 +173,14 @@ class Summarizer:
             return Generation(text, stats, "cancelled", ())
         return Generation(text, stats, "stop", (f"The text was summarized in {parts:,} parts.",))
 
-    def _tokens(self, part: str) -> list[int]:
-        return self._encode(prompt.summary_messages(self._request, part))
+    def _messages(self, part: str) -> list[Message]:
+        return prompt.summary_messages(self._request, part)
 
     def _parts(self, text: str) -> list[str]:
         """All of the text, in parts of about equal length that each fit a prompt, cut between sentences if it can."""
         if len(text) > _MOST_ENCODED:
             count = 2 * len(text) // _MOST_ENCODED
-        elif (length := len(self._tokens(text))) > self._limit and len(text) > 1:
+        elif (length := self._count(self._messages(text))) > self._limit and len(text) > 1:
             count = math.ceil(_UNEVEN * (length - self._bare) / (self._limit - self._bare))
         else:
             return [text] if text.strip() else []

@@ -16,7 +16,7 @@ import click
 import edge_rag
 from edge_rag.cli.answer_display import print_sources, print_trail
 from edge_rag.cli.kv_commands import file_to_pin, pin_options
-from edge_rag.cli.model_options import model_arguments, model_options
+from edge_rag.cli.model_options import model_options
 from edge_rag.cli.options import at_home, json_option, library_option, or_standard_input
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
@@ -91,7 +91,7 @@ def ask(
                 f"The library {library.path} is empty. Add documents with --docs PATH or `edge-rag ingest`."
             )
         sources = () if pin else _sources(library, docs, path)
-        with edge_rag.Model(**model_arguments(**options), progress=progress) as model:
+        with edge_rag.Model(**options, progress=progress) as model:
             talk, started = edge_rag.Chat(library, model, paths=sources), perf_counter()
             notices = talk.pin(pin, keep=kv_keep, scorer=kv_scorer).notices if pin else ()
             pinning_s = perf_counter() - started
@@ -122,7 +122,7 @@ def generate(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
     _import_ahead("edge_rag.model")
     with (
         ProgressDisplay() as progress,
-        edge_rag.Model(**model_arguments(**options), with_library=False, progress=progress) as model,
+        edge_rag.Model(**options, with_library=False, progress=progress) as model,
     ):
         stream = model.stream(prompt, raw=raw)
         if not as_json:
@@ -183,7 +183,7 @@ def _import_ahead(*modules: str) -> None:
 
 
 def _models_on_disk() -> list[str]:
-    from edge_rag import stored_models
+    from edge_rag.models import stored_models
 
     return [stored.model for stored in stored_models.downloaded()]
 

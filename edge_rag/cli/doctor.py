@@ -12,8 +12,7 @@ from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import FAILED, say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import EdgeRagError, translated
-from edge_rag.progress import ProgressCallback
-from edge_rag.sizes import format_size
+from edge_rag.progress import ProgressCallback, format_size
 
 
 @click.command()
@@ -46,8 +45,8 @@ def _examine_machine() -> dict[str, Any]:
     import platform
     import sqlite3
 
-    from edge_rag import default_model, memory, model_files
-    from edge_rag.runtime import machine
+    from edge_rag.models import default_model, model_files
+    from edge_rag.runtime import machine, memory
 
     threads = machine.default_threads()
     speed = machine.prefill_operations_per_second(threads)
@@ -76,12 +75,13 @@ def _examine_machine() -> dict[str, Any]:
 
 
 def _examine_devices(progress: ProgressCallback) -> dict[str, Any]:
-    from edge_rag import devices, engines
+    from edge_rag.models.opening import host
+    from edge_rag.runtime import describe_llama, device_choice
 
-    findings = [devices.examine(device, progress, retry=True) for device in devices.EXTRAS]
+    findings = [device_choice.examine(device, host(), progress, retry=True) for device in device_choice.EXTRAS]
     return {
         "device": next((each.device for each in findings if each.checked), "cpu"),
-        "llama_cpp": engines.describe_llama(),
+        "llama_cpp": describe_llama(),
         "devices": {
             each.device: {
                 "found": each.found and each.found.description,

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import edge_rag
-from edge_rag.cli.model_options import model_arguments, model_options
+from edge_rag.cli.model_options import model_options
 from edge_rag.cli.options import at_home, json_option, library_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import InputError
-from edge_rag.sizes import format_size, parse_size
+from edge_rag.progress import format_size
+from edge_rag.runtime import parse_size
 
 if TYPE_CHECKING:
-    from edge_rag.runtime.kv.store import Entry
+    from edge_rag.runtime import Entry
 
 Command = Callable[..., None]
 
@@ -75,7 +76,7 @@ def pin(
     with (
         ProgressDisplay() as progress,
         edge_rag.Library(library_file, offline=options["offline"], progress=progress) as library,
-        edge_rag.Model(**model_arguments(**options), progress=progress) as model,
+        edge_rag.Model(**options, progress=progress) as model,
     ):
         result = edge_rag.Chat(library, model).pin(file, keep=kv_keep, scorer=kv_scorer)
     if as_json:
@@ -94,9 +95,9 @@ def pin(
 def cache(action: str, as_json: bool) -> None:
     """List the stored KV entries, the most recently used first, or clear them all. They can always be made again."""
     from edge_rag import settings, stored_kv
-    from edge_rag.runtime.kv.store import KvStore
+    from edge_rag.runtime import KvStore, Options
 
-    store = KvStore(stored_kv.folder(), parse_size(settings.get("kv_limit") or stored_kv.DEFAULT_LIMIT))
+    store = KvStore(stored_kv.folder(), parse_size(settings.get("kv_limit") or Options.kv_limit))
     removed = store.remove() if action == "clear" else []
     if action == "clear":
         stored_kv.forget_states()

@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -10,7 +9,7 @@ from edge_rag.cli.options import at_home, json_option, library_option, offline_o
 from edge_rag.cli.output import say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import InputError, translated
-from edge_rag.sizes import parse_size
+from edge_rag.runtime import parse_size
 
 
 @click.command(short_help="Fetch every model that is needed to work offline.")
@@ -34,7 +33,9 @@ def pull(
 
     With --offline it only checks that they are all on disk.
     """
-    from edge_rag import Library, restore_adapters, search_models, settings
+    from edge_rag import Library, settings
+    from edge_rag.models import default_model, restore_adapters, search_models
+    from edge_rag.models.opening import named
 
     folder = folder and at_home(folder).absolute()
     if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -46,9 +47,11 @@ def pull(
             "embedder": search_models.embedder_name(embedder) if embedder else search_models.chosen_embedder(recorded),
             "reranker": search_models.reranker_name(None),
         }
-        found = {"model": _language_model(model, memory, offline=offline, progress=progress)}
-        if draft := settings.get("draft"):
-            found["draft"] = _language_model(draft, memory, offline=offline, progress=progress)
+        options = settings.model_options(model=model, memory=memory, offline=offline, progress=progress)
+        located = {"model": default_model.choose(options) if options.model is None else named(options.model, options)}
+        if options.draft is not None:
+            located["draft"] = named(options.draft, options)
+        found = {role: (files.name, files.path) for role, files in located.items()}
         if not offline:
             restore_adapters.fetch_published(found["model"][0].partition(":")[0], progress)
         found |= {role: (name, search_models.folder_of(name, offline, progress)) for role, name in names.items()}
@@ -68,24 +71,9 @@ def pull(
         say("Everything is on disk: edge-rag now works offline.")
 
 
-def _language_model(name: str | None, memory: int | None, **fetching: Any) -> tuple[str, Path]:
-    from edge_rag import default_model, model_files, settings
-    from edge_rag.runtime import machine
-
-    if name := name or settings.get("model"):
-        return name, model_files.locate(name, **fetching)
-    budget = memory or settings.get("memory")
-    return default_model.choose(
-        budget=parse_size(budget) if budget else None,
-        context=settings.get("context"),
-        threads=settings.get("threads") or machine.default_threads(),
-        **fetching,
-    )
-
-
 def _copy(source: Path, target: Path) -> Path:
     """A folder, or a GGUF file and its other parts, as real files: the cache of downloads holds links."""
-    from edge_rag import model_files
+    from edge_rag.models import model_files
 
     if source.is_dir() and target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{target} is inside the model {source}. Name another folder.")

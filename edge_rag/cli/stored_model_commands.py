@@ -5,14 +5,14 @@ import click
 from edge_rag.cli.options import json_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.errors import translated
-from edge_rag.sizes import format_size
+from edge_rag.progress import format_size
 
 
 @click.command("list")
 @json_option
 def list_models(as_json: bool) -> None:
     """List the downloaded language models, and the disk space that they take."""
-    from edge_rag import stored_models
+    from edge_rag.models import stored_models
 
     with translated():
         models, prepared = stored_models.downloaded(), stored_models.prepared_bytes()
@@ -37,7 +37,7 @@ def delete(model: str | None, download: bool, everything: bool, as_json: bool) -
     """Delete what has been prepared from a model. It is made again when it is needed."""
     if everything == (model is not None) or (everything and download):
         raise click.UsageError("Name one MODEL, or use --all without --download.")
-    from edge_rag import stored_models
+    from edge_rag.models import stored_models
 
     with translated():
         freed = stored_models.delete_download(model) if model and download else stored_models.delete_prepared(model)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from edge_rag.cli.model_options import flag
 from edge_rag.cli.options import json_option, offline_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
@@ -12,8 +13,8 @@ from edge_rag.errors import translated
 
 @click.command("train-restore", short_help="Train an adapter that mends compressed documents.")
 @click.argument("files", nargs=-1, required=True, type=Path, metavar="PATH...")
-@click.option("--model", metavar="MODEL", help="A GGUF file, a Hugging Face folder or repo[:quantization].")
-@click.option("--quantize", type=click.Choice(["q4", "q8", "none"]), help="For safetensors (default q4).")
+@flag("model")
+@flag("quantize")
 @click.option("--output", type=Path, metavar="FOLDER", help="Default: your data folder, where `pin` finds it.")
 @click.option("--contexts", type=click.IntRange(2), default=28, metavar="N", help="Texts to learn from (default 28).")
 @click.option(
@@ -23,7 +24,7 @@ from edge_rag.errors import translated
 @click.option("--steps", type=click.IntRange(1), default=500, metavar="N", help="Of three questions (default 500).")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Default 0.")
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="Where the steps run.")
-@click.option("--threads", type=click.IntRange(1), metavar="N", help="Default: the cores that this process may use.")
+@flag("threads")
 @offline_option
 @json_option
 def train_restore(
@@ -41,27 +42,28 @@ def train_restore(
 
     If it is stopped, the same command resumes it.
     """
-    from edge_rag import restore_training, settings
-    from edge_rag.model_setup import set_up
-    from edge_rag.runtime.kv.training.examples import ROOM
+    from edge_rag import paths, runtime, settings
+    from edge_rag.cli.training_text import read_passages
+    from edge_rag.models.opening import host, locate
 
-    weights: str = quantize or settings.get("quantize") or "q4"
-    course = restore_training.Course(**sizes)
+    course = runtime.Course(**sizes)
     with ProgressDisplay() as progress, translated():
-        passages = restore_training.read_passages(files)
-        device = restore_training.require_torch(device)
-        setup = set_up(
-            model or settings.get("model"),
-            quantize=weights,
+        passages, device = read_passages(files), runtime.require_torch(device)
+        chosen = settings.model_options(model=model, quantize=quantize, threads=threads)
+        options = runtime.Options(
+            chosen.model,
+            quantize=chosen.quantize,
+            threads=chosen.threads,
             head="dense",
             device="cpu",
-            threads=threads or settings.get("threads"),
-            context=course.context_tokens + ROOM,
-            with_library=False,
+            engine="native",
+            context=course.context,
             offline=offline,
             progress=progress,
         )
-        trained = restore_training.train(setup, weights, passages, course, device, output, progress)
+        setup = runtime.open_model(locate(options), None, options, host())
+        work = paths.cache_folder() / "restore-training"
+        trained = runtime.train_adapter(setup, passages, course, device, output, work)
     if as_json:
         return say_json(trained)
     say("KL divergence from the full cache's answers, on texts that were not trained on:")

@@ -6,7 +6,6 @@ header, which is `Factors.memory`.
 """
 
 import json
-import os
 import struct
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -18,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 from edge_rag.runtime import stored_json
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.files import atomic_write
 from edge_rag.runtime.head.check import Check
 from edge_rag.runtime.head.factors import Factors, resident_bytes
 from edge_rag.runtime.weights.disk import PAGE, DiskFile
@@ -80,23 +80,11 @@ class HeadFile:
         return header[0], Factors(*self._shape, memory)
 
     def save(self, record: Record, factors: Factors) -> None:
-        """The file appears whole or not at all."""
-        from filelock import FileLock
-
         facts = {"fingerprint": self._fingerprint, "checksum": xxh3_64_intdigest(factors.memory.data), **asdict(record)}
         text = json.dumps(facts).encode().ljust(PAGE - _START.size)
-        partial = self.path.with_name(self.path.name + ".partial")
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path.with_name(self.path.name + ".lock")):
-            try:
-                with partial.open("wb") as file:
-                    file.write(_START.pack(MAGIC, VERSION, xxh3_64_intdigest(text)) + text)
-                    file.write(factors.memory.data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.path)
-            finally:
-                partial.unlink(missing_ok=True)
+        with atomic_write(self.path, sync=True) as file:
+            file.write(_START.pack(MAGIC, VERSION, xxh3_64_intdigest(text)) + text)
+            file.write(factors.memory.data)
 
     def _header(self, file: DiskFile) -> tuple[Record, int] | None:
         page = np.zeros(PAGE, np.uint8)

@@ -25,6 +25,7 @@ Floats = NDArray[np.float32]
 VERSION = 1
 SHIPPED = Path(__file__).parent / "adapters"
 CONFIG, WEIGHTS, EMBEDDINGS = "adapter_config.json", "adapter_model.safetensors", "restore_embeddings.safetensors"
+ADAPTER_FILES = (EMBEDDINGS, WEIGHTS, CONFIG)  # in the order to fetch them: the last makes it whole
 NOTES = "restore.json"
 PUBLISHED_MOST_KEPT = 0.2  # the paper reports gains up to here
 MOST_TOKENS = 64

@@ -12,17 +12,18 @@ import json
 import os
 import struct
 import sys
-import tempfile
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
 
 from edge_rag.runtime import stored_json
+from edge_rag.runtime.files import atomic_write, delete_if_abandoned
 
 MAGIC = b"edge-rag kv\0"
 VERSION = 1
@@ -31,7 +32,6 @@ MOST_PROVISIONAL = 3
 _LEAD = struct.Struct("<12sII8s")
 _READ_AHEAD, _ASKED_AT_ONCE = 32 << 20, 2 << 20
 _LARGEST_HEADER = 1 << 24
-_ABANDONED_S = 3600  # the age at which a partial file can only be a dead process's
 
 
 class Damaged(Exception):
@@ -50,6 +50,8 @@ class Header:
     scorer: str = ""  # that chose them
     restore_tokens: int = 0
     provisional: bool = False  # nothing says yet that it will be used again, so only the latest few are kept
+    topic: str = ""  # with a template that prints the date: a digest of the document, or the conversation's start
+    day: int = 0  # and the ordinal of the date that it printed
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ class KvStore:
         self.folder = folder
         self.limit = limit
 
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.kv"
+
     def entries(self, family: str = "") -> list[Entry]:
         """Those whose names start with `family`, the most recently used first."""
         found = []
@@ -145,20 +150,13 @@ class KvStore:
         size += _LEAD.size + len(text) + 4 * (len(tokens) + len(rows)) + 8
         if not self._make_room(size, header.pinned):
             return None
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", dir=self.folder)  # readable by its owner alone
-        path, checksum = self.folder / f"{name}.kv", xxhash.xxh3_64()
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_LEAD.pack(MAGIC, VERSION, len(text), xxhash.xxh3_64_digest(text)) + text)
-                for pieces in ([memoryview(array("i", [*tokens, *rows]))], heads):
-                    for piece in pieces:
-                        file.write(piece)
-                        checksum.update(piece)
-                file.write(checksum.digest())
-            os.replace(partial, path)
-        finally:
-            _delete(Path(partial))
+        path, checksum = self.path(name), xxhash.xxh3_64()
+        with atomic_write(path, private=True) as file:
+            file.write(_LEAD.pack(MAGIC, VERSION, len(text), xxhash.xxh3_64_digest(text)) + text)
+            for piece in chain([memoryview(array("i", [*tokens, *rows]))], heads):
+                file.write(piece)
+                checksum.update(piece)
+            file.write(checksum.digest())
         self.touch(path)
         if header.provisional:
             for entry in [each for each in self.entries() if each.header and each.header.provisional][
@@ -176,9 +174,7 @@ class KvStore:
 
     def _make_room(self, size: int, pinned: bool) -> bool:
         for path in self._files("", ".partial"):
-            with contextlib.suppress(OSError):
-                if time.time() - path.stat().st_mtime > _ABANDONED_S:
-                    path.unlink()
+            delete_if_abandoned(path)
         entries = sorted(self.entries(), key=lambda entry: (_is_pinned(entry), entry.used))
         if size + (0 if pinned else sum(entry.bytes for entry in entries if _is_pinned(entry))) > self.limit:
             return False

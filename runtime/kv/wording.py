@@ -4,7 +4,8 @@ Adapters are trained on these words, so a change here calls for training them ag
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from datetime import date
+from functools import cached_property, partial
 
 from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.text import ChatTemplate, Message, Tokenizer
@@ -14,9 +15,11 @@ _CUE_TOKENS = 8
 
 
 class Wording:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, think: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: ChatTemplate, think: bool = False, day: date | None = None
+    ) -> None:
         self.tokenizer = tokenizer
-        self._template = template
+        self._encode = partial(template.encode, day=day)
         self._think = think
 
     def opening(self, document: str) -> list[int]:
@@ -29,18 +32,18 @@ class Wording:
     ) -> list[int]:
         """It begins with the `opening` that was read, even if the template would now put other words there.
 
-        Some templates give today's date, and some move the system prompt to the last question.
+        Some templates move the system prompt to the last question.
         """
         messages, lead = [Message("system", _SYSTEM)], f"{document}\n\n"
         for asked, answered in history:
             messages += [Message("user", f"{lead}Question: {asked}"), Message("assistant", answered)]
             lead = ""
         messages.append(Message("user", f"{lead}Question: {question}"))
-        tokens = self._template.encode(messages, self._think)
+        tokens = self._encode(messages, self._think)
         if tokens[: len(opening)] == list(opening):
             return tokens
         messages[1] = Message("user", document)
-        return [*opening, *tokens[common_prefix(tokens, self._template.encode(messages, self._think)) :]]
+        return [*opening, *tokens[common_prefix(tokens, self._encode(messages, self._think)) :]]
 
     def repetition(self, tokens: Sequence[int], chunk: range) -> list[int]:
         """KVzip's request to repeat a chunk of the opening, and the answer to it."""
@@ -59,4 +62,4 @@ class Wording:
         return common_prefix(one, other), one[len(one) - common_prefix(one[::-1], other[::-1]) :]
 
     def _turn(self, text: str, think: bool = False) -> list[int]:
-        return self._template.encode([Message("system", _SYSTEM), Message("user", text)], think)
+        return self._encode([Message("system", _SYSTEM), Message("user", text)], think)

@@ -48,7 +48,7 @@ class LlamaEngine:
         except BaseException:
             instance.close()
             raise
-        self.context = options.context
+        self.context, self.longest_context = options.context, file.longest_context
         self.kernels = options.gpu.kind if options.gpu else library.instruction_set()
         self.identity = repr((file.fingerprint, library.build(), options, BATCH))
         self.is_recurrent = instance.is_recurrent

@@ -10,7 +10,7 @@ from edge_rag.runtime.llama.engine import SNAPSHOTS
 from edge_rag.runtime.llama.instance import MOST_LOGITS, Options
 from edge_rag.runtime.llama.library import Gpu
 from edge_rag.runtime.llama.model_file import ModelFile
-from edge_rag.runtime.llama.session import PIECE_BYTES
+from edge_rag.runtime.llama.prefix_cache import PIECE_BYTES
 from edge_rag.runtime.llama.survey import Survey, survey
 from edge_rag.runtime.plan import THREAD_BYTES
 

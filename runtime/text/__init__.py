@@ -2,7 +2,8 @@
 
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.settings import damaged
-from edge_rag.runtime.text.chat_template import ChatTemplate, Message
+from edge_rag.runtime.conversation import Message
+from edge_rag.runtime.text.chat_template import ChatTemplate
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from edge_rag.runtime.text.json_vocabulary import read_json_tokenizer
 from edge_rag.runtime.text.tokenizer import TextStream, Tokenizer

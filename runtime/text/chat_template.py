@@ -1,21 +1,15 @@
 """A conversation as the tokens that the model was trained on, by its own template."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from datetime import date, datetime
 from functools import cached_property
-from typing import Literal
 
 from edge_rag.runtime.checkpoint.settings import quoted
+from edge_rag.runtime.conversation import Message
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.text.tokenizer import Tokenizer, with_prefix
 
 _PRIVATE_USE = range(0xF0000, 0x110000)
-
-
-@dataclass(frozen=True)
-class Message:
-    role: Literal["system", "user", "assistant"]
-    content: str
 
 
 class ChatTemplate:
@@ -36,6 +30,7 @@ class ChatTemplate:
             )
         self._tokenizer = tokenizer
         self._source = tokenizer.chat_template
+        self.can_think = "enable_thinking" in self._source or "<think>" in self._source
         self._openers = {ord(token.text.lstrip()[0]) for token in tokenizer.reserved}
         try:
             self._template = compile_template(self._source)
@@ -44,8 +39,8 @@ class ChatTemplate:
         if "a question" not in self._render([Message("user", "a question")]):
             raise self._fault("it leaves out the user's message")
 
-    def encode(self, messages: Sequence[Message], thinking: bool = False) -> list[int]:
-        """The prompt, up to where the assistant's answer begins."""
+    def encode(self, messages: Sequence[Message], thinking: bool = False, day: date | None = None) -> list[int]:
+        """The prompt, up to where the assistant's answer begins. A template that asks for the date is told `day`."""
         if messages and messages[0].role == "system" and not self._has_system_role:
             messages = _without_system_role(messages)
         taken = set(self._source).union(*(message.content for message in messages))
@@ -55,11 +50,18 @@ class ChatTemplate:
             raise ModelFault("The conversation holds every private-use character, so it is not text. Remove them.")
 
         hidden = [Message(message.role, message.content.translate(stand_ins)) for message in messages]
-        prompt = self._render(hidden, thinking)
+        prompt = self._render(hidden, thinking, day)
         if not thinking and prompt.rstrip().endswith("<think>"):  # a template with no switch
             prompt = prompt.rstrip() + "\n\n</think>\n\n"
         tokens = self._tokenizer.encode_markup(prompt, {code: opener for opener, code in stand_ins.items()})
         return with_prefix(self._tokenizer.chat_prefix, tokens)
+
+    def prints_date(self, with_system: bool) -> bool:
+        """Some do so only in a system message of their own, which a given one replaces."""
+        if "strftime_now" not in self._source:
+            return False
+        messages = [*[Message("system", "A")] * (with_system and self._has_system_role), Message("user", "B")]
+        return self._render(messages, day=date(2001, 1, 1)) != self._render(messages, day=date(2002, 2, 2))
 
     @cached_property
     def _has_system_role(self) -> bool:
@@ -69,7 +71,7 @@ class ChatTemplate:
         except ModelFault:
             return False
 
-    def _render(self, messages: Sequence[Message], thinking: bool = False) -> str:
+    def _render(self, messages: Sequence[Message], thinking: bool = False, day: date | None = None) -> str:
         from edge_rag.runtime.text.jinja import render
 
         try:
@@ -80,6 +82,7 @@ class ChatTemplate:
                 documents=None,
                 add_generation_prompt=True,
                 enable_thinking=thinking,
+                strftime_now=lambda pattern: (day or datetime.now()).strftime(pattern),
                 **self._tokenizer.named_tokens,
             )
         except Exception as error:

@@ -72,6 +72,6 @@ def start(target, load, opened):
     def engine(case, context=CONTEXT, **arguments):
         if target is NUMPY:
             return opened.enter_context(closing(reference_engine(open_checkpoint(case.path), context)))
-        return load(case, context=context, **arguments)._loaded.engine
+        return load(case, context=context, **arguments).session.loaded.engine
 
     return engine

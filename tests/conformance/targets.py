@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from edge_rag import devices
+from edge_rag.runtime import device_choice
 from edge_rag.runtime.devices import Unavailable
 from tests.conformance.oracle import EIGHT_BITS, SIXTEEN_BITS, THIRTY_TWO_BITS, assert_close
 
@@ -34,10 +34,10 @@ class Target:
             pytest.skip("needs the llama extra")
         if self.device == "cpu":
             return
-        if not all(map(find_spec, devices.EXTRAS[self.device])):
+        if not all(map(find_spec, device_choice.EXTRAS[self.device])):
             pytest.skip(f"needs the {self.device} extra")
         try:
-            devices.probe(self.device)
+            device_choice.probe(self.device)
         except Unavailable:
             if self.device != "cuda":
                 raise

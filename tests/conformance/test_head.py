@@ -14,14 +14,14 @@ from tests.conformance.targets import having, lacking
 
 
 def exact_head(model):
-    with closing(exact_rows(model._loaded.setup.checkpoint, start_machine(1))) as rows:
+    with closing(exact_rows(model.session.setup.checkpoint, start_machine(1))) as rows:
         return rows.span(0, rows.shape[0])
 
 
 @having("arc")
 def test_every_tokens_final_state_can_be_gathered(target, load, case):
     model = load(case)
-    states = calibration.final_states(model._loaded.engine, [case.tokens[:35], case.tokens[:1]])
+    states = calibration.final_states(model.session.loaded.engine, [case.tokens[:35], case.tokens[:1]])
     target.assert_close(states @ exact_head(model).T, case.logits[[*range(35), 0]])
 
 
@@ -30,14 +30,14 @@ def test_the_compressed_head_is_its_factors_and_its_best_logits_are_exact(target
     logits, states = {}, []
     for head in "arc-pure", "arc":
         model, states = load(case, head=head), []
-        engine = model._loaded.engine
+        engine = model.session.loaded.engine
         engine.kv_backend.observer = lambda some, states=states: states.extend(some.copy())
         logits[head] = np.vstack([engine.extend(case.tokens[:10], 10), engine.extend(case.tokens[10:11])])
         assert model.head == head
     states, expected = np.array(states), np.empty_like(logits["arc"])
     exact = states @ exact_head(model).T
 
-    ArcHead(model._loaded.setup.heads.file.load()[1], start_machine(1), None).logits(states, expected)
+    ArcHead(model.session.setup.heads.file.load()[1], start_machine(1), None).logits(states, expected)
     assert_close(logits["arc-pure"], expected, 0.02)  # the CPU rounds its one input
     target.assert_close(exact, case.logits[:11])
     best = np.argsort(-logits["arc-pure"], kind="stable")[:, :RESCORED]

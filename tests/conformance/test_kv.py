@@ -3,31 +3,31 @@
 import numpy as np
 import pytest
 
-from edge_rag import InputError, stored_kv
-from edge_rag.recall import NO_BASIS, Basis
-from edge_rag.runtime import machine
+from edge_rag import stored_kv
+from edge_rag.runtime import InputFault, machine
 from edge_rag.runtime.backends.base import KvBackend
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.kv import compression, scoring
 from edge_rag.runtime.kv.adapter import Adapter
+from edge_rag.runtime.kv.native_prefix_cache import NativePrefixCache
+from edge_rag.runtime.kv.prefix_cache import Label
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
-from edge_rag.runtime.kv.session import KvSession
-from edge_rag.runtime.kv.wording import Wording
 from tests.conformance.oracle import Evicting, errors
 from tests.conformance.targets import CPU, NUMPY, every_model, having, lacking, over
 from tests.support.kv_models import document, repetition, write_adapter
 
 
 def stored(model, tokens):
-    model._loaded.engine.extend(tokens, 0)
-    model._loaded.recall.save([])
-    return model._loaded.engine
+    model.session.loaded.engine.extend(tokens, 0)
+    model.session.loaded.prefixes.save(Label())
+    return model.session.loaded.engine
 
 
-def restored(model, tokens, basis=NO_BASIS):
-    assert model._loaded.recall.restore(tokens, basis, None, lambda: False)
-    return model._loaded.engine
+def restored(model, tokens, held=None):
+    model.session.loaded.prefixes.hold(held)
+    model.session.loaded.prefixes.restore(tokens)
+    return model.session.loaded.engine
 
 
 @every_model
@@ -77,11 +77,11 @@ def test_an_entry_is_never_restored_into_what_would_read_it_differently(target, 
 @pytest.mark.parametrize("attribute", ["device", "kernels", "identity"])
 def test_whatever_a_back_end_says_of_itself_names_its_entries(load, case, attribute):
     tokens = case.tokens[:12]
-    session = load(case)._loaded.recall.session
+    session = load(case).session.loaded.prefixes
     recipe = document(tokens, 1).recipe
-    before = KvSession(session.engine, None, "", "").name(tokens, recipe)
+    before = NativePrefixCache(session.engine, None, "", "").name(tokens, recipe)
     setattr(session.backend, attribute, "another")
-    assert KvSession(session.engine, None, "", "").name(tokens, recipe) != before
+    assert NativePrefixCache(session.engine, None, "", "").name(tokens, recipe) != before
 
 
 def uneven_rows(heads, count):
@@ -145,13 +145,13 @@ def test_a_compressed_document_is_restored_bit_for_bit(target, load, case_of, ki
     case = case_of(kind)
     first, again = load(case), load(case)
     held = document(case.tokens, 0.5, first.context + 32, scorer)  # with spare memory, the budget widens
-    assert not first._loaded.recall.hold(held, None).restored
-    cache = first._loaded.engine.kv_backend.cache
+    assert not first.session.loaded.prefixes.hold(held)
+    cache = first.session.loaded.engine.kv_backend.cache
     assert cache.lengths(48).mean() == 24 and np.ptp(cache.lengths(48)) > 0
-    expected = first._loaded.engine.extend([5, 6], 2)
+    expected = first.session.loaded.engine.extend([5, 6], 2)
 
-    assert again._loaded.recall.hold(held, None).restored
-    engine = restored(again, case.tokens, Basis(document=held))
+    assert again.session.loaded.prefixes.hold(held)
+    engine = restored(again, case.tokens, held)
     np.testing.assert_array_equal(engine.extend([5, 6], 2), expected)
     assert not restored(again, case.tokens[:3]).tokens
     target.assert_close(engine.extend(case.tokens[:3]), case.logits[2:3])
@@ -160,12 +160,11 @@ def test_a_compressed_document_is_restored_bit_for_bit(target, load, case_of, ki
 @lacking("compression")
 def test_compression_is_refused(load, case):
     model = load(case)
-    wording = Wording(model._loaded.tokenizer, model._template)
-    with pytest.raises(InputError, match="--kv-keep"):
-        model._loaded.recall.plan(wording, "Rent is due. " * 8, "a.txt", 0.5, None)
+    with pytest.raises(InputFault, match="--kv-keep"):
+        model.session.pin("Rent is due. " * 8, "a.txt", keep=0.5)
 
 
 @over(NUMPY)
 def test_the_reference_refuses_to_store_its_cache(start, case):
     with pytest.raises(ModelFault, match="cannot store"):
-        KvSession(start(case), None, "", "")
+        NativePrefixCache(start(case), None, "", "")

@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from edge_rag import ModelError, placement
+from edge_rag import ModelError
+from edge_rag.runtime import placement
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.devices import package_of
 from edge_rag.runtime.self_check import least_plan

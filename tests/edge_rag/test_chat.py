@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from edge_rag import Chat, ContextError, DownloadError, InputError, Library, LibraryError, Model, search_models
+from edge_rag import Chat, ContextError, DownloadError, InputError, Library, LibraryError, Model
+from edge_rag.models import search_models
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def test_an_unusable_question_is_refused_before_the_stream_is_read(library, real
 
 def test_a_huge_question_is_refused_without_being_tokenized(library, random_model, monkeypatch):
     with Model(random_model) as model:
-        vocabulary, lengths = type(model._loaded.tokenizer.vocabulary), []
+        vocabulary, lengths = type(model.session.loaded.tokenizer.vocabulary), []
         encode = vocabulary.encode
         monkeypatch.setattr(
             vocabulary, "encode", lambda self, text, first: lengths.append(len(text)) or encode(self, text, first)

@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
-from edge_rag import DownloadError, ModelError, StorageError, default_model, memory, model_files
-from edge_rag.runtime import machine
+from edge_rag import DownloadError, ModelError, StorageError
+from edge_rag.models import default_model, model_files
+from edge_rag.runtime import Options, machine, memory
 
 GB = 10**9
 SAFETENSORS = dict.fromkeys(("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"), b"{}")
@@ -23,9 +24,8 @@ def choose(mock_hub, monkeypatch):
         monkeypatch.setattr(memory, "usable_bytes", lambda: ram)
         monkeypatch.setattr(machine, "prefill_operations_per_second", lambda threads: gops * 1e9)
         events = []
-        name, _ = default_model.choose(
-            budget=budget, context=context, threads=2, offline=offline, progress=events.append
-        )
+        options = Options(memory=budget, context=context, threads=2, offline=offline, progress=events.append)
+        name = default_model.choose(options).name
         return name, " ".join(event.message for event in events if event.stage == "notice")
 
     return run

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from edge_rag import InputError, Model, ModelError, devices, memory, model_files, paths
+from edge_rag import InputError, Model, ModelError, paths
 from edge_rag.cli import main
-from edge_rag.model_request import ModelRequest
-from edge_rag.model_setup import locate
-from edge_rag.runtime import architecture, machine, self_check
+from edge_rag.models import model_files, opening
+from edge_rag.runtime import GenerationOptions, Options, architecture, device_choice, machine, memory, self_check
 from edge_rag.runtime.backends import cpu
-from edge_rag.runtime.devices import DeviceFull, Found, Unavailable, Unsupported
+from edge_rag.runtime.devices import DeviceFull, Found, Part, Unavailable, Unsupported
 from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.options import Sampling
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +37,8 @@ def card(monkeypatch):
     card = SimpleNamespace(planner=planner, load_engine=cpu.load_engine, checks=0, failure="")
     card.found, card.probe = Found("Card 1", "card 1, driver 1", memory_bytes=12 * 10**9), lambda: card.found
     monkeypatch.setitem(sys.modules, "edge_rag.runtime.backends.cuda", card)
-    monkeypatch.setattr(devices, "_is_installed", lambda module: module != "mlx")
-    monkeypatch.setattr(devices, "_self_check", check)
+    monkeypatch.setattr(device_choice, "_is_installed", lambda module: module != "mlx")
+    monkeypatch.setattr(device_choice, "_self_check", check)
     return card
 
 
@@ -66,7 +66,7 @@ def test_auto_checks_a_card_once_and_again_when_anything_changes(card, run, monk
     assert (run(), run(gpu_memory="8GB"), card.checks, card.gpu_memory) == (("cuda", ""), ("cuda", ""), 1, 8 * 10**9)
     card.found = replace(card.found, identity="card 1, driver 2")
     assert (run(), card.checks) == (("cuda", ""), 2)
-    monkeypatch.setattr(devices, "__version__", "99")
+    monkeypatch.setattr(opening, "VERSION", "99")
     assert (run(), card.checks) == (("cuda", ""), 3)
     for damage in "", "[]", '{"version": 1, "failure": null}', '{"version": 2, "failure": ""}':
         for file in (paths.cache_folder() / "devices").iterdir():
@@ -125,9 +125,9 @@ def test_an_absent_card_is_passed_over_in_silence_unless_it_is_asked_for(card, r
         run(device="cuda")
 
 
-@pytest.mark.parametrize("device", devices.EXTRAS)
+@pytest.mark.parametrize("device", device_choice.EXTRAS)
 def test_a_missing_extra_is_named_before_anything_is_downloaded(device, mock_hub, monkeypatch):
-    monkeypatch.setattr(devices, "_is_installed", lambda module: False)
+    monkeypatch.setattr(device_choice, "_is_installed", lambda module: False)
     with pytest.raises(ModelError, match=rf'pip install "\.\[{device}\]"'):
         Model(device=device)
     assert mock_hub.requests == []
@@ -153,10 +153,14 @@ def test_a_plan_names_its_device_and_its_parts(card, random_model, capsys):
     assert 0 < sum(part["bytes"] for part in plan["parts"]) <= plan["budget_bytes"]
 
 
-def test_a_request_has_models_arguments_and_defaults():
+def test_a_model_takes_the_options_and_a_call_those_of_generating():
     parameters = inspect.signature(Model).parameters
-    asked = {field.name: field.default for field in fields(ModelRequest) if field.name != "max_tokens"}
-    assert asked == {name: parameter.default for name, parameter in parameters.items() if name != "options"}
+    assert {each.name: each.default for each in fields(Options)} == {
+        each.name: each.default for each in parameters.values()
+    }
+    assert GenerationOptions.__optional_keys__ == {"max_tokens", *(each.name for each in fields(Sampling))}
+    with pytest.raises(TypeError, match="treads"):
+        Model(treads=2)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +168,10 @@ def test_a_request_has_models_arguments_and_defaults():
     [
         ("from edge_rag.runtime.backends.cpu import load_engine, planner", ""),
         ("def load_engine(*_, **__): raise RuntimeError('no kernel image')", "RuntimeError: no kernel image"),
-        ("from edge_rag.runtime.devices import DeviceFull\ndef load_engine(*_, **__): raise DeviceFull", devices._FULL),
+        (
+            "from edge_rag.runtime.devices import DeviceFull\ndef load_engine(*_, **__): raise DeviceFull",
+            device_choice._FULL,
+        ),
         ("import os; os._exit(134)", "it crashed, with status 134"),
         ("import os; os._exit(0)", "it crashed, with status 0"),
         ("import time; time.sleep(60)", "it did not finish in 0.5 s"),
@@ -179,26 +186,39 @@ def test_the_self_checks_process_may_end_in_any_way(behaviour, failure, tmp_path
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=";" if sys.platform == "win32" else ":")
     if "sleep" in behaviour:
-        monkeypatch.setattr(devices, "CHECK_TIMEOUT_S", 0.5)
-    assert devices._self_check("cuda", lambda: None) == failure
+        monkeypatch.setattr(device_choice, "CHECK_TIMEOUT_S", 0.5)
+    assert device_choice._self_check("cuda", lambda: None) == failure
 
 
 def test_a_card_that_was_too_full_for_its_check_is_checked_again(card, run):
-    card.failure = devices._FULL
+    card.failure = device_choice._FULL
     assert run()[0] == "cpu"
     card.failure = ""
     assert (run()[0], card.checks) == ("cuda", 2)
 
 
-def test_a_second_plan_is_told_and_followed(card, run):
-    def load_engine(checkpoint, plan, **options):
-        engine = cpu.load_engine(checkpoint, plan=plan, **options)
-        engine.kv_backend.replanned = replace(plan, absent_expert_bytes=1)
-        return engine
+@pytest.mark.parametrize(("room", "device"), [(800, "cuda"), (100, "cpu")])
+def test_a_card_with_less_room_than_it_said_is_planned_again_a_few_times(card, run, room, device):
+    def planner(checkpoint, **options):
+        real, on_card = cpu.planner(checkpoint, **options), Part("Layers", options["gpu_memory"] or 1000, "gpu")
 
-    card.load_engine = load_engine
-    _, notices = run()
-    assert "less memory free than expected" in notices and "read from the disk" in notices
+        def within(*arguments):
+            plan = real.within(*arguments)
+            sizes = {name: getattr(plan, name) for name in ("context", "total_bytes", "resident", "spare_kv_bytes")}
+            return SimpleNamespace(**sizes, parts=lambda: [on_card])
+
+        return SimpleNamespace(smallest=real.smallest, within=within)
+
+    def load_engine(checkpoint, folder, plan, **options):
+        tried.append(plan.parts()[0].bytes)
+        if tried[-1] > room:
+            raise DeviceFull("The GPU ran out of memory.")
+        return cpu.load_engine(checkpoint, folder, **options)
+
+    card.planner, card.load_engine, tried = planner, load_engine, []
+    used, notices = run()
+    assert (used, tried) == (device, [1000, 850, 722, 613][: 3 if device == "cuda" else 4])
+    assert "less memory free than expected" in notices
 
 
 def unrotated(engine, patch):
@@ -255,7 +275,7 @@ def test_what_a_device_left_in_memory_counts_against_the_cpus_plan(card, random_
     def placement(**arguments):
         with Model(random_model, threads=1, context=256, with_library=False, **arguments) as model:
             assert model.device == "cpu"
-            return model._loaded.setup.placement
+            return model.session.loaded.placement
 
     alone = placement(device="cpu")
     setattr(card, step, fail)
@@ -290,8 +310,8 @@ def test_the_default_model_is_the_best_that_a_usable_gpu_holds(card, monkeypatch
     monkeypatch.setattr(memory, "usable_bytes", lambda: 32 * 10**9)
     monkeypatch.setattr(model_files, "on_disk", Path)
     card.found, card.failure, events = replace(card.found, **found), failure, []
-    request = ModelRequest(**arguments, progress=events.append)
-    assert expected in locate(request)[0]
+    request = Options(**arguments, progress=events.append)
+    assert expected in opening.locate(request).name
     assert ("fits the GPU" in events[-1].message) == ("Qwen" in expected)
     card.probe = raising(SystemExit)
-    assert expected in locate(request)[0]  # a remembered choice asks no driver
+    assert expected in opening.locate(request).name  # a remembered choice asks no driver

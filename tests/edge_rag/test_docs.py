@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import edge_rag
-from edge_rag import default_model
 from edge_rag.cli.app import app
+from edge_rag.models import default_model
 from tests.support.app_fixtures import REAL_MODEL
 
 ROOT = Path(__file__).resolve().parents[2]

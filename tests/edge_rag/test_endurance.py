@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 
-from edge_rag import Library, Model, search_models
+from edge_rag import Library, Model
+from edge_rag.models import search_models
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +19,7 @@ def _no_collection():
 @pytest.mark.parametrize("ending", ["finished", "cancelled", "abandoned"])
 def test_a_dropped_model_takes_its_vocabulary_with_it(random_model, ending):
     with Model(random_model, max_tokens=20, threads=1) as model:
-        vocabulary = weakref.ref(model._loaded.tokenizer.vocabulary)
+        vocabulary = weakref.ref(model.session.loaded.tokenizer.vocabulary)
         stream = model.stream("Who keeps the lighthouse?")
         next(stream)
         if ending == "cancelled":

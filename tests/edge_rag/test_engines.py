@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from edge_rag import InputError, Model, ModelError, stored_models
+from edge_rag import InputError, Model, ModelError
+from edge_rag.models import stored_models
 from edge_rag.runtime import llama
 from tests.support.small_gguf import write_small_qwen3
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import edge_rag
-from edge_rag import Model, head_fitting, paths
-from edge_rag.runtime.head import check, fit, gathering, store
+from edge_rag import Model, paths
+from edge_rag.runtime.head import check, fit, fitter, gathering, store
 from tests.support.app_fixtures import REAL_MODEL
 from tests.support.small_gguf import Q4_K, TRAINING_TEXT, WIDTH, random_blocks, write_small_qwen3
 
@@ -150,7 +150,7 @@ def test_only_rescoring_reads_a_separate_head_from_the_checkpoint(tmp_path):
     logits = {}
     for head in ("dense", "arc", "arc-pure"):
         with load(path, head=head) as model:
-            logits[head] = model._loaded.engine.extend([5, 6, 7])[0]
+            logits[head] = model.session.loaded.engine.extend([5, 6, 7])[0]
     best = np.argsort(-logits["dense"])[:5]
     np.testing.assert_allclose(logits["arc"][best], logits["dense"][best], atol=1e-4)
     assert 1e-2 < np.abs(logits["arc-pure"] - logits["dense"])[best].max() < 2
@@ -230,7 +230,7 @@ def test_a_fit_that_would_be_slow_or_too_large_is_put_off(model_file, monkeypatc
     assert "more memory" in head_of(model_file, **tight)[1]
     with pytest.raises(edge_rag.ModelError, match=r"more memory.*larger --memory"):
         head_of(model_file, head="arc", **tight)
-    monkeypatch.setattr(head_fitting, "PATIENCE_S", 0)
+    monkeypatch.setattr(fitter, "PATIENCE_S", 0)
     assert "hold up an answer" in head_of(model_file)[1]
     assert not stored("head")
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from edge_rag import DownloadError, ModelError, StorageError, hub, model_files, paths, restore_adapters
+from edge_rag import DownloadError, ModelError, StorageError, paths
+from edge_rag.models import hub, model_files, restore_adapters
 
 FILES = {"config.json": b"{}", "onnx/model.onnx": b"weights" * 1000}
 SMALL_FILES = dict.fromkeys(("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"), b"{}")

@@ -2,13 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta
+from datetime import date, timedelta
 
 import pytest
 
 from edge_rag import Chat, Library, Model, stored_kv
+from edge_rag.runtime import session
 from edge_rag.runtime.kv.store import KvStore
-from edge_rag.runtime.text import jinja
 from tests.support.small_gguf import CHAT_TEMPLATE, TRAINING_TEXT, write_small_qwen3
 
 
@@ -37,7 +37,7 @@ def stored_sources():
 
 def test_a_pin_that_is_stopped_at_its_last_report_is_not_taken_for_the_one_before(library, model, file, notes):
     def stop_at_the_end(event):
-        if event.stage == "pin" and event.done == event.total and model._loaded.recall.session.backend.cache.base:
+        if event.stage == "pin" and event.done == event.total and model.session.loaded.prefixes.backend.cache.base:
             raise KeyboardInterrupt
 
     chat = Chat(library, model)
@@ -74,6 +74,7 @@ def test_a_chat_that_goes_on_after_a_removal_stores_nothing_of_the_document(libr
     assert stored_sources() == set()
     question = "When are the tomatoes watered?"
     assert chat.ask(question).stats.prompt_tokens == Chat(library, model).ask(question).stats.prompt_tokens
+    chat.ask(question)
     assert stored_sources() == {str(notes / "garden.txt")}
 
 
@@ -110,7 +111,7 @@ def test_a_stream_that_another_thread_finished_can_still_be_cancelled(library, m
 
 def test_reading_ahead_gives_way_to_a_pin(library, model, file):
     library.ingest(file)
-    reports, turns, pinning = [], model._runner._turns, threading.Thread(target=Chat(library, model).pin, args=[file])
+    reports, turns, pinning = [], model.session._turns, threading.Thread(target=Chat(library, model).pin, args=[file])
 
     def begin_to_pin(event):
         reports.append(event)
@@ -128,8 +129,8 @@ def test_reading_ahead_gives_way_to_a_pin(library, model, file):
 # prompt, only while that message is the last (Mistral Nemo).
 @pytest.mark.parametrize("lead", ["strftime_now('%d %b %Y')", "enable_thinking", "'Be brief.' * (messages|length < 3)"])
 def test_every_prompt_opens_with_the_pinned_document_whatever_the_template(library, file, tmp_path, monkeypatch, lead):
-    class Tomorrow:
-        now = staticmethod(lambda: datetime.now() + timedelta(days=1))
+    class Tomorrow(date):
+        today = staticmethod(lambda: date.today() + timedelta(days=1))
 
     template = {"tokenizer.chat_template": f"{{{{ {lead} }}}}{CHAT_TEMPLATE}"}
     file.write_text(TRAINING_TEXT * 3, "utf-8")
@@ -137,10 +138,10 @@ def test_every_prompt_opens_with_the_pinned_document_whatever_the_template(libra
         chat = Chat(library, model)
         pin = chat.pin(file, scorer="keys")
         first = chat.ask("Rent?", max_tokens=2)
-        monkeypatch.setattr(jinja, "datetime", Tomorrow)
+        monkeypatch.setattr(session, "date", Tomorrow)
         chat.prefill()
         second = chat.ask("When?", max_tokens=2)
-        read = model._loaded.tokenizer.decode(model._loaded.engine.tokens)
+        read = model.session.loaded.tokenizer.decode(model.session.loaded.engine.tokens)
     assert min(first.stats.restored_tokens, second.stats.restored_tokens) >= pin.tokens > 400
     assert f"{(TRAINING_TEXT * 3).strip()}\n\nQuestion: Rent?" in read and "Question: When?" in read
     assert not read.startswith("False")

@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from edge_rag import Library, Model, ModelError, paths, stored_models
+from edge_rag import Library, Model, ModelError, paths
+from edge_rag.models import stored_models
 from tests.support.small_gguf import write_small_qwen3
 
 
@@ -52,14 +53,14 @@ def test_a_draft_model_changes_no_text(deep_model, random_model):
     for draft in None, random_model, deep_model:
         with Model(deep_model, draft=draft) as model:
             texts.add(model.generate("Hello", max_tokens=40, temperature=0.7, seed=1).text)
-            assert not draft or model._loaded.drafter.engine.tokens
+            assert not draft or model.session.loaded.drafter.engine.tokens
     assert len(texts) == 1
 
 
 def test_room_is_kept_for_an_embedder_that_is_not_the_default(random_model, notes_library, notes, tmp_path):
     def kept():
         with Model(random_model) as model:
-            return model._loaded.setup.placement.library_bytes
+            return model.session.loaded.placement.library_bytes
 
     gc.collect()
     with Library(notes_library):

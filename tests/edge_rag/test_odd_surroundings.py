@@ -7,8 +7,10 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from edge_rag import InputError, model_setup, restore_training
+from edge_rag import InputError
 from edge_rag.cli.app import app
+from edge_rag.models import opening
+from edge_rag.runtime.kv.training import course
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="changes the child process before it starts")
 
@@ -35,11 +37,11 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(run_command, command):
 
 
 def test_training_takes_its_options_before_the_settings(monkeypatch, tmp_path):
-    def stop(_model, *, quantize, offline, **_):
-        raise InputError(f"{quantize} {offline}")
+    def stop(options):
+        raise InputError(f"{options.quantize} {options.offline}")
 
-    monkeypatch.setattr(model_setup, "set_up", stop)
-    monkeypatch.setattr(restore_training, "require_torch", str)
+    monkeypatch.setattr(opening, "locate", stop)
+    monkeypatch.setattr(course, "require_torch", str)
     monkeypatch.setenv("EDGE_RAG_OFFLINE", "1")
     monkeypatch.setenv("EDGE_RAG_QUANTIZE", "q8")
     for options, expected in (([], "q8 True"), (["--online", "--quantize", "q4"], "q4 False")):

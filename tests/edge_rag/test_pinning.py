@@ -8,7 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_rag import Chat, ContextError, InputError, Library, Model, model_files, prompt, restore_adapters, stored_kv
+from edge_rag import Chat, ContextError, InputError, Library, Model, stored_kv
+from edge_rag.answering import prompt
+from edge_rag.models import restore_adapters
+from edge_rag.models.opening import open_model
+from edge_rag.runtime import Options
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.store import MOST_PROVISIONAL, KvStore
@@ -107,12 +111,12 @@ def test_only_the_latest_first_turns_about_a_pin_are_kept_and_a_conversation_out
     assert pinned(long.history).ask("Why?").stats.restored_tokens >= asked[-1] - 8
 
 
-def test_chats_that_share_a_model_keep_their_own_pins_even_with_no_store(chat, library, file):
-    pinned = chat(kv_store=False)
+def test_chats_that_share_a_model_keep_their_own_pins_even_with_no_store(random_model, library, file):
+    pinned = Chat(library, model := Model(random_model, threads=1, max_tokens=6, kv_store=False))
     pinned.pin(file, keep=0.3)
     expected = pinned.ask("When is rent due?").text
     pinned.clear()
-    assert Chat(library, pinned._model).ask("Who serviced the boiler?").stats.restored_tokens == 0
+    assert Chat(library, model).ask("Who serviced the boiler?").stats.restored_tokens == 0
     cancel = threading.Event()
     assert pinned.ask("Rent?", cancel=cancel, progress=lambda _: cancel.set()).stop_reason == "cancelled"
     pinned.prefill()
@@ -209,8 +213,8 @@ def test_a_published_adapter_comes_with_its_model(mock_hub, random_model, tmp_pa
     mock_hub.repositories["Qwen/Qwen3-8B-GGUF"] = {"Qwen3-8B-Q4_K_M.gguf": random_model.read_bytes()}
     mock_hub.repositories["higokri/RestoreKV-Qwen3-8B_plus"] = files
     events = []
-    checkpoint = open_checkpoint(model_files.locate("Qwen/Qwen3-8B-GGUF", progress=events.append))
-    assert [each.scorers for each in restore_adapters.on_disk(checkpoint)] == [["kvzip+"]]
+    setup = open_model(Options("Qwen/Qwen3-8B-GGUF", progress=events.append))
+    assert [each.scorers for each in setup.adapters()] == [["kvzip+"]]
     assert sum("without the adapter" in event.message for event in events) == 1  # the hub lacks the other
 
 

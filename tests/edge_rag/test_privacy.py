@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from edge_rag import default_model
+from edge_rag.models import default_model
 from tests.support.app_fixtures import REAL_MODEL
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -1,12 +1,16 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_rag import prompt
+from edge_rag.answering import prompt
 
 
 def encode(messages):
     """A token a character, so that the tests can read a prompt back."""
     return [ord(character) for message in messages for character in f"<{message.role}>{message.content}"]
+
+
+def count(messages):
+    return len(encode(messages))
 
 
 def texts(alphabet):
@@ -21,10 +25,10 @@ def texts(alphabet):
 )
 def test_a_prompt_fits_and_every_cut_is_reported(passages, history, room):
     limit = len(encode(prompt.messages("Why?", [""], ()))) + room
-    fitted = prompt.fit("Why?", passages, history, encode, limit)
-    assert len(fitted.tokens) <= limit
-    assert "Why?" in "".join(map(chr, fitted.tokens))
-    assert bool(fitted.notices) == (fitted.tokens != encode(prompt.messages("Why?", passages, history)))
+    fitted = prompt.fit("Why?", passages, history, count, limit)
+    assert len(encode(fitted.messages)) <= limit
+    assert "Why?" in "".join(map(chr, encode(fitted.messages)))
+    assert bool(fitted.notices) == (encode(fitted.messages) != encode(prompt.messages("Why?", passages, history)))
 
 
 def test_old_turns_give_way_first_then_weak_passages_then_the_end_of_the_best():
@@ -35,8 +39,8 @@ def test_old_turns_give_way_first_then_weak_passages_then_the_end_of_the_best():
         (["a" * 60], [], "first 60 of the best passage's 100"),
     ]:
         expected = encode(prompt.messages("Why?", kept, turns))
-        fitted = prompt.fit("Why?", passages, history, encode, len(expected))
-        assert (fitted.tokens, fitted.passages) == (expected, len(kept))
+        fitted = prompt.fit("Why?", passages, history, count, len(expected))
+        assert (encode(fitted.messages), fitted.passages) == (expected, len(kept))
         assert last_notice in fitted.notices[-1]
 
 
@@ -44,4 +48,4 @@ def test_the_key_sentence_gives_way_after_old_turns_and_before_any_passage():
     passages, history = ["a" * 100, "b" * 100], [("old", "reply")]
     for turns, key in [(history, "a" * 50), ([], "a" * 50), ([], "")]:
         expected = encode(prompt.messages("Why?", passages, turns, key))
-        assert prompt.fit("Why?", passages, history, encode, len(expected), "a" * 50).tokens == expected
+        assert encode(prompt.fit("Why?", passages, history, count, len(expected), "a" * 50).messages) == expected

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from edge_rag import Model
+from edge_rag.runtime import Prompt
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.text import Message
 from tests.support.small_gguf import LAYERS, Q4_K, Q6_K, WIDTH, random_blocks, write_small_qwen3
@@ -59,8 +60,10 @@ def test_a_file_like_the_published_ones_is_found_prompted_and_stopped(mock_hub, 
 
     for think, closed, reasoning in (False, [THINK, TWO_LINES, THOUGHT, TWO_LINES], ""), (True, [], "Hmm"):
         with Model("Qwen/Qwen3-4B-GGUF:Q4_K_M", think=think, threads=1) as model:
-            assert model._encode([Message("system", "Hello"), Message("user", "Hello")]) == prompt + closed
-            assert model._loaded.tokenizer.stop_tokens == {END, STOP}
-            assert (model.context, model._loaded.longest_context) == (4096, 40960)
+            assert (
+                model.session.encode(Prompt([Message("system", "Hello"), Message("user", "Hello")])) == prompt + closed
+            )
+            assert model.session.loaded.tokenizer.stop_tokens == {END, STOP}
+            assert (model.context, model.session.longest_context) == (4096, 40960)
             reply = model.generate("Hello", max_tokens=10)
             assert (reply.reasoning, reply.text, reply.stop_reason) == (reasoning, "Done", "stop")

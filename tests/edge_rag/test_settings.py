@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from edge_rag import Chat, InputError, Library, Model, search_models, settings
+from edge_rag import Chat, InputError, Library, Model, settings
 from edge_rag.cli import main
 from edge_rag.cli.answer_commands import generate
+from edge_rag.models import search_models
 
 
 def generated(capsys, *flags):

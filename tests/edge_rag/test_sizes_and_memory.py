@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_rag import InputError, memory
-from edge_rag.sizes import format_size, parse_size
+from edge_rag.runtime import InputFault, format_size, memory, parse_size
 
 
 @pytest.mark.parametrize(
@@ -15,7 +14,7 @@ def test_sizes_are_read(text, count):
 
 @pytest.mark.parametrize("text", ["", "lots", "-1GB", "0", "2 GB please", "1e9", "9" * 400, "nan"])
 def test_what_is_no_size_is_refused(text):
-    with pytest.raises(InputError):
+    with pytest.raises(InputFault):
         parse_size(text)
 
 

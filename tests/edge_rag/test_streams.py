@@ -1,17 +1,12 @@
-"""Streams on several threads and in an event loop, and reasoning kept apart from them."""
+"""Streams on several threads and in an event loop."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from threading import Barrier, Event
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from edge_rag import Generation, Model, Stream
-from edge_rag.reasoning import set_apart
-from edge_rag.runner import Runner
+from edge_rag import Model
 
 PROMPTS = [f"Prompt {number}" for number in range(4)]
 
@@ -63,41 +58,3 @@ async def test_the_loop_runs_during_the_work_and_cancelling_the_task_stops_it(mo
     with pytest.raises(asyncio.CancelledError):
         await task
     assert (stream.result().stop_reason, stream.result().text) == ("cancelled", "")
-
-
-def scripted(text, cuts):
-    places = sorted({0, len(text), *(cut % (len(text) + 1) for cut in cuts)})
-    yield from (text[start:end] for start, end in pairwise(places))
-    return Generation(text, None, "stop", ())
-
-
-@pytest.mark.parametrize(
-    ("reply", "begun", "reasoning", "answer"),
-    [
-        ("<think>\nHmm.\n</think>\n\nIt is blue.", False, "Hmm.", "It is blue."),
-        ("\n<think></think>It is blue.", False, "", "It is blue."),
-        ("Hmm.</think> It is blue.", True, "Hmm.", "It is blue."),
-        ("<think>Hmm, and never", False, "Hmm, and never", ""),
-        ("The tag <think> is closed by </think>.", False, "", "The tag <think> is closed by </think>."),
-        ("<thin", False, "", "<thin"),
-    ],
-)
-@given(cuts=st.lists(st.integers(0, 100)))
-def test_reasoning_never_reaches_the_stream_however_it_is_cut(reply, begun, reasoning, answer, cuts):
-    stream = Stream(set_apart(scripted(reply, cuts), begun), Event())
-    assert "".join(stream) == stream.result().text == answer
-    assert stream.result().reasoning == reasoning
-
-
-def test_thinking_is_off_in_the_prompt_unless_asked_for_and_raw_text_is_left_alone(random_model, monkeypatch):
-    prompts = []
-
-    def think_aloud(runner, tokens, *_):
-        prompts.append(runner._loaded.tokenizer.decode(tokens))
-        return scripted("<think>Hmm.</think>Blue.", [3])
-
-    monkeypatch.setattr(Runner, "_run", think_aloud)
-    with Model(random_model) as plain, Model(random_model, think=True) as thinking:
-        assert plain.generate("Why?").text == thinking.generate("Why?").text == "Blue."
-        assert plain.generate("Why?", raw=True).text == "<think>Hmm.</think>Blue."
-    assert prompts[0] == prompts[1] + "<think>\n\n</think>\n\n"

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from edge_rag import Chat, EdgeRagError, InputError, Library, Model, ModelError, paths, stored_models
-from edge_rag.engines import plan_model
-from edge_rag.model_request import ModelRequest
+from edge_rag import Chat, EdgeRagError, InputError, Library, Model, ModelError, paths, stored_kv
+from edge_rag.models import stored_models
+from edge_rag.models.opening import open_model
+from edge_rag.runtime import KvStore, ModelFault, Options, plan_model
 from edge_rag.runtime.llama import library as llama_cpp
 from tests.support import reference_models
 from tests.support.chat_app import chat_app
@@ -164,23 +165,41 @@ def test_the_least_memory_that_it_names_is_enough(run_command):
     assert 0.7 * least < json.loads(done.stdout)["stats"]["peak_memory_bytes"] / 1e6 <= least
 
 
+@pytest.mark.parametrize("kind", ["sliding", "hybrid"])
+def test_separate_questions_store_only_what_the_next_will_open_with(library, kind):
+    def ask(question):
+        with Model(random_model(kind).path, max_tokens=2, context=1024) as model:
+            return Chat(library, model).ask(question, insist=True).stats
+
+    stats = [ask(question) for question in ("When is rent due?", "How long is the notice?", "Who may end the lease?")]
+    [entry] = KvStore(stored_kv.folder()).entries()
+    assert [each.restored_tokens for each in stats] == [0, entry.header.tokens, entry.header.tokens]
+    assert entry.header.tokens < stats[0].prompt_tokens / 2
+
+
+def placed(options):
+    setup = open_model(options)
+    return setup.place(setup.best_device()).plan
+
+
 def test_a_gpu_gets_the_layers_that_fit(monkeypatch):
     """Only the plan: no GPU is used."""
     card, notices = llama_cpp.Gpu("cuda", "A card", False, 10**10, 0), []
     monkeypatch.setattr(llama_cpp, "gpus", lambda: [card])
-    request = ModelRequest(smollm2_gguf(), engine="llama", progress=collect(notices))
-    whole = plan_model(request).plan
-    part = plan_model(replace(request, gpu_memory=whole.gpu_bytes - 10**8)).plan
+    request = Options(smollm2_gguf(), engine="llama", progress=collect(notices))
+    whole = placed(request)
+    part = placed(replace(request, gpu_memory=whole.gpu_bytes - 10**8))
     assert whole.options.gpu_layers == 31 > part.options.gpu_layers > 10
     assert part.gpu_bytes <= whole.gpu_bytes - 10**8 and part.total_bytes > whole.total_bytes
-    assert plan_model(replace(request, gpu_memory="100MB")).device == "cpu" and "the CPU is used" in notices[0]
-    with pytest.raises(ModelError, match="Raise --gpu-memory"):
-        plan_model(replace(request, gpu_memory="100MB", device="cuda"))
+    assert plan_model(open_model(replace(request, gpu_memory="100MB")))["device"] == "cpu"
+    assert "The CPU is used in place of CUDA" in notices[0]
+    with pytest.raises(ModelFault, match="Raise --gpu-memory"):
+        placed(replace(request, gpu_memory="100MB", device="cuda"))
 
 
 def test_with_no_budget_a_model_that_is_too_large_is_paged(monkeypatch):
-    monkeypatch.setattr("edge_rag.memory.usable_bytes", lambda: 350_000_000)
-    plan = plan_model(ModelRequest(smollm2_gguf(), engine="llama", with_library=False)).plan
+    monkeypatch.setattr("edge_rag.runtime.memory.usable_bytes", lambda: 350_000_000)
+    plan = placed(Options(smollm2_gguf(), engine="llama", with_library=False))
     assert (plan.resident, plan.options.repack, plan.context) == (False, False, 1024)
 
 

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from edge_rag import InputError, paths, restore_adapters, restore_training
+from edge_rag import InputError, paths
 from edge_rag.cli.app import app
-from edge_rag.model_setup import set_up
+from edge_rag.cli.training_text import read_passages
+from edge_rag.models.opening import open_model
+from edge_rag.runtime import Course, InputFault, Options, train_adapter
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.training import trainer, warm_start
 from tests.support.small_gguf import TRAINING_TEXT
@@ -32,14 +34,13 @@ def test_training_lowers_the_divergence_and_leaves_an_adapter_where_pinning_find
     assert result.exit_code == 0, result.exception
     trained = json.loads(result.stdout)
     assert trained["divergence"][0]["with"] < trained["divergence"][0]["without"]
-    [found] = restore_adapters.on_disk(set_up(random_model).checkpoint)
+    [found] = open_model(Options(random_model)).adapters()
     assert (str(found.folder), found.most_kept) == (trained["folder"], trained["most_kept"])
     assert not list(paths.cache_folder().rglob("*.example"))
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(random_model, texts, tmp_path):
-    setup, course = set_up(random_model, threads=1, context=1200), restore_training.Course(3, 128, 3, 5, 0)
-    passages, steps = restore_training.read_passages([texts]), []
+    passages, steps = read_passages([texts]), []
 
     def stop_once(event):
         if event.stage == "train":
@@ -47,10 +48,15 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(random_model, texts, tmp_
             if steps == [0, 1, 2, 3]:
                 raise KeyboardInterrupt
 
-    restore_training.train(setup, "q4", passages, course, "cpu", tmp_path / "whole", None)
+    def train(name, progress):
+        setup = open_model(Options(random_model, threads=1, context=1200, progress=progress))
+        train_adapter(setup, passages, Course(3, 128, 3, 5, 0), "cpu", tmp_path / name, tmp_path / "work")
+        return setup
+
+    setup = train("whole", None)
     with pytest.raises(KeyboardInterrupt):
-        restore_training.train(setup, "q4", passages, course, "cpu", tmp_path / "resumed", stop_once)
-    restore_training.train(setup, "q4", passages, course, "cpu", tmp_path / "resumed", stop_once)
+        train("resumed", stop_once)
+    train("resumed", stop_once)
     assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
     whole, resumed = (adapter.Adapter(tmp_path / name, setup.checkpoint) for name in ("whole", "resumed"))
     inputs = np.eye(256, dtype=np.float32)
@@ -71,11 +77,8 @@ def test_an_adapter_is_used_up_to_the_largest_share_at_which_it_helps(with_it, e
 def test_unusable_text_is_refused(random_model, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"questions": ["Why?"]}')
     with pytest.raises(InputError, match='"text"'):
-        restore_training.read_passages([tmp_path / "bad.jsonl"])
+        read_passages([tmp_path / "bad.jsonl"])
     (tmp_path / "short.txt").write_text("One line.")
-    passages, course = (
-        restore_training.read_passages([tmp_path / "short.txt"]),
-        restore_training.Course(3, 128, 3, 5, 0),
-    )
-    with pytest.raises(InputError, match="Name more files"):
-        restore_training.train(set_up(random_model), "q4", passages, course, "cpu", None, None)
+    passages, setup = read_passages([tmp_path / "short.txt"]), open_model(Options(random_model))
+    with pytest.raises(InputFault, match="Name more files"):
+        train_adapter(setup, passages, Course(3, 128, 3, 5, 0), "cpu", None, tmp_path)

@@ -13,12 +13,14 @@ from dataclasses import replace
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from edge_rag import stored_kv
+from edge_rag import paths, stored_kv
 from edge_rag.cli.kv_commands import cache
-from edge_rag.heads import Heads
+from edge_rag.runtime import Options
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.head.choosing import Heads
+from edge_rag.runtime.kv.prefix_cache import Label
 from edge_rag.runtime.kv.store import KvStore
 from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.weights import packing
@@ -107,8 +109,8 @@ class Head:
 
     def __init__(self, folder):
         self._checkpoint, self._folder = open_checkpoint(_small_model(folder)), folder / "packed"
-        self._heads = Heads("small", self._checkpoint, "arc", quantize="q4", threads=1)
-        self._heads.settle(1 << 30, True, None)
+        self._heads = Heads("small", self._checkpoint, Options(head="arc"), 1, paths.packed_folder())
+        self._heads.settle(1 << 30)
         self._expected = self._logits()
         sound = self._heads.file.path.read_bytes()
         self._body, self._checksum = sound[PAGE:], b"%d" % xxh3_64_intdigest(sound[PAGE:])
@@ -152,7 +154,7 @@ class KvEntry:
             logits = self._logits(kind)
             if not kind:
                 self._session.engine.truncate(len(self._tokens))
-                self._session.save(["a.txt"])
+                self._session.save(Label(["a.txt"]))
             (entry,) = self._store.entries()
             data = entry.path.read_bytes()
             numbers = 28 + int.from_bytes(data[16:20], "little")

@@ -1,7 +1,7 @@
 import pytest
 
-from edge_rag import search_models
 from edge_rag.index import Store
+from edge_rag.models import search_models
 from tests.index.stand_in import BagOfWords
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
-from edge_rag import search_models
 from edge_rag.index import RERANKER, IndexFault, Store, load_embedder, load_reranker, model_files, resolve_embedder
 from edge_rag.index.models.encoder import Encoder, open_session, prepare_graph
+from edge_rag.models import search_models
 from tests.index.stand_in import document
 
 torch = pytest.importorskip("torch")

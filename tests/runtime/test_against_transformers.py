@@ -9,7 +9,7 @@ from benchmarks import llama_cpp_peer
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.generation import Generator
-from edge_rag.runtime.sampling import Sampling
+from edge_rag.runtime.options import Sampling
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
 from tests.support.numpy_backend import reference_engine
 from tests.support.reference_models import (
@@ -81,7 +81,10 @@ def test_a_seed_gives_the_same_answer_with_speculation_and_a_reused_prefix(real_
     passage = "The tenant may end the lease by giving three months of notice in writing to the landlord."
     prompt = ChatTemplate(tokenizer).encode([Message("user", f"{passage}\n\nHow may the tenant end the lease?")])
     engine.truncate(0)
-    generator, sampling = Generator(engine, tokenizer), Sampling(0.7, top_p=0.9, repetition_penalty=1.05, seed=3)
+    generator, sampling = (
+        Generator(engine, tokenizer),
+        Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.05, seed=3),
+    )
     plain, drafted = (generator.generate(prompt, 32, sampling, speculate) for speculate in (False, True))
     assert "".join(plain) == "".join(drafted)
     assert drafted.stats.restored_tokens == len(prompt) - 1

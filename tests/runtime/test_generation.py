@@ -10,7 +10,7 @@ from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
 from edge_rag.runtime.generation import Generator
-from edge_rag.runtime.sampling import Sampling
+from edge_rag.runtime.options import Sampling
 from edge_rag.runtime.speculation import PromptLookup
 from edge_rag.runtime.text import load_tokenizer
 from tests.support.small_gguf import TRAINING_TEXT, VOCABULARY, write_small_qwen3
@@ -160,7 +160,7 @@ def test_a_run_ends_when_closed_or_overtaken(toy):
 )
 def test_speculation_never_changes_the_text(toy, tokenizer, seed, temperature, penalty, max_tokens, context, batch):
     passage = tokenizer.encode(TRAINING_TEXT)[:40]
-    sampling = Sampling(temperature, top_k=50, repetition_penalty=penalty, seed=seed)
+    sampling = Sampling(temperature=temperature, top_k=50, repetition_penalty=penalty, seed=seed)
     runs = []
     for speculate in False, True:
         generator = toy(recites(passage), noise=2.5, context=context, batch=batch)
@@ -229,7 +229,9 @@ def drafter(right_share, cost):
 def test_a_draft_model_never_changes_the_text(toy, right_share, seed, temperature):
     drafts = (None, drafter(right_share, 0.01))
     generators = (toy(recites(NOVEL), noise=2.5, streams=True, draft=draft) for draft in drafts)
-    plain, drafted = (finished(each.generate([1, 2], 30, Sampling(temperature, seed=seed))) for each in generators)
+    plain, drafted = (
+        finished(each.generate([1, 2], 30, Sampling(temperature=temperature, seed=seed))) for each in generators
+    )
     assert plain.tokens == drafted.tokens
 
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.sampling import PENALTY_WINDOW, Sampler, Sampling
+from edge_rag.runtime.options import Sampling
+from edge_rag.runtime.sampling import PENALTY_WINDOW, Sampler
 
 SETTINGS = st.builds(
     Sampling,

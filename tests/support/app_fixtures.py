@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import edge_rag
-from edge_rag import model_files, settings
+from edge_rag import settings
+from edge_rag.models import model_files
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTES = {

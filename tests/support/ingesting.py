@@ -6,8 +6,9 @@ import sqlite3
 import sys
 from pathlib import Path
 
-from edge_rag import Library, search_models
+from edge_rag import Library
 from edge_rag.index import Store
+from edge_rag.models import search_models
 from tests.index.stand_in import BagOfWords
 
 

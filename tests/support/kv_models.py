@@ -5,12 +5,13 @@ import numpy as np
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.kv import adapter, compression
-from edge_rag.runtime.kv.session import Document, KvSession
+from edge_rag.runtime.kv.native_prefix_cache import NativePrefixCache
+from edge_rag.runtime.kv.prefix_cache import Document, Label
 
 
 def open_session(path, folder, store=None, context=600, identity="weights", **options):
     engine = load_engine(open_checkpoint(path), folder / "packed", context=context, threads=1, **options)
-    return KvSession(engine, store, "small", identity)
+    return NativePrefixCache(engine, store, "small", identity)
 
 
 def random_tokens(count, seed=0, vocabulary=400):
@@ -23,7 +24,7 @@ def repetition(tokens, chunk):
 
 def document(tokens, keep, budget=600, scorer="kvzip+", adapters=(), source="a.txt"):
     recipe = compression.plan(len(tokens), round(keep * len(tokens)), budget, scorer, adapters)
-    return Document(tokens, recipe, budget, repetition, (source,))
+    return Document(tokens, recipe, budget, repetition, Label([source]))
 
 
 def write_adapter(folder, checkpoint, size=0.1, **notes):

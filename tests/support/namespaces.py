@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 _PROGRAM = """
 import runpy, sys
 from pathlib import Path
-from edge_rag import search_models
+from edge_rag.models import search_models
 from tests.support.ingesting import load_stand_in
 search_models.load_embedder = load_stand_in
 runpy.run_path(sys.argv[1])[sys.argv[2]](Path(sys.argv[3]), *sys.argv[4:])

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from edge_rag.runtime.backends.cpu.backend import CpuBackend
 from edge_rag.runtime.backends.engine import NativeEngine
+from edge_rag.runtime.files import atomic_write
 from edge_rag.runtime.kv.compression import CHUNK_TOKENS
 from edge_rag.runtime.kv.scoring import kvzip_scores
 from edge_rag.runtime.kv.wording import Wording
@@ -128,8 +129,8 @@ def write_example(path: Path, engine: NativeEngine, backend: CpuBackend, wording
         arrays[f"tokens{number}"] = np.array(engine.tokens[len(opening) :])
         arrays[f"likeliest{number}"] = likeliest
         arrays[f"log_probabilities{number}"] = np.take_along_axis(logits, likeliest, axis=1)
-    save_file({name: np.ascontiguousarray(each) for name, each in arrays.items()}, path.with_suffix(".partial"))
-    path.with_suffix(".partial").replace(path)
+    with atomic_write(path) as file:
+        file.write(save({name: np.ascontiguousarray(each) for name, each in arrays.items()}))
 
 
 def _greedy(engine: NativeEngine, asked: list[int], stop_tokens: frozenset[int]) -> NDArray[np.float32]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from edge_rag.runtime import architecture
+from edge_rag.runtime.files import atomic_write
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.scoring import best_rows
 from edge_rag.runtime.kv.training import warm_start
@@ -129,8 +130,8 @@ class Trainer:
 
     def _save(self, path: Path) -> None:
         state = {"losses": self.losses, "parameters": self._parameters, "optimizer": self._optimizer.state_dict()}
-        torch.save(state, path.with_suffix(".partial"))
-        path.with_suffix(".partial").replace(path)
+        with atomic_write(path) as file:
+            torch.save(state, file)
 
     @torch.no_grad()
     def _load(self, path: Path) -> None:

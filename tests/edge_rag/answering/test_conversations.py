@@ -148,11 +148,12 @@ def test_paths_limit_questions_and_summaries(library, model):
         chat.ask("Who serviced the boiler?")
 
 
-def test_a_summary_reads_the_named_file_and_stores_no_kv(library, model, monkeypatch):
+def test_a_summary_reads_the_named_file_and_stores_no_kv_of_it(library, model, monkeypatch):
     saved = []
-    monkeypatch.setattr(model._loaded.recall.session, "save", saved.append)
+    monkeypatch.setattr(model.session.loaded.prefixes, "save", lambda label, length: saved.append(length))
     answer = Chat(library, model).ask("Summarize garden.txt")
-    assert saved == []
+    stored = model.session.loaded.tokenizer.decode(model.session.loaded.engine.tokens[: max(saved)])
+    assert stored.endswith("accurately.\nuser\n")
     assert [source.text for source in answer.sources] == [NOTES["garden.txt"]] and not answer.declined
 
 

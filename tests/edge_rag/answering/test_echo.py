@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_rag import Generation, prompt
-from edge_rag.answering import echo
+from edge_rag import Generation
+from edge_rag.answering import echo, prompt
 
 QUESTION = "Which formats (if any) can it load?"
 ASKING = prompt.messages(QUESTION, ["Text."], ())[-1].content.removeprefix("Text.\n\n")

@@ -1,6 +1,7 @@
 import pytest
 
-from edge_rag import Library, search_models
+from edge_rag import Library
+from edge_rag.models import search_models
 from tests.support.ingesting import load_stand_in
 
 

@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from edge_rag import InputError, Library, LibraryError, search_models
+from edge_rag import InputError, Library, LibraryError
+from edge_rag.models import search_models
 from tests.index.stand_in import prose
 from tests.support.documents import pdf, placed
 from tests.support.ingesting import write

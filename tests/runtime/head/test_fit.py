@@ -14,7 +14,8 @@ from edge_rag.runtime.head import check, factors, fit
 from edge_rag.runtime.head.arc_head import RESCORED, ArcHead, best_tokens
 from edge_rag.runtime.head.rounding import Feedback
 from edge_rag.runtime.machine import start_machine
-from edge_rag.runtime.sampling import Sampler, Sampling
+from edge_rag.runtime.options import Sampling
+from edge_rag.runtime.sampling import Sampler
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 from edge_rag.runtime.weights.rows import TensorRows
 from tests.kernels_cpu.harness import every_level, random_rows

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edge_rag.runtime.engine import common_prefix
+from edge_rag.runtime.kv.prefix_cache import Label
 from edge_rag.runtime.kv.store import MAGIC, Damaged, Header, KvStore
 from tests.support.kv_models import document, open_session, random_tokens
 
@@ -36,7 +37,7 @@ def answer(session, tokens, held=None):
     restored = common_prefix(session.engine.tokens, tokens[:-1])
     session.engine.truncate(restored)
     logits = session.engine.extend(tokens[restored:])
-    session.save(["a.txt"])
+    session.save(Label(["a.txt"]))
     return logits, restored
 
 

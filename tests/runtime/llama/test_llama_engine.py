@@ -123,3 +123,17 @@ def test_a_closed_engine_and_its_tokenizer_refuse_work(load):
 
 def test_ggml_lists_its_devices():
     assert any(device.kind == "cpu" and device.free_bytes > 0 for _, device in library.devices())
+
+
+@pytest.mark.parametrize("kind", RANDOM_MODELS)
+def test_continuations_are_scored_from_one_reading_of_the_prompt(load, kind):
+    model, read = random_model(kind), []
+    engine, tokens = load(model.path), list(model.tokens)
+    extend = engine.extend
+    engine.extend = lambda some, *rest: (read.extend(some), extend(some, *rest))[1]
+    continuations = [tokens[60:72], [5, 6, 7], tokens[60:61], tokens[60:72]]
+    scores = Generator(engine, engine.tokenizer).score(tokens[:60], continuations)
+    assert len(read) == 60 + 11 + 2 + 11 and list(engine.tokens) == tokens[:60]
+    rows = np.asarray(model.logits[59:71], np.float64)
+    expected = (rows - np.log(np.exp(rows).sum(axis=1, keepdims=True)))[range(12), tokens[60:72]]
+    assert [scores[0], scores[2], scores[3]] == pytest.approx([expected.sum(), expected[0], expected.sum()], abs=0.05)

@@ -1,0 +1,1 @@
+"""From the names of models to their files: choosing, finding, downloading and deleting them."""

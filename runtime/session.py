@@ -1,0 +1,385 @@
+"""A loaded model: messages in, text out."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import date
+from functools import cache, cached_property, lru_cache, partial
+from typing import Unpack
+
+from edge_rag.runtime.conversation import Generation, Message, Pin, Prompt, Stats
+from edge_rag.runtime.engine import common_prefix
+from edge_rag.runtime.errors import Cancelled, ContextOverflow, ModelFault, require
+from edge_rag.runtime.generation import GenerationStats, Generator, Pause, Run
+from edge_rag.runtime.kv.compression import SCORERS
+from edge_rag.runtime.kv.prefix_cache import Document, Label, digest
+from edge_rag.runtime.kv.wording import Wording
+from edge_rag.runtime.memory import peak_bytes
+from edge_rag.runtime.options import GenerationOptions, Options, Sampling
+from edge_rag.runtime.placement import Loaded, Setup
+from edge_rag.runtime.progress import ProgressCallback, counter
+from edge_rag.runtime.reply import OPENING, LoopWatch, Reply
+from edge_rag.runtime.sampling import advised_for_thinking
+from edge_rag.runtime.text import ChatTemplate
+from edge_rag.runtime.turns import Pieces, Turns
+
+_COUNTED_CHARACTERS = 20_000  # at once, so that a huge text is refused without being tokenized
+
+
+class Session:
+    """Any thread may call any method. The model runs one thing at a time, and its prefix cache spares it whatever it
+    has read before. Where no `progress` is given, that of the options is told.
+    """
+
+    def __init__(self, setup: Setup, loaded: Loaded, close: Callable[[], None]) -> None:
+        self.setup, self.loaded = setup, loaded  # for measurements; callers need neither
+        self.name, self.options, self.longest_context = setup.name, setup.options, setup.longest_context
+        self.context = loaded.placement.plan.context
+        self._close = close
+        self._lock = threading.RLock()
+        self._turns = Turns(self._lock)
+        self._generator: Generator | None = Generator(loaded.engine, loaded.tokenizer, loaded.drafter)
+        self._running: Run | None = None  # whose tokens are in the KV cache
+        self._first_day = lru_cache(1024)(lambda topic: loaded.prefixes.day_of(topic) or date.today().toordinal())
+
+    def settle(self, overrides: GenerationOptions) -> Options:
+        """The options for one call, checked."""
+        if unknown := overrides.keys() - GenerationOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return replace(self.options, **overrides)
+
+    def count(self, prompt: Prompt) -> int:
+        return len(self.encode(prompt))
+
+    def room(self, document: Document | None = None) -> int:
+        """How many tokens a prompt and its reply may have together."""
+        return document.longest(self.longest_context) if document else self.context
+
+    def exceeds(self, text: str, limit: int) -> bool:
+        """Whether a text surely has more than `limit` tokens. However long it is, little of it is tokenized."""
+        count = 0
+        for start in range(0, len(text) if len(text) > 4 * limit else 0, _COUNTED_CHARACTERS):
+            count += len(self.loaded.tokenizer.encode(text[start : start + _COUNTED_CHARACTERS])) - 4  # a cut adds some
+            if count > limit:
+                return True
+        return False
+
+    def too_long(self, what: str, tokens: int) -> ContextOverflow:
+        remedy, longest = f"Shorten the {what}", self.longest_context
+        if tokens < longest and self.context < longest:
+            remedy += f", or raise --context (this model allows {longest:,})"
+        return ContextOverflow(
+            f"The {what} is too long: the prompt takes {tokens:,} tokens, and the context of {self.context:,} "
+            f"must hold the answer too. {remedy}."
+        )
+
+    def run(
+        self,
+        prompt: Prompt,
+        *,
+        stop: Sequence[str] = (),
+        progress: ProgressCallback | None = None,
+        cancelled: threading.Event | None = None,
+        per_thread: bool = False,
+        **overrides: Unpack[GenerationOptions],
+    ) -> Pieces:
+        """The reply's pieces, which are made as they are read, and then the whole. It ends before any `stop` string.
+
+        Whoever needs the model next first finishes the run for its reader. But if it is `per_thread`, the thread that
+        reads it abandons it by using the model again.
+        """
+        options, tokens, cancelled = self.settle(overrides), self._fitting(prompt), cancelled or threading.Event()
+        options = replace(options, think=self._thinks(prompt))
+        run = self._run(prompt, tokens, options, [stop] if isinstance(stop, str) else stop, progress, cancelled)
+        return self._turns.take(run, cancelled, self.unstarted, per_thread)
+
+    def score(
+        self,
+        prompt: Prompt,
+        continuations: Sequence[str],
+        *,
+        progress: ProgressCallback | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> list[float]:
+        """The log-probability that the reply, with no reasoning, begins with each text. It may raise Cancelled.
+
+        The prompt is read at most once, and a later call that shares its start reads only the rest.
+        """
+        prompt, tokenizer = replace(prompt, think=False), self.loaded.tokenizer
+        must_stop = (cancelled or threading.Event()).is_set
+        tokens = self._fitting(prompt)
+        spelt = [tokenizer.encode(text.removeprefix(" " * tokenizer.vocabulary.adds_space)) for text in continuations]
+        require(all(spelt), "A continuation to score is empty. Give each some text.")
+        with self._alone() as generator:
+            self._restore(prompt, tokens[:-1], progress, must_stop)
+            report = self._counter(progress, "prefill", "Reading the prompt")
+            scores = generator.score(tokens, spelt, report, must_stop, self._pause(prompt, tokens))
+            self._save(prompt, tokens, None)
+        return scores
+
+    def prefill(
+        self, prompt: Prompt, *, progress: ProgressCallback | None = None, cancelled: threading.Event | None = None
+    ) -> None:
+        """Read a conversation up to its next question, unless the model is wanted for anything else.
+
+        If it is too long, only what comes before its turns is read.
+        """
+        assert not isinstance(prompt.messages, str)
+        for messages in (prompt.messages, [each for each in prompt.messages if each.role == "system"]):
+            one, other = (self._followed(prompt, messages, question) for question in "A?")
+            if len(one) < self.room(prompt.document):
+                break
+        else:
+            return
+        tokens = one[: common_prefix(one, other)]
+        with self._turns.spare() as is_wanted, suppress(Cancelled):
+            if is_wanted:
+
+                def must_stop() -> bool:
+                    return bool(cancelled and cancelled.is_set()) or is_wanted()
+
+                generator = self._open_generator()
+                self._restore(prompt, tokens, progress, must_stop)
+                generator.prefill(tokens, self._counter(progress, "prefill", "Reading the conversation"), must_stop)
+
+    def pin(
+        self,
+        text: str,
+        source: str,
+        *,
+        keep: float | None = None,
+        scorer: str | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> tuple[Pin, Document | None]:
+        """Read the whole text of the file `source`, unless that is stored. There is no document if it is too long."""
+        self.check_pin(keep, scorer)
+        prefixes, limit = self.loaded.prefixes, self.loaded.prefixes.longest_document
+        with self._alone():
+            label = self._label([source], text if self._prints_date(True) else None)
+            wording = self._wording(self.options.think, label)
+            fits = not self.exceeds(text, limit) and len(tokens := wording.opening(text)) <= limit
+            if not (planned := fits and prefixes.plan(tokens, keep, scorer)):
+                notice = f"{source} is too long for {self.name} to hold whole, so questions are answered from passages"
+                return Pin(source, held=False, notices=(" ".join([notice, "of it.", *prefixes.remarks(None)]),)), None
+            document, recipe = Document(tokens, *planned, wording.repetition, label, text), planned[0]
+            restored = prefixes.hold(document, self._counter(progress, "pin", "Reading the document"))
+            size, notices = prefixes.held_bytes(), prefixes.remarks(recipe)
+            if prefixes.unstored:
+                notices.append(f"It was not stored ({prefixes.unstored}), so the next process must read it again.")
+        if (keep or not restored) and recipe.rows < round((keep or 1) * len(tokens)):
+            notices.insert(
+                0, f"Only {recipe.kept:.0%} of its KV fits. Raise --context, --memory or --kv-limit for more."
+            )
+        adapter = str(recipe.adapter.folder) if recipe.adapter else None
+        held = len(tokens), recipe.kept, size, recipe.scorer or None, adapter
+        return Pin(source, True, *held, restored, tuple(notices)), document
+
+    @staticmethod
+    def check_pin(keep: float | None, scorer: str | None) -> None:
+        require(keep is None or 0 < keep <= 1, f"keep must be a share above 0 and up to 1, not {keep}.")
+        require(scorer in (None, *SCORERS), f"scorer must be one of {', '.join(SCORERS)}, not {scorer!r}.")
+
+    def unstarted(self) -> Generation:
+        """The result of a run that was cancelled before it began."""
+        self._open_generator()
+        return Generation("", self._stats(GenerationStats(0), 0.0), "cancelled", ())
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+            self._generator = self._running = None
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.loaded.tokenizer)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Where the template prints the date, a document or a conversation keeps that on which it was first read, so
+        that its stored KV outlasts midnight. On a later day, the last message gives the true one.
+        """
+        if isinstance(prompt.messages, str):
+            return self.loaded.tokenizer.encode_raw(prompt.messages)
+        require(bool(prompt.messages), "The conversation is empty. Give it a message.")
+        *earlier, last = prompt.messages
+        label, today = self._label_of(prompt, prompt.messages), date.today()
+        if label.day not in (0, today.toordinal()):
+            last = replace(last, content=f"{last.content}\n\n(Today's date is {today:%Y-%m-%d}.)")
+        if document := prompt.document:
+            turns = [(asked.content, said.content) for asked, said in zip(earlier[::2], earlier[1::2], strict=True)]
+            wording = self._wording(self._thinks(prompt), label)
+            return wording.prompt(document.text, turns, last.content, document.tokens)
+        return self.template.encode([*earlier, last], self._thinks(prompt), _day(label) or today)
+
+    def _run(
+        self,
+        prompt: Prompt,
+        tokens: list[int],
+        options: Options,
+        stop: Sequence[str],
+        progress: ProgressCallback | None,
+        cancelled: threading.Event,
+    ) -> Pieces:
+        tokenizer, reply, loops = self.loaded.tokenizer, Reply(stop), None
+        sampling: Sampling = options
+        if not isinstance(prompt.messages, str):
+            reply = Reply(stop, thinking=tokenizer.decode(tokens[-8:]).rstrip().endswith(OPENING))
+            loops = LoopWatch(tokenizer, tokens, asked=prompt.messages[-1].content.strip().rpartition("\n")[2])
+            if options.think and self.template.can_think:
+                sampling = advised_for_thinking(self.setup.settings, options)
+        # The lock is never held across a yield: a stream that its reader abandons must not block the next one.
+        with self._lock:
+            started, generator = time.perf_counter(), self._take_cache()
+            try:
+                self._restore(prompt, tokens[:-1], progress, cancelled.is_set)  # the last is always run, for its logits
+            except Cancelled:
+                return self.unstarted()
+            restoring_s = time.perf_counter() - started
+            self._running = run = generator.generate(
+                tokens,
+                options.reply_tokens,
+                sampling,
+                options.speculate and self.loaded.may_speculate,
+                ask_draft_model=not prompt.document,  # it would have to read the pinned document for itself
+                progress=self._counter(progress, "prefill", "Reading the prompt"),
+                cancelled=cancelled.is_set,
+                pause=self._pause(prompt, tokens),
+                reply=reply,
+                loops=loops,
+            )
+        while True:
+            with self._lock:
+                if self._running is not run:
+                    raise ModelFault("The model was closed or used again before this stream ended. Start another.")
+                piece = next(run, None)
+                if piece is None and run.stop_reason != "cancelled":
+                    self._save(prompt, tokens, run.text)
+            if piece is None:
+                break
+            yield piece
+
+        notices = ["The reasoning was cut short, to leave room for an answer. Raise --max-tokens for more."]
+        stopped = {
+            "length": f"at {options.reply_tokens:,} tokens. Raise --max-tokens for more.",
+            "context": f"when it filled the context of {self.context:,}. Raise --context.",
+            "loop": "because it kept repeating itself. Ask in other words, or try --repetition-penalty 1.1.",
+        }
+        assert run.stop_reason is not None
+        notices = notices * run.thought_was_cut
+        notices += [f"The answer was stopped {why}" for reason, why in stopped.items() if reason == run.stop_reason]
+        stats = self._stats(run.stats, restoring_s)
+        return Generation(run.text, stats, run.stop_reason, tuple(notices), reasoning=reply.reasoning)
+
+    def _restore(
+        self, prompt: Prompt, tokens: list[int], progress: ProgressCallback | None, must_stop: Callable[[], bool]
+    ) -> None:
+        """Put in the KV cache what is known of `tokens`. A document whose entry is gone is read again."""
+        report = self._counter(progress, "pin", "Reading the document")
+
+        def watch(done: int, total: int) -> None:
+            report(done, total)
+            if must_stop():
+                raise Cancelled
+
+        self.loaded.prefixes.hold(prompt.document, watch)
+        self.loaded.prefixes.restore(tokens)
+
+    def _pause(self, prompt: Prompt, tokens: list[int]) -> Pause | None:
+        """An engine that stores all that it holds must store the history before it reads any further."""
+        prefixes = self.loaded.prefixes
+        if not (prefixes.saves_whole and prefixes.store) or prompt.store != "history" or prompt.document:
+            return None
+        return self._history_length(prompt, tokens), partial(prefixes.save, self._label_of(prompt, prompt.messages))
+
+    def _save(self, prompt: Prompt, tokens: list[int], reply: str | None) -> None:
+        """Store what a later prompt will open with. A first turn may never be continued, so it is provisional."""
+        prefixes, messages = self.loaded.prefixes, prompt.messages
+        if not prefixes.store:
+            return
+        is_raw = isinstance(messages, str)
+        is_first = isinstance(messages, str) or all(message.role != "assistant" for message in messages)
+        if not (prefixes.saves_whole or is_raw) and (is_first or prompt.store == "history"):
+            prefixes.save(self._label_of(prompt, messages), self._history_length(prompt, tokens))
+        if prompt.store == "all":
+            length = len(tokens)
+            if not isinstance(messages, str) and reply:
+                messages = [*messages, Message("assistant", reply)]
+                continued = common_prefix(self.loaded.engine.tokens, self._followed(prompt, messages, "?"))
+                length = max(continued, length * is_first)
+            prefixes.save(replace(self._label_of(prompt, messages), provisional=is_first), length)
+
+    def _history_length(self, prompt: Prompt, tokens: list[int]) -> int:
+        """How many of a prompt's tokens come before its last message."""
+        messages = prompt.messages
+        if isinstance(messages, str) or (prompt.document and len(messages) == 1):
+            return 0
+        return common_prefix(tokens, self._followed(prompt, messages[:-1], "?"))
+
+    def _followed(self, prompt: Prompt, messages: Sequence[Message], question: str) -> list[int]:
+        return self.encode(replace(prompt, messages=[*messages, Message("user", question)]))
+
+    def _fitting(self, prompt: Prompt) -> list[int]:
+        if len(tokens := self.encode(prompt)) >= self.room(prompt.document):
+            raise self.too_long("prompt", len(tokens))
+        return tokens
+
+    def _thinks(self, prompt: Prompt) -> bool:
+        return self.options.think if prompt.think is None else prompt.think
+
+    def _wording(self, think: bool, label: Label) -> Wording:
+        return Wording(self.loaded.tokenizer, self.template, think, _day(label))
+
+    @cached_property
+    def _prints_date(self) -> Callable[[bool], bool]:
+        return cache(self.template.prints_date)
+
+    def _label_of(self, prompt: Prompt, messages: Sequence[Message] | str) -> Label:
+        """A conversation is known by its messages up to the first reply."""
+        if prompt.document:
+            return replace(prompt.document.label, sources=(*prompt.document.label.sources, *prompt.sources))
+        roles = [] if isinstance(messages, str) else [message.role for message in messages]
+        is_dated = "assistant" in roles and self._prints_date(roles[0] == "system")
+        return self._label(prompt.sources, list(messages[: roles.index("assistant") + 1]) if is_dated else None)
+
+    def _label(self, sources: Sequence[str], dated: object) -> Label:
+        return Label(sources) if dated is None else Label(sources, topic := digest(dated), self._first_day(topic))
+
+    def _counter(self, progress: ProgressCallback | None, stage: str, message: str) -> Callable[[int, int], None]:
+        return counter(progress or self.options.progress, stage, message, "tokens")
+
+    @contextmanager
+    def _alone(self) -> Iterator[Generator]:
+        """The KV cache, for work that is not a run."""
+        with self._turns.alone():
+            yield self._take_cache()
+
+    def _take_cache(self) -> Generator:
+        """End the run that has the KV cache."""
+        generator = self._open_generator()
+        generator.running = self._running = None
+        return generator
+
+    def _open_generator(self) -> Generator:
+        if self._generator is None:
+            raise ModelFault("The model is closed. Open another Model.")
+        return self._generator
+
+    def _stats(self, counts: GenerationStats, restoring_s: float) -> Stats:
+        return Stats(
+            counts.prompt_tokens,
+            counts.restored_tokens,
+            counts.generated_tokens,
+            restoring_s + counts.first_token_s,
+            counts.prefill_tokens_per_s,
+            counts.decode_tokens_per_s,
+            peak_bytes(),
+            self.name,
+            self.loaded.engine.name,
+            self.loaded.engine.kernels,
+            device=self.loaded.placement.device,
+        )
+
+
+def _day(label: Label) -> date | None:
+    return date.fromordinal(label.day) if label.day else None
