@@ -86,7 +86,7 @@ def _properties(source: Source) -> Iterator[Property]:
         if not (match := _LINE.match(line)):
             continue
         parameters: dict[str, str] = {}
-        for name, value in _PARAMETER.findall(match[3]):
+        for name, value in _PARAMETER.findall(match[3])[:100]:
             name = name.upper() or "TYPE"  # In the oldest cards, as in TEL;CELL.
             parameters[name] = ",".join(filter(None, [parameters.get(name), value.replace('"', "")]))
         pieces = [match[4]]

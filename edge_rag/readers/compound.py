@@ -110,6 +110,8 @@ def embedded_storage(source: Source, storage: Storage) -> str | Block:
     if data := storage.data("Package") or storage.data("package_stream") or storage.data("CONTENTS"):
         extension = _EXTENSIONS.get(name.partition(".")[0], "")
         return readers.attachment(source, name + extension, data)
+    if data := storage.data("Workbook") or storage.data("Book"):
+        return readers.attachment(source, f"{name}.xls", data)
     file = _DRAGGED_FILE.match(data := storage.data("\x01Ole10Native"))
     if _PICTURE.search(file[1] if file else storage.data("\x01CompObj")):
         return ""  # As little read as any other picture in a document.

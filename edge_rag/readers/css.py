@@ -20,13 +20,14 @@ _COMMENT = re.compile(r"/\*.*?(?:\*/|$)|<!--|-->", re.S)
 _TOKEN = re.compile(r"([^{}]*)([{}]|$)")
 _SIMPLE = re.compile(r"([a-zA-Z][\w-]*)?((?:[.#][\w-]+)*)")
 _NAME = re.compile(r"[.#][\w-]+")
-_ZERO = re.compile(r"0*\.?0+[a-z%]*")
-_TINY = re.compile(r"(0*\.?0+[a-z%]*|(0?\.\d+|1(\.0+)?)(px|pt))")
+_ZERO = re.compile(r"[0.]+[a-z%]*")
+_TINY = re.compile(r"[0.]+[a-z%]*|(0?\.\d+|1(\.0+)?)(px|pt)")
 _FAR_OFF = re.compile(r"-(\d{4,}(px|pt)|\d{3,}(r?em|vw|vh))")
 _CLEAR = re.compile(
     r"transparent|(rgb|hsl)a?\((?:[^,/()]*,[^,/()]*,[^,/()]*,|[^/()]*/)\s*0*\.?0+%?\s*\)|#\w{3}0|#\w{6}00"
 )
-_SHOWING = ("display", "visibility", "opacity", "max-height", "height", "font-size", "color", "left", "top")
+_SHOWING = {"display", "visibility", "opacity", "max-height", "height", "left", "top"}
+_PAINTING = {"font-size", "color", "background", "background-color", "background-image"}
 _MOST_RULES_A_NAME = 50
 
 
@@ -40,7 +41,8 @@ class Sheet:
     def __init__(self) -> None:
         self._rules: dict[str, list[_Rule]] = defaultdict(list)
         self._count = 0
-        self._doubted: set[str] = set()
+        self._shown: set[str] = set()
+        self._repainted: set[str] = set()
 
     def add(self, text: str) -> None:
         preludes: list[str] = []
@@ -67,14 +69,22 @@ class Sheet:
 
     def may_show(self, tag: str, attributes: Mapping[str, str]) -> bool:
         """Whether some rule shows the element in another state: when hovered over, say, or with one more class."""
-        return not self._doubted.isdisjoint(_names(tag, attributes) - {tag})
+        return not self._shown.isdisjoint(_names(tag, attributes))
+
+    def may_paint(self, tag: str, attributes: Mapping[str, str]) -> bool:
+        """Whether a rule that is not applied may set the element's size of type or its colours."""
+        return bool(self._repainted) and not self._repainted.isdisjoint(_names(tag, attributes))
 
     def _add_rule(self, selector: str, style: Style, is_conditional: bool) -> None:
         simple = _SIMPLE.fullmatch(selector)
-        names = _NAME.findall(re.split(r"[\s>+~]", selector)[-1])
+        subject = re.split(r"[\s>+~]", selector)[-1]
+        names = _NAME.findall(subject)
         is_plain = simple and selector and not is_conditional
-        if (not is_plain or len(names) > 1) and any(name in style for name in _SHOWING) and not hides(style):
-            self._doubted.update(names)
+        keys = names or re.findall(r"^\w+", subject.lower())
+        if not is_plain and not _PAINTING.isdisjoint(style):
+            self._repainted.update(keys)
+        if (not is_plain or len(names) > 1) and not _SHOWING.isdisjoint(style) and not hides(style):
+            self._shown.update(keys if ":" in selector else names)
         if simple and is_plain:
             names += [simple[1].lower()] if simple[1] else []
             self._count += 1

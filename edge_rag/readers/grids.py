@@ -67,6 +67,27 @@ def aligned(rows: Sequence[tuple[Sequence[int], Line]]) -> list[Line]:
     return lines
 
 
+def squared(lines: Sequence[Line]) -> Sequence[Line]:
+    """HTML's rows, with spans that are no wider than the table can be.
+
+    Word saves a dragged edge as a sliver of a column. So if all rows have as many cells, they are simply in line.
+    """
+    rows = [[box for box in line.boxes if isinstance(box, Box)] for line in lines]
+    width = max(map(len, rows), default=0)
+    if all(box.rows == 1 for row in rows for box in row) and all(len(row) in (1, width) for row in rows):
+        widest, least = width, [width // len(row) for row in rows]
+    else:
+        widest, least = min(WIDEST, sum(map(len, rows))), [0] * len(rows)
+    squared = []
+    for line, row, columns in zip(lines, rows, least, strict=True):
+        boxes, room = [], widest
+        for box in row:
+            boxes.append(box._replace(columns=max(1, min(box.columns, columns or room))))
+            room -= boxes[-1].columns
+        squared.append(line._replace(boxes=boxes))
+    return squared
+
+
 def _nearest(edges: Sequence[int], grid: Sequence[int]) -> Sequence[int]:
     after = (min(bisect_left(grid, edge), len(grid) - 1) for edge in edges)
     return [at - (at > 0 and edge - grid[at - 1] < grid[at] - edge) for edge, at in zip(edges, after, strict=True)]
@@ -86,11 +107,14 @@ def _is_frame(blocks: Sequence[Block]) -> bool:
 
 def _table(lines: Sequence[Line], caption: str) -> Table:
     header = list(takewhile(lambda line: line.is_header, lines))
-    # People mark a title as a header too, or every row, to have it repeated on each page.
-    is_sure = len(header) < min(len(lines), _MOST_HEADER_ROWS + 1) and all(
-        sum(isinstance(box, Box) for box in line.boxes) > 1 for line in header
-    )
-    rows = [Row([_cell(box) for box in line.boxes], emphasised=line.emphasised or line.is_header) for line in lines]
+    # People also mark titles and rows of data as headers, to have them repeated on each page.
+    is_sure = len(header) < min(len(lines), _MOST_HEADER_ROWS + 1)
+    is_sure &= all(sum(isinstance(box, Box) for box in line.boxes) > 1 for line in header)
+    is_sure &= all(any(isinstance(box, Merged) or box.columns > 1 for box in line.boxes) for line in header[:-1])
+    rows = [
+        Row([_cell(box) for box in line.boxes], emphasised=line.emphasised or (line.is_header and not number))
+        for number, line in enumerate(lines)
+    ]
     return Table(rows, len(header) if header and is_sure else None, caption)
 
 

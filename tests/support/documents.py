@@ -90,3 +90,17 @@ def pdf(*pages, page_keys="", catalog_keys="", objects=(), resources=""):
     return (
         f"{file}xref\n0 {count}\n{table}trailer << /Size {count} /Root 1 0 R >>\nstartxref\n{len(file)}\n%%EOF".encode()
     )
+
+
+def blocks_of(name, data):
+    data = data.encode() if isinstance(data, str) else data
+    return list(readers.blocks(Source(name, io.BytesIO(data), len(data))))
+
+
+def lines_of(name, data, reading=None):
+    return [line.strip() for line in text_of(name, data, reading).splitlines() if line.strip()]
+
+
+def line_with(lines, phrase):
+    (line,) = [line for line in lines if phrase in line]
+    return line

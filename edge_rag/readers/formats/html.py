@@ -44,12 +44,15 @@ _ROLES |= {"columnheader": "th"}
 _LIST_STYLES = {"lower-alpha": "a", "lower-latin": "a", "upper-alpha": "A", "upper-latin": "A", "lower-roman": "i"}
 _LIST_STYLES |= {"upper-roman": "I", "lower-greek": "α", "decimal-leading-zero": "01"}
 _DATES = {"article:published_time", "date", "dc.date", "dc.date.issued", "dcterms.issued", "datepublished"}
-# What pages call the things that open on a click, or appear as one scrolls.
+# What pages call the things that open on a click, the attributes that scripts open them by, and what fades in.
 _FOLDING = re.compile(
-    r"accordion|collaps|expand|toggl|disclos|spoiler|faq|answer|panel|pane\b|fold|more\b|detail|slide|carousel|reveal"
-    r"|fade|anim|\btab(?!le)|[_-]tab(?!le)|\bwow\b|mathml",
+    r"accordion|collaps|expand|toggl|disclos|spoiler|faq|answer|panel|pane\b|fold|more\b|details\b|slide|carousel"
+    r"|(?<![a-z])tab(?!le|index)|mathml",
     re.I,
 )
+_SWITCHED = re.compile(rf"aria-labelledby|data-state|[xv]-(show|cloak)|ng-(show|hide)|{_FOLDING.pattern}")
+_APPEARING = re.compile(r"reveal|fade|anim|appear|slide|scroll|\b(wow|aos|w-id|tab)\b", re.I)
+_MOVING = {"transform", "transition", "animation"}
 # The ids that a control points at, or that a script names.
 _TARGET = re.compile(
     r"""(?:aria-controls|popovertarget|data-[\w-]{1,30})=["']?#?([^"'<>]{1,200})|["'(,]#?([\w:.-]{1,80})["']\s*[,)]|href=["']?#([^"'\s<>]{1,80})"""
@@ -179,6 +182,9 @@ class _State:
     in_link: bool = False
     in_main: bool = False
     in_head: bool = False
+    is_control: bool = False
+    # "dt" or "dd", within the term or the description of a list of definitions.
+    definition: str = ""
     # How many more levels down a hidden element is taken for a panel of this one.
     folding_levels: int = 0
     items: _List | None = None
@@ -206,6 +212,7 @@ class _Page:
         self._follows_control = False
         # An element that is kept whole until it ends: an equation, a title or a list of choices.
         self._kept: list[Element] = []
+        self._kept_texts: list[list[str]] = []
         # Blocks of nothing but links, outside the main text: menus, if the page turns out to have a main text.
         self._menus: set[int] = set()
         self._has_own_words = self._has_main = False
@@ -225,13 +232,15 @@ class _Page:
                 self._end_block()
             self._states.append(state)
             self._open(state, attributes)
-        self._follows_control = "onclick" in attributes or "aria-expanded" in attributes or tag == "button"
+        self._follows_control = False
 
     def end(self, tag: str) -> None:
         if self._dropped_depth:
             self._dropped_depth -= 1
         elif self._kept:
-            if (element := self._kept.pop()) is not None and not self._kept:
+            element = self._kept.pop()
+            element.text = re.sub("[\0-\x1f\ud800-\udfff\ufffe\uffff]", " ", "".join(self._kept_texts.pop()))
+            if not self._kept:
                 self._add_kept(element)
         elif len(self._states) > 1:
             if self._states[-1].tag in _BLOCKS:
@@ -241,7 +250,7 @@ class _Page:
     def data(self, text: str) -> None:
         state = self._states[-1]
         if self._kept:
-            self._kept[-1].text = (self._kept[-1].text or "") + re.sub("[\0-\x1f\ufffe\uffff]", " ", text)
+            self._kept_texts[-1].append(text)
         elif not self._dropped_depth:
             self._has_own_words |= not state.in_link and any(map(str.isalnum, text))
             # Type of no size is used to close the gaps between boxes, which still stand apart.
@@ -303,8 +312,9 @@ class _Page:
 
     def _paint(self, state: _State, tag: str, attributes: Attributes, style: css.Style) -> None:
         """Sets the size and colours of an element's text, which are unknown if an unapplied rule may set them."""
-        is_unsure = "class" in attributes and (
-            self._survey.has_unknown_styles or self._survey.sheet.may_show(tag, attributes)
+        survey = self._survey
+        is_unsure = survey.sheet.may_paint(tag, attributes) or (
+            survey.has_unknown_styles and "class" in attributes and not self._is_mail
         )
         state.is_tiny = css.is_tiny(
             style.get("font-size", ""), state.is_tiny and not is_unsure and "size" not in attributes
@@ -315,7 +325,7 @@ class _Page:
             state.colour = ""  # The letters are cut out of a picture.
         fill = css.colour(style.get("background-color") or style.get("background") or attributes.get("bgcolor", ""))
         has_picture = "background" in attributes or "background-image" in style or "position" in style or ":" in tag
-        if has_picture or (not fill and "class" in attributes and not self._is_mail):
+        if has_picture or (is_unsure and not fill):
             state.background = ""
         elif fill and fill != "clear":
             state.background = fill
@@ -326,14 +336,14 @@ class _Page:
             return False
         if self._shows_all or tag in ("html", "body", "main") or attributes.get("hidden") == "until-found":
             return True
-        is_animated = "display" not in style and any(name in style for name in ("transform", "transition", "animation"))
-        is_scripted = any(name.startswith(("data-", "x-", "v-", "ng-", "aria-labelledby")) for name in attributes)
+        if self._survey.sheet.may_show(tag, attributes):
+            return True
+        hints = " ".join([*attributes, attributes.get("class", "")])
+        if style.get("opacity") and style.get("display") != "none" and "hidden" not in attributes:
+            return not _MOVING.isdisjoint(style) or bool(_APPEARING.search(hints))
         names = [attributes.get("id", ""), *(f".{name}" for name in attributes.get("class", "").split())]
-        return (
-            bool(state.folding_levels or is_animated or is_scripted or self._follows_control)
-            or self._survey.sheet.may_show(tag, attributes)
-            or not self._targets.isdisjoint(names)
-        )
+        is_hinted = state.folding_levels or _APPEARING.search(hints) or _SWITCHED.search(" ".join(attributes))
+        return bool(is_hinted) or self._follows_control or not self._targets.isdisjoint(names)
 
     @cached_property
     def _targets(self) -> set[str]:
@@ -349,6 +359,8 @@ class _Page:
 
     def _open(self, state: _State, attributes: Attributes) -> None:
         state.level = _LEVELS.get(state.tag, state.level)
+        state.is_control = "onclick" in attributes or "aria-expanded" in attributes or state.tag == "button"
+        state.definition = state.tag if state.tag in ("dl", "dt", "dd", "table") else state.definition
         match state.tag:
             case "br":
                 self._runs.add("\n")
@@ -382,6 +394,7 @@ class _Page:
 
     def _close(self, state: _State) -> None:
         table = state.table
+        self._follows_control |= state.is_control
         if state.tag == "li":
             self._item = None
         elif state.tag in ("dl", "dd") and self._term:
@@ -399,12 +412,13 @@ class _Page:
         elif state.tag == "table":
             _end_group(table)
             caption = " ".join(block.text for block in table.caption if isinstance(block, Paragraph | Heading))
-            state.output += grids.table(table.lines, caption)
+            state.output += grids.table(grids.squared(table.lines), caption)
 
     def _keep(self, name: str, attributes: Attributes) -> None:
         name = name if re.fullmatch("[a-z][a-z0-9-]*", name) else "other"
         kept = {key: value for key, value in attributes.items() if re.fullmatch("[a-z]+", key) and value.isprintable()}
         self._kept.append(etree.SubElement(self._kept[-1], name, kept) if self._kept else etree.Element(name, kept))
+        self._kept_texts.append([])
 
     def _add_kept(self, element: Element) -> None:
         if element.tag == "title":
@@ -430,12 +444,12 @@ class _Page:
             state.output.append(Verbatim(text.strip("\n")))
             return
         text = "\n".join(line.strip() for line in _SPACES.sub(" ", text).split("\n")).strip()
-        if state.tag == "dt" and not self._term:
+        if state.definition == "dt" and not (self._term or state.level):
             self._term = text
             return
         if state.output is self.blocks and not (has_own_words or state.level or state.in_main or self._is_mail):
             self._menus.add(len(self.blocks))
-        if self._term and state.tag == "dd":
+        if self._term and state.definition == "dd" and not (self._item or state.level):
             state.output.append(Field(self._term, text))
         else:
             state.output += [Paragraph(self._term)] if self._term else []

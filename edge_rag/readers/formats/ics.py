@@ -56,7 +56,8 @@ def _entry(source: Source, entry: cards.Component, calendar: dict[str, str]) -> 
             yield Field(_TIMES[one.name], ", ".join(_time(raw, one, zone, when) for raw in one.raw.split(",")))
         elif one.name == "DURATION":
             yield Field(
-                "Lasts", " ".join(f"{n} {_UNITS[unit]}" for n, unit in re.findall(r"([1-9]\d*)([WDHMS])", one.raw))
+                "Lasts",
+                " ".join(f"{n} {_UNITS[unit]}" for n, unit in re.findall(r"(?<!\d)([1-9]\d*)([WDHMS])", one.raw)),
             )
         elif one.name == "RRULE":
             yield Field("Repeats", _rule(one.raw))

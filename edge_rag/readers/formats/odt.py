@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from edge_rag.readers import compound, equations, grids, inline, number_formats, numbering, slides, symbols, wording
-from edge_rag.readers.document import About, Block, Cell, Note, Paragraph, Table
+from edge_rag.readers.document import About, Block, Cell, Merged, Note, Paragraph, Table
 from edge_rag.readers.outline import useful_title
 from edge_rag.readers.package import Element, Package, attribute, integer, name_of, parsed
 from edge_rag.readers.runs import PLAIN, Look, Runs
@@ -183,15 +183,33 @@ class _Document:
         return key
 
     def _table(self, table: Element) -> Iterator[Block]:
-        lines = []
-        for row in _rows(table):
-            boxes, light_before = [], self._light_paragraphs
-            for cell in row.iterfind("{*}table-cell"):
-                spans = (integer(attribute(cell, f"number-{kind}-spanned"), 1) for kind in ("columns", "rows"))
-                boxes += [grids.Box(list(self._blocks(cell)), *spans)] * _repeats(cell, "columns")
+        grid = [0]
+        for column in _within(table, "table-column"):
+            settings = self._styles.settings("table-column", attribute(column, "style-name"))
+            width = max(1, round(20 * _points(settings.get("column-width", ""), 50)))
+            grid += [grid[-1] + width * count for count in range(1, _repeats(column, "columns") + 1)]
+        rows = []
+        for row in _within(table, "table-row"):
+            light_before = self._light_paragraphs
+            columns, boxes = self._cells(row)
+            edges = [grid[column] if column < len(grid) else grid[-1] + 1000 * column for column in columns]
             is_header = name_of(next(row.iterancestors())) == "table-header-rows"
-            lines += [grids.Line(boxes, is_header, light_before == self._light_paragraphs)] * _repeats(row, "rows")
-        return grids.table(lines)
+            line = grids.Line(boxes, is_header, light_before == self._light_paragraphs)
+            rows += [(edges, line)] * _repeats(row, "rows")
+        return grids.table(grids.aligned(rows))
+
+    def _cells(self, row: Element) -> tuple[list[int], list[grids.Box | Merged]]:
+        """The columns at which a row's cells begin and end, and the cells. A covered one lies beside or below another."""
+        columns, boxes = [0], list[grids.Box | Merged]()
+        at = 0
+        for cell in row:
+            box = Merged.ABOVE if name_of(cell) == "covered-table-cell" else grids.Box(list(self._blocks(cell)))
+            for _ in range(_repeats(cell, "columns")):
+                if box is not Merged.ABOVE or at >= columns[-1]:
+                    columns.append(columns[-1] + max(1, integer(attribute(cell, "number-columns-spanned"), 1)))
+                    boxes.append(box)
+                at += 1
+        return columns, boxes
 
     def _runs(self, parent: Element, runs: Runs, asides: list[Block], settings: Settings, link: str) -> None:
         look = self._look(parent, settings, link)
@@ -303,7 +321,9 @@ def _chart(root: Element, chart: Element) -> Iterator[Block]:
 
     yield from (Paragraph("".join(title.itertext()).strip()) for title in chart.iter("{*}title", "{*}subtitle"))
     for table in chart.iterfind("{*}table"):
-        yield Table([[shown(*numbered) for numbered in enumerate(row)] for row in _rows(table)], header_rows=1)
+        yield Table(
+            [[shown(*numbered) for numbered in enumerate(row)] for row in _within(table, "table-row")], header_rows=1
+        )
 
 
 def _list_level(level: Element) -> numbering.Level:
@@ -327,9 +347,13 @@ def _form_value(mark: Element) -> str:
     return entries.get(integer(dict(values).get("Dropdown_Selected", ""), -1), "")
 
 
-def _rows(parent: Element) -> Iterator[Element]:
-    for child in parent:
-        yield from [child] if name_of(child) == "table-row" else _rows(child)
+def _within(table: Element, name: str) -> Iterator[Element]:
+    """A table's rows or columns, which may be in groups."""
+    for child in table:
+        if name_of(child) == name:
+            yield child
+        elif name_of(child) != "table-row":
+            yield from _within(child, name)
 
 
 def _repeats(element: Element, kind: str) -> int:

@@ -43,6 +43,7 @@ _CODE_PAGES = {0: 1252, 77: 10000, 128: 932, 129: 949, 130: 1361, 134: 936, 136:
 _CODE_PAGES |= {163: 1258, 177: 1255, 178: 1256, 186: 1257, 204: 1251, 222: 874, 238: 1250, 255: 437}
 _MATH_SETTINGS = {"chr", "begChr", "endChr", "sepChr", "type", "pos"}
 _DEFAULT_CHOICE = 25
+_DEEPEST = 50
 
 
 def read(source: Source) -> Iterator[Block]:
@@ -79,6 +80,7 @@ class _Row:
 class _Text:
     """The body, or a note, header or text box, with its unfinished paragraph."""
 
+    depth: int = 0
     story: word.Story = field(default_factory=word.Story)
     fields: word.Fields = field(default_factory=word.Fields)
     runs: Runs = field(default_factory=Runs)
@@ -231,8 +233,8 @@ class _Parser:
             group.dropped = True
         elif name.startswith("moMath") or (group.math is not None and name[0] == "m" and number is None):
             self._open_math(group, name[1:])
-        elif name in _STORIES:
-            group.opens, group.text, group.table_depth, group.level = name, _Text(), 0, 0
+        elif name in _STORIES and group.text.depth < _DEEPEST:
+            group.opens, group.text, group.table_depth, group.level = name, _Text(group.text.depth + 1), 0, 0
             group.gathered, group.destination, group.look = None, name, PLAIN
         elif name in _GATHERED:
             group.opens, group.destination, group.gathered = name, name, []

@@ -14,7 +14,7 @@ from edge_rag.readers.source import Source
 _TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,:]\d{1,3})?"
 _TIMES = re.compile(rf"\s*{_TIME}(?:\s*-+>\s*\d|,\d+:\d\d:\d\d\.\d+\s*$)")
 _DIALOGUE = re.compile(rf"Dialogue:[^,]*,{_TIME},[^,]*,[^,]*,([^,]*),(?:[^,]*,){{4}}(.*)")
-_VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s+([^<>]*)>")
+_VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
 _TAG = re.compile(r"</?(?:[ibuscv]|font|lang|ruby|rt)(?:[.\s][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*}", re.I)
 _SPEAKER = re.compile(r"[-–]\s?\w|>>|[^\W\d][\w .'’-]{0,40}: ")
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["”’')]?$""")

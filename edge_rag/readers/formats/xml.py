@@ -111,7 +111,7 @@ def _blocks(source: Source, element: Element, path: tuple[str, ...], level: int)
 
 def _text(source: Source, element: Element, label: str) -> Iterator[Block]:
     raw = "".join(element.itertext()).strip()
-    if _BASE64.fullmatch(raw):
+    if _is_encoded(raw):
         parent = next(element.iterancestors(), element)
         extension = mimetypes.guess_extension(element.get("content-type") or parent.findtext("{*}mime") or "") or ""
         name = element.get("filename") or parent.findtext(".//{*}file-name") or name_of(element) + extension
@@ -183,8 +183,13 @@ def _joined(element: Element) -> str:
 def _attributes(element: Element) -> Iterator[tuple[str, str]]:
     for key, value in element.items():
         name = key.rpartition("}")[2]
-        if value.strip() and not name.endswith("chemaLocation") and value != "base64" and not _BASE64.fullmatch(value):
+        if value.strip() and not name.endswith("chemaLocation") and value != "base64" and not _is_encoded(value):
             yield name, value
+
+
+def _is_encoded(text: str) -> bool:
+    """Whether it is base64, which unlike a checksum or a gene mixes both cases with figures."""
+    return bool(_BASE64.fullmatch(text)) and all(re.search(kind, text) for kind in ("[a-z]", "[A-Z]", "[0-9]"))
 
 
 def _comment(element: Element) -> Note:

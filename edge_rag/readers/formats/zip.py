@@ -1,5 +1,6 @@
 """ZIP archives: each file in them that a folder would give."""
 
+import re
 import stat
 import zipfile
 from collections.abc import Iterator
@@ -37,7 +38,9 @@ def _names(files: list[zipfile.ZipInfo]) -> list[str]:
     names = [entry.filename.replace("\\", "/") for entry in files]
     legacy = [at for at, entry in enumerate(files) if not entry.flag_bits & _UTF8_NAME and not entry.filename.isascii()]
     with suppress(Skipped, ValueError):
-        decoded = decode(b"\n".join(files[at].filename.encode("cp437") for at in legacy)).split("\n")
+        data = b"\n".join(files[at].filename.encode("cp437") for at in legacy)
+        # An accent here and there is too little to detect, and Western Windows writes the format's own code page.
+        decoded = decode(data, None if re.search(rb"[\x80-\xff]{3}", data) else "cp850").split("\n")
         for at, name in dict(zip(legacy, decoded, strict=True)).items():
             names[at] = name.replace("\\", "/")
     return names

@@ -1,5 +1,6 @@
 import io
 import random
+from pathlib import Path
 
 import pptx
 import pytest
@@ -8,7 +9,10 @@ from pptx.enum.chart import XL_CHART_TYPE
 
 from edge_rag.readers import limits
 from edge_rag.readers.source import Skipped, Unreadable
+from tests.support.compound_files import compound_file, outlook_item
 from tests.support.documents import docx, paragraph, pdf, placed, sections_of, text_of, zipped
+
+SAMPLES = Path(__file__).parent / "samples"
 
 
 def test_word_changes_are_accepted_and_notes_follow_their_paragraph():
@@ -154,6 +158,9 @@ def test_xml_entities_read_no_other_file(tmp_path):
         "a.epub": zipped(BOOK),
         "a.rtf": RTF,
         "a.pdf": pdf(placed(9, 9, "a")),
+        "a.zip": zipped({"a.txt": "a", "b.docx": docx(paragraph("b"))}),
+        "a.msg": compound_file(outlook_item({0x37: "Keys", 0x1000: "Under the mat"})),
+        **{name: (SAMPLES / name).read_bytes() for name in ("rules.doc", "rules.rtf", "rules.fodt", "deck.ppt")},
     }.items(),
     ids=lambda value: value if isinstance(value, str) else "",
 )
