@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from edge_rag.errors import InputError
-from edge_rag.ingest import clutter
 from edge_rag.ingest.names import is_within, upwards
+from edge_rag.readers import clutter
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

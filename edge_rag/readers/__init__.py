@@ -110,9 +110,11 @@ def blocks(source: Source) -> Iterator[Block]:
 
 def _check_wanted(source: Source, format_name: str) -> None:
     """Naming "prod.env.gz" names what it holds. Naming an archive or a message does not."""
-    if source.reading.named and source.name in (source.reading.named, source.reading.named.rpartition(".")[0]):
+    named = source.reading.named
+    stem, _, extension = named.rpartition(".")
+    if named and (not source.depth or (source.name == stem and _FORMATS.get(extension.lower()) == "gz")):
         return
-    kind = withheld.by_name(source.name)
+    kind = withheld.by_name(re.split(r"[/\\]", source.name)[-1] if source.depth else source.name)
     if not kind and format_name in ("txt", "md", "csv", "json", "xml"):
         kind = withheld.by_content(source.head(withheld.HEAD_BYTES))
     if kind:

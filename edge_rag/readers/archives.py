@@ -1,30 +1,60 @@
 """What ZIP, tar and compressed files share: which members are read, and how each is unpacked."""
 
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import IO
+from typing import IO, TypeVar
 
 from edge_rag import readers
-from edge_rag.readers.document import Block, Paragraph
+from edge_rag.readers import clutter
+from edge_rag.readers.document import Block
 from edge_rag.readers.source import Skipped, Source, Unreadable
 
 _IN_MEMORY_BYTES = 64 << 20
 # What macOS, Windows and Office leave in folders.
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+_LITTER = re.compile(r"__macosx|\.ds_store|\._.*|thumbs\.db|desktop\.ini|~\$.*", re.I)
+_Entry = TypeVar("_Entry")
 
 
-def is_wanted(source: Source, path: str) -> bool:
-    """Whether a member is to be read. Hidden ones are not, as in a folder; that any other is not is reported."""
-    names = [name for name in path.split("/") if name not in ("", ".", "..")]
-    if not names or any(name.startswith((".", "~$")) or name.lower() in _LITTER for name in names):
-        return False
+def wanted(source: Source, members: Sequence[tuple[str, _Entry]]) -> list[tuple[str, _Entry]]:
+    """The members, given with their paths, that a folder would give. The others are reported, a folder of them once."""
+    root = _Folder()
+    paths = [[name for name in path.split("/") if name not in ("", ".", "..")] for path, _ in members]
+    for names in paths:
+        folder = root
+        for name in names:
+            folder = folder[name]
+    kept, passed_over = [], {}
+    for names, (_, entry) in zip(paths, members, strict=True):
+        if not names or any(_LITTER.fullmatch(name) for name in names):
+            continue
+        depth, kind = _obstacle(root, names)
+        if kind:
+            passed_over["/".join(names[:depth])] = kind
+        else:
+            kept.append(("/".join(names), entry))
+    for path, kind in passed_over.items():
+        source.warn(f"{path}: was passed over: {kind}")
+    return kept
+
+
+class _Folder(dict[str, "_Folder"]):
+    def __missing__(self, name: str) -> "_Folder":
+        return self.setdefault(name, _Folder())
+
+
+def _obstacle(folder: _Folder, names: list[str]) -> tuple[int, str | None]:
+    """Why a path is not read, if it is not, and how many of its names lead up to the cause."""
+    for depth, name in enumerate(names, 1):
+        folder = folder[name]
+        if kind := "hidden" if name.startswith(".") else clutter.kind_of(name, folder.keys()) if folder else None:
+            return depth, kind
     try:
         readers.format_of(names[-1])
-    except Skipped as kind:
-        source.warn(f"{path}: was passed over: {kind}")
-        return False
-    return True
+    except Skipped as skipped:
+        return len(names), str(skipped)
+    return 0, None
 
 
 def member(source: Source, path: str, opened: Callable[[], AbstractContextManager[IO[bytes]]]) -> Iterator[Block]:
@@ -32,7 +62,7 @@ def member(source: Source, path: str, opened: Callable[[], AbstractContextManage
     with spool() as file:
         try:
             with opened() as stream:
-                yield from unpack(source, stream, file)
+                unpack(source, stream, file)
         except (Unreadable, MemoryError):
             raise
         except NotImplementedError:
@@ -44,7 +74,7 @@ def member(source: Source, path: str, opened: Callable[[], AbstractContextManage
             source.warn(f"{path}: is damaged")
             return
         if size := file.tell():
-            yield readers.attachment(source, path.removeprefix("./"), file, size)
+            yield readers.attachment(source, path, file, size)
 
 
 @contextmanager
@@ -54,9 +84,9 @@ def spool() -> Iterator[IO[bytes]]:
         yield file
 
 
-def unpack(source: Source, stream: IO[bytes], file: IO[bytes]) -> Iterator[Block]:
-    """Copies a stream within the limit, since no header can be trusted for a size. It yields signs of life."""
+def unpack(source: Source, stream: IO[bytes], file: IO[bytes]) -> None:
+    """Copies a stream within the limit, since no header can be trusted for a size."""
     while block := stream.read(1 << 22):
         source.count_unpacked(len(block))
         file.write(block)
-        yield Paragraph("")
+        source.reading.sign_of_life()

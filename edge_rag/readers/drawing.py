@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from edge_rag.readers import equations, grids, inline, number_formats, numbering, slides, wording
+from edge_rag.readers import block_tables, equations, inline, number_formats, numbering, slides, wording
 from edge_rag.readers.document import Block, Cell, Item, Paragraph, Table
 from edge_rag.readers.package import Element, Package, attribute, children, integer, is_on, name_of
 from edge_rag.readers.runs import Look, Runs
@@ -25,17 +25,17 @@ def paragraphs(parent: Element) -> str:
 
 
 def table(element: Element, links: Mapping[str, str]) -> Iterator[Block]:
-    def box(cell: Element) -> grids.Box:
+    def box(cell: Element) -> block_tables.Box:
         spans = (integer(cell.get(name, ""), 1) for name in ("gridSpan", "rowSpan"))
-        return grids.Box(list(text_blocks(cell, links)), *spans)
+        return block_tables.Box(list(text_blocks(cell, links)), *spans)
 
-    lines: list[grids.Line] = []
+    lines: list[block_tables.Line] = []
     for row in element.iterfind("{*}tr"):
         cells = [cell for cell in row.iterfind("{*}tc") if not is_on(cell.get("hMerge") or cell.get("vMerge") or "")]
         # Every new table has its first row styled as a header, so that is only a hint.
         is_styled = not lines and is_on(attribute(element.find("{*}tblPr"), "firstRow"))
-        lines.append(grids.Line([box(cell) for cell in cells], emphasised=is_styled))
-    return grids.table(lines)
+        lines.append(block_tables.Line([box(cell) for cell in cells], emphasised=is_styled))
+    return block_tables.table(lines)
 
 
 def graphic(element: Element, package: Package, part: str) -> Iterator[Block]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from edge_rag.readers import grids, symbols
+from edge_rag.readers import block_tables, symbols
 from edge_rag.readers.document import Block, Merged
 
 _LINK = re.compile(r'\s*HYPERLINK\s+(?:"([^"]*)"|([^\s"\\]+))(?:.*?\\l\s+"([^"]*)")?', re.I)
@@ -88,7 +88,7 @@ class Fields:
 
 @dataclass
 class _OpenTable:
-    rows: list[tuple[Sequence[int], grids.Line]] = field(default_factory=list)
+    rows: list[tuple[Sequence[int], block_tables.Line]] = field(default_factory=list)
     cells: list[list[Block]] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
     has_light_type: bool = False
@@ -118,12 +118,12 @@ class Story:
         self._go_to(max(1, depth))
         table = self._tables[-1]
         boxes = [
-            merges[at] or grids.Box(blocks) if at < len(merges) else grids.Box(blocks)
+            merges[at] or block_tables.Box(blocks) if at < len(merges) else block_tables.Box(blocks)
             for at, blocks in enumerate(table.cells)
         ]
         edges = [*edges, *islice(count(max(edges, default=0) + 1000, 1000), len(boxes) + 1)][: len(boxes) + 1]
         if boxes:
-            table.rows.append((edges, grids.Line(boxes, is_header, not table.has_light_type)))
+            table.rows.append((edges, block_tables.Line(boxes, is_header, not table.has_light_type)))
         table.cells, table.has_light_type = [], False
 
     def take(self) -> list[Block]:
@@ -141,5 +141,5 @@ class Story:
             self.end_row(len(self._tables), (), (), False)
             table = self._tables.pop()
             outer = self._tables[-1].blocks if self._tables else self._blocks
-            outer += [*grids.table(grids.aligned(table.rows)), *table.blocks]
+            outer += [*block_tables.table(block_tables.aligned(table.rows)), *table.blocks]
         self._tables += [_OpenTable() for _ in range(depth - len(self._tables))]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from edge_rag import readers
-from edge_rag.readers import compound, drawing, equations, grids, inline, numbering, word, wording
+from edge_rag.readers import block_tables, compound, drawing, equations, inline, numbering, word, wording
 from edge_rag.readers.document import About, Block, Merged, Note, Paragraph
 from edge_rag.readers.package import Element, Package, attribute, children, integer, is_on, name_of
 from edge_rag.readers.runs import PLAIN, Look, Runs
@@ -117,15 +117,15 @@ class _Document:
             boxes = [self._box(cell) for cell in cells]
             is_filled = all(_is_filled(cell.find("{*}tcPr")) for cell in cells)
             emphasised = is_filled or light_before == self._light_paragraphs
-            rows.append((edges, grids.Line(boxes, _is_set(settings, "tblHeader"), emphasised)))
-        return grids.table(grids.aligned(rows))
+            rows.append((edges, block_tables.Line(boxes, _is_set(settings, "tblHeader"), emphasised)))
+        return block_tables.table(block_tables.aligned(rows))
 
-    def _box(self, cell: Element) -> grids.Box | Merged:
+    def _box(self, cell: Element) -> block_tables.Box | Merged:
         settings = {name.lower(): value for name, value in _settings(cell.find("{*}tcPr")).items()}
         blocks = list(self._blocks(cell))
         if settings.get("vmerge", "restart") != "restart":
             return Merged.ABOVE
-        return Merged.LEFT if settings.get("hmerge", "restart") != "restart" else grids.Box(blocks)
+        return Merged.LEFT if settings.get("hmerge", "restart") != "restart" else block_tables.Box(blocks)
 
     def _runs(self, parent: Element, runs: Runs, asides: list[Block], settings: Settings, look: Look) -> None:
         for child in children(parent):

@@ -19,7 +19,7 @@ def read(source: Source) -> Iterator[Block]:
     name += ".tar" if extension.lower().startswith("t") else ""
     readers.format_of(name)
     with cast(IO[bytes], _CODECS.get(extension.lower(), gzip).open(source.stream)) as packed, archives.spool() as file:
-        yield from archives.unpack(source, packed, file)
+        archives.unpack(source, packed, file)
         size = file.tell()
         if name.lower().endswith(".tar"):
             source.count_unpacked(-size)  # Its members are counted as they are read.

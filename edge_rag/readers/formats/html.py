@@ -10,7 +10,7 @@ from functools import cached_property
 
 from lxml import etree
 
-from edge_rag.readers import css, equations, grids, inline, numbering
+from edge_rag.readers import block_tables, css, equations, inline, numbering
 from edge_rag.readers.decoding import decode
 from edge_rag.readers.document import About, Block, Field, Heading, Paragraph, Verbatim
 from edge_rag.readers.package import Element, integer
@@ -155,8 +155,8 @@ class _List:
 
 @dataclass
 class _Table:
-    lines: list[grids.Line] = field(default_factory=list)
-    boxes: list[grids.Box] = field(default_factory=list)
+    lines: list[block_tables.Line] = field(default_factory=list)
+    boxes: list[block_tables.Box] = field(default_factory=list)
     caption: list[Block] = field(default_factory=list)
     # What the cells of the open row have been so far.
     are_headers: bool = True
@@ -403,7 +403,7 @@ class _Page:
         if table is None:
             return
         if state.tag in ("td", "th"):
-            table.boxes.append(grids.Box(state.output, *state.spans))
+            table.boxes.append(block_tables.Box(state.output, *state.spans))
             table.are_headers &= state.tag == "th" or state.in_head or not state.output
         elif state.tag == "tr":
             _end_row(table)
@@ -412,7 +412,7 @@ class _Page:
         elif state.tag == "table":
             _end_group(table)
             caption = " ".join(block.text for block in table.caption if isinstance(block, Paragraph | Heading))
-            state.output += grids.table(grids.squared(table.lines), caption)
+            state.output += block_tables.table(block_tables.squared(table.lines), caption)
 
     def _keep(self, name: str, attributes: Attributes) -> None:
         name = name if re.fullmatch("[a-z][a-z0-9-]*", name) else "other"
@@ -472,7 +472,7 @@ def _shown_by(state: _State, attributes: Attributes) -> str:
 
 def _end_row(table: _Table) -> None:
     if table.boxes:
-        table.lines.append(grids.Line(table.boxes, table.are_headers, table.are_bold))
+        table.lines.append(block_tables.Line(table.boxes, table.are_headers, table.are_bold))
     table.boxes, table.are_headers, table.are_bold = [], True, True
 
 
@@ -480,7 +480,7 @@ def _end_group(table: _Table) -> None:
     """No cell reaches beyond the head, body or foot that it is in."""
     _end_row(table)
     for at in range(table.group_start, end := len(table.lines)):
-        boxes = (box for box in table.lines[at].boxes if isinstance(box, grids.Box))
+        boxes = (box for box in table.lines[at].boxes if isinstance(box, block_tables.Box))
         table.lines[at] = table.lines[at]._replace(boxes=[box._replace(rows=min(box.rows, end - at)) for box in boxes])
     table.group_start = end
 

@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from edge_rag.readers import compound, equations, grids, inline, number_formats, numbering, slides, symbols, wording
+from edge_rag.readers import (
+    block_tables,
+    compound,
+    equations,
+    inline,
+    number_formats,
+    numbering,
+    slides,
+    symbols,
+    wording,
+)
 from edge_rag.readers.document import About, Block, Cell, Merged, Note, Paragraph, Table
 from edge_rag.readers.outline import useful_title
 from edge_rag.readers.package import Element, Package, attribute, integer, name_of, parsed
@@ -194,16 +204,16 @@ class _Document:
             columns, boxes = self._cells(row)
             edges = [grid[column] if column < len(grid) else grid[-1] + 1000 * column for column in columns]
             is_header = name_of(next(row.iterancestors())) == "table-header-rows"
-            line = grids.Line(boxes, is_header, light_before == self._light_paragraphs)
+            line = block_tables.Line(boxes, is_header, light_before == self._light_paragraphs)
             rows += [(edges, line)] * _repeats(row, "rows")
-        return grids.table(grids.aligned(rows))
+        return block_tables.table(block_tables.aligned(rows))
 
-    def _cells(self, row: Element) -> tuple[list[int], list[grids.Box | Merged]]:
-        """The columns at which a row's cells begin and end, and the cells. A covered one lies beside or below another."""
-        columns, boxes = [0], list[grids.Box | Merged]()
+    def _cells(self, row: Element) -> tuple[list[int], list[block_tables.Box | Merged]]:
+        """The columns at which a row's cells begin and end, and the cells."""
+        columns, boxes = [0], list[block_tables.Box | Merged]()
         at = 0
         for cell in row:
-            box = Merged.ABOVE if name_of(cell) == "covered-table-cell" else grids.Box(list(self._blocks(cell)))
+            box = Merged.ABOVE if name_of(cell) == "covered-table-cell" else block_tables.Box(list(self._blocks(cell)))
             for _ in range(_repeats(cell, "columns")):
                 if box is not Merged.ABOVE or at >= columns[-1]:
                     columns.append(columns[-1] + max(1, integer(attribute(cell, "number-columns-spanned"), 1)))

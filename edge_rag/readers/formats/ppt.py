@@ -10,7 +10,7 @@ from enum import IntEnum
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from edge_rag.readers import compound, grids, inline, limits, numbering, slides, word
+from edge_rag.readers import block_tables, compound, inline, limits, numbering, slides, word
 from edge_rag.readers.document import Block, Note, Paragraph, Part
 from edge_rag.readers.runs import Look, Runs
 from edge_rag.readers.source import ENCRYPTED, Source, Unreadable, check_piece
@@ -322,15 +322,17 @@ def _table(shapes: list[slides.Shape]) -> Iterator[Block]:
     cells.sort(key=lambda cell: (cell.bounds[1], cell.bounds[0]))
     lefts, tops = (sorted({cell.bounds[axis] for cell in cells}) for axis in (0, 1))
 
-    def box(cell: slides.Shape) -> grids.Box:
+    def box(cell: slides.Shape) -> block_tables.Box:
         # A cell may reach a hair into the next.
         spans = (
-            sum(cell.bounds[axis] <= edge < cell.bounds[axis + 2] - 2 for edge in edges[: grids.WIDEST])
+            sum(cell.bounds[axis] <= edge < cell.bounds[axis + 2] - 2 for edge in edges[: block_tables.WIDEST])
             for axis, edges in enumerate((lefts, tops))
         )
-        return grids.Box(cell.blocks, *spans)
+        return block_tables.Box(cell.blocks, *spans)
 
-    return grids.table([grids.Line([*map(box, row)]) for _, row in groupby(cells, lambda cell: cell.bounds[1])])
+    return block_tables.table(
+        [block_tables.Line([*map(box, row)]) for _, row in groupby(cells, lambda cell: cell.bounds[1])]
+    )
 
 
 def _comments(slide: _Record) -> Iterator[Note]:

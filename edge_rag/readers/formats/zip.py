@@ -20,8 +20,7 @@ def read(source: Source) -> Iterator[Block]:
         files = [
             entry for entry in archive.infolist() if not entry.is_dir() and not stat.S_ISLNK(entry.external_attr >> 16)
         ]
-        named = zip(_names(files), files, strict=True)
-        wanted = [(name, entry) for name, entry in named if archives.is_wanted(source, name)]
+        wanted = archives.wanted(source, list(zip(_names(files), files, strict=True)))
         # Refuses a bomb before any work. The bytes are counted again as they are unpacked.
         stated = sum(entry.file_size for _, entry in wanted)
         source.count_unpacked(stated)

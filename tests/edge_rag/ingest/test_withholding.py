@@ -4,8 +4,8 @@ import gzip
 
 import pytest
 
-from edge_rag.ingest import clutter, pool
-from edge_rag.readers import withheld
+from edge_rag.ingest import pool
+from edge_rag.readers import clutter, withheld
 from tests.support.ingesting import counts, reasons, write
 
 BODY = "QUJD" * 16  # no real key

@@ -45,7 +45,6 @@ def test_members_are_read_or_reported(name):
         "club/song.mp3": b"1",
         "club/old.zip": zipped({"é.txt": "Older"}),
         "club/empty.txt": b"",
-        "club/.git/config": b"hidden",
         "__MACOSX/club/._minutes.docx": b"litter",
     }
     sections, warnings = read(name, PACKERS[name](files))
@@ -53,6 +52,22 @@ def test_members_are_read_or_reported(name):
     broken, song = sorted(warning[warning.index("club/") :] for warning in warnings)
     assert broken.startswith("club/broken.docx: is damaged")
     assert song == "club/song.mp3: was passed over: audio or video"
+
+
+@pytest.mark.parametrize("name", PACKERS)
+def test_secrets_and_installed_packages_are_passed_over_as_in_a_folder(name):
+    secrets = {"app/id_rsa": b"a", "app/x.txt": b"url,username,password\na,b,c", "app/.env": b"A=b"}
+    folders = ("app/node_modules", "app/env", "app/.git")
+    files = {f"{folder}/{file}": b"Text" for folder in folders for file in ("pyvenv.cfg", "lib/a.txt")}
+    reading = Reading(named=name)
+    sections = sections_of(name, PACKERS[name](secrets | files | {"app/notes.txt": b"Mine"}), reading)
+    assert [section.text for section in sections] == ["Mine"]
+    reported = [warning[warning.index("app/") :].partition(": was passed over")[0] for warning in reading.warnings]
+    assert sorted(reported) == sorted([*secrets, *folders])
+
+
+def test_naming_an_archive_does_not_name_its_members():
+    assert text_of("id_rsa.zip", zipped({"id_rsa": "a", "id_rsa.zip": zipped({})}), Reading(named="id_rsa.zip")) == ""
 
 
 @pytest.mark.parametrize("name", PACKERS)
@@ -95,7 +110,7 @@ def test_a_damaged_or_locked_member_costs_only_itself():
 def test_a_damaged_tar_keeps_its_first_files_and_says_so(damage):
     sections, warnings = read("a.tar", damage(tarred({"a.txt": b"First", "b.txt": b"b" * 2000})))
     assert sections == [("a.txt", "First")]
-    assert "last files are missing" in warnings[-1]
+    assert "last files may be missing" in warnings[0]
 
 
 @pytest.mark.parametrize(
