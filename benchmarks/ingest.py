@@ -1,4 +1,4 @@
-"""Ingestion: an unchanged folder, one edit, memory against size, one long line, and how busy the embedder is.
+"""Ingestion: an unchanged folder, one edit, memory against size, large files, and how busy the embedder is.
 
     python -m benchmarks.ingest [--quick] [--fresh] [--only NAME] [--folder YOUR_DOCUMENTS]
 
@@ -8,6 +8,7 @@ random. The last measure uses the real one.
 
 import argparse
 import json
+import os
 import random
 import re
 import shutil
@@ -84,7 +85,9 @@ def ingest_here(library_path: str, folder: str, embedder_kind: str) -> None:
         reached = max(reached, end)
     every_thread = sum(end - start for start, end in loaded[0].spans) / ingesting_threads()
     shares = {"busy": round(busy / seconds, 3), "busy_over_all_cores": round(every_thread / seconds, 3)}
-    print(json.dumps(result | {"seconds": round(seconds, 2)} | (shares if busy else {})))
+    used = os.times()
+    cpu = {"cpu_seconds": round(sum(used[:4]), 1), "parsing_cpu_seconds": round(sum(used[2:4]), 1)}
+    print(json.dumps(result | {"seconds": round(seconds, 2)} | cpu | (shares if busy else {})))
 
 
 def ingest(name: str, folder: Path, embedder_kind: str) -> dict[str, Any]:
@@ -143,6 +146,33 @@ def one_line(megabytes: float) -> Path:
                 file.write(" ".join(generator.choices(WORDS, k=2000)) + " ")
 
     return generated(f"line-{megabytes}", fill)
+
+
+def server_log(megabytes: float) -> Path:
+    """With one emoji, which would make a Python string of it four times the size."""
+
+    def fill(folder: Path, generator: random.Random) -> None:
+        with (folder / "server.log").open("w", encoding="utf-8") as file:
+            file.write("Started 🚀\n")
+            while file.tell() < megabytes * 1e6:
+                words = " ".join(generator.choices(WORDS, k=12))
+                file.write(
+                    f"2024-05-01 12:{generator.randrange(60):02} INFO worker {generator.randrange(99)} {words}\n"
+                )
+
+    return generated(f"log-{megabytes}", fill)
+
+
+def table(rows: int) -> Path:
+    def fill(folder: Path, generator: random.Random) -> None:
+        with (folder / "orders.csv").open("w") as file:
+            file.write("Order,Date,Customer,Item,Quantity,Price\n")
+            for number in range(rows):
+                customer, *item = generator.choices(WORDS, k=4)
+                date = f"2024-{generator.randint(1, 12):02}-{generator.randint(1, 28):02}"
+                file.write(f"{number},{date},{customer},{' '.join(item)},{number % 9},{generator.random() * 99:.2f}\n")
+
+    return generated(f"table-{rows}", fill)
 
 
 def unchanged(count: int) -> dict[str, Any]:
@@ -206,6 +236,11 @@ def main() -> None:
         runs[f"memory-{count * CHUNKS_PER_FILE}"] = partial(many_files, count, CHUNKS_PER_FILE), "stand-in"
     for megabytes in (5 / scale, 50 / scale):
         runs[f"line-{megabytes:g}MB"] = partial(one_line, megabytes), "stand-in"
+    for megabytes in (6 / scale, 60 / scale):
+        runs[f"log-{megabytes:g}MB"] = partial(server_log, megabytes), "stand-in"
+    for count in (2 * files, 20 * files):
+        runs[f"table-{count}-rows"] = partial(table, count), "stand-in"
+    runs[f"busy-{files // 2}-rows"] = partial(table, files // 2), "real"
     runs[f"busy-{files // 10}-small-files"] = partial(many_files, files // 10, 2), "real"
     if options.folder:
         runs[f"busy-{options.folder.resolve().name}"] = options.folder.resolve, "real"
