@@ -164,13 +164,18 @@ class Library:
                 raise self._empty()
             return [public_hit(hit) for hit in hits]
 
-    def text(self, path: PathLike) -> str:
-        """The text held for a file. The end of its path, such as its name, will do if no other file shares it."""
+    def text(self, path: PathLike, start: int = 0, end: int | None = None) -> str:
+        """The text held for a file. The end of its path, such as its name, will do if no other file shares it.
+
+        `start` and `end` choose a span of it, as a hit's do, and only that is held in memory.
+        """
+        if start < 0 or (end or 0) < 0:
+            raise InputError(f"start and end count from 0, so they cannot be {start} and {end}.")
         with self._guarded():
             opened = self._open(create=False)
             if opened is None:
                 raise self._empty()
-            return text_of(opened, path)
+            return text_of(opened, path, start, end)
 
     def files(self, paths: Sequence[PathLike] = ()) -> list[str]:
         """The path of each document, in order. `paths` chooses among them, as for `search`."""

@@ -31,7 +31,7 @@ class Hit:
     end: int = 0
     relevance: float | None = None  # the reranker's logit, which can be compared between searches
     last_page: int | None = None  # set if its last sentence runs over the page
-    date: str | None = None  # the document's own, or its message's, such as "2024-03-05"
+    date: str | None = None  # the document's or the message's own: "2024-03-05", "2024-03" or "2024"
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def public_hit(hit: records.Passage) -> Hit:
         start=hit.start,
         end=hit.end,
         relevance=relevance,
-        date=hit.date.isoformat() if hit.date else None,
+        date=hit.date,
         **asdict(hit.locator),
     )
 

@@ -24,6 +24,7 @@ _WITH_COMMA = re.compile(r"(?:0|[1-9]\d*|[1-9]\d{0,2}(?:[.'’ ]\d{3})+)(?:,\d+)
 _CLOCK = re.compile(r"(-?)(\d{1,6}):([0-5]\d)(?::([0-5]\d))?")
 _ISO_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.+Z-]*")
 _TRUTHS = {"true": True, "false": False, "[x]": True, "[ ]": False}
+_NOT_UNITS = {"k", "mn", "bn", "tn", "mio", "mrd", "mil", "lakh", "am", "pm", "bc", "bce"}
 _LONGEST = 40
 # A longer run of digits is a card's or an account's number.
 _MOST_DIGITS = 15
@@ -36,7 +37,7 @@ def parse(text: str, decimal_comma: bool = False, day_first: bool | None = None)
     """
     if len(text) > _LONGEST:
         return None
-    if (amount := _AMOUNT.fullmatch(text)) and not dates.is_month((amount["unit"] or "").strip()):  # noqa: SIM102
+    if (amount := _AMOUNT.fullmatch(text)) and _is_unit((amount["unit"] or "").strip()):  # noqa: SIM102
         if (number := _number(amount, decimal_comma)) is not None:
             return number
     if clock := _CLOCK.fullmatch(text):
@@ -46,6 +47,10 @@ def parse(text: str, decimal_comma: bool = False, day_first: bool | None = None)
         with suppress(ValueError):
             return datetime.datetime.fromisoformat(text)
     return dates.parse(text, day_first) or _TRUTHS.get(text.lower())
+
+
+def _is_unit(word: str) -> bool:
+    return word.lower().rstrip(".") not in _NOT_UNITS and not dates.is_month(word)
 
 
 def _number(amount: re.Match[str], decimal_comma: bool) -> int | float | None:

@@ -1,12 +1,14 @@
 """A document's own date: the one that its reader gives, one that it states, its name's, or else its file's.
 
 A wrong date is worse than a weaker one, so a date counts only where it is plainly the document's and can be read in
-one way. "03/04/2024" cannot.
+one way. "03/04/2024" cannot. A document's date is text in ISO 8601, as exact as it is known: "2024-03-05", "2024-03" or
+"2024". Such dates sort as text.
 """
 
 import datetime
 import re
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import PureWindowsPath
 
 from edge_rag.index.records import Dated
@@ -52,6 +54,8 @@ _IN_NAMES = _forms(
     rf"{_YEAR}(?P<month>[01]\d)(?P<day>[0-3]\d)",
     rf"{_YEAR}[-_.](?P<month>[01]\d)(?![-_.]\d)",
     rf"{_YEAR}[ _-]?{_NAME}",
+    # A camera's or an invoice's number may look like a year.
+    r"(?<![^\W_])(?<!img_)(?<!dsc_)(?<!invoice[ _-])(?P<year>199\d|20[0-3]\d)(?![^\W_])",
 )
 # What stands before a document's own date, at the start of a line or of a cell.
 _LABEL = re.compile(
@@ -61,43 +65,44 @@ _LABEL = re.compile(
     r"|(?:rechnungs|ausstellungs)?datum|stand|fecha|data|日付|日期|날짜|дата)(?: on)?\W*(?:\w+day,? |\w{3}, )?$",
     re.I,
 )
-_WEAKER_LABEL = re.compile(
-    r"\b(?:this \w+(?: \w+){0,3}(?: \([^)]*\))?,? (?:is |was )?(?:dated|made|entered into)(?: and entered into)?"
-    r"|^\W*(?:dated|effective(?: date| from)?))(?: as of| on)?(?: the| this)?\W*$",
+_MADE_ON = re.compile(
+    r"(?:\bthis \w+(?: \w+){0,3}(?: \([^)]*\))?,? (?:is |was )?(?:dated|made|entered into)(?: and entered into)?"
+    r"|^\W*dated)(?: as of| on)?(?: the| this)?\W*$",
     re.I,
 )
+_EFFECTIVE = re.compile(r"\W*effective(?: date| from| as of)?\W*", re.I)
 # A letter's head: nothing but a place or a weekday before the date.
 _PLACE = re.compile(r"\W*(?:[^\W\d]+(?:[ -][^\W\d]+)?, (?:den |le |a )?|[^\W\d]+day )?")
 
 
-def of_document(stored: datetime.date | None, path: str, mtime_ns: int) -> Dated:
+def of_document(stored: str | None, path: str, mtime_ns: int) -> Dated:
     """`stored` is the date that the document gave itself, if any."""
     if stored:
         return Dated(stored, "content")
     if found := named(path):
         return Dated(found, "name")
     try:
-        return Dated(datetime.date.fromtimestamp(mtime_ns / 1e9), "file")
+        return Dated(datetime.date.fromtimestamp(mtime_ns / 1e9).isoformat(), "file")
     except (OverflowError, OSError, ValueError):
-        return Dated(datetime.date(1970, 1, 1), "file")
+        return Dated("1970", "file")
 
 
-def stated(opening: str) -> datetime.date | None:
+def stated(opening: str) -> str | None:
     """The date that the first lines of a document give it. One with a label comes first, then one that stands alone."""
-    found: list[tuple[int, datetime.date]] = []
+    found: list[tuple[int, str]] = []
     lines = [line.strip() for line in opening.split("\n") if line.strip()]
-    for number, line in enumerate(lines):
+    for number, (previous, line) in enumerate(pairwise(["", *lines])):
         is_heading = number < _HEADING_LINES and len(line) < _HEADING_CHARACTERS and not line.endswith(".")
         matches = [match for form in _DAYS for match in form.finditer(line)]
         for match in matches or (match for form in _WHOLE_MONTHS for match in form.finditer(line)):
             before, is_last = line[: match.start()], not any(map(str.isalnum, line[match.end() :]))
-            if not (date := _date(match)):
+            if not (date := _iso(match)):
                 continue
-            if _LABEL.search(before) or (not before and number and _LABEL.search(lines[number - 1])):
+            if _LABEL.search(before) or (not before and _LABEL.search(previous)):
                 found.append((0, date))
-            elif is_last and _PLACE.fullmatch(before) and not (number and lines[number - 1].endswith(":")):
+            elif is_last and _PLACE.fullmatch(before) and (matches or is_heading) and not previous.endswith(":"):
                 found.append((1, date))
-            elif _WEAKER_LABEL.search(before):
+            elif _MADE_ON.search(before) or (_EFFECTIVE.fullmatch(before) and line[match.end() :][:1] in "."):
                 found.append((2, date))
             elif is_heading and is_last and len(matches) < 2 and before.rstrip().endswith((*",-–—(", "of", "inutes")):
                 found.append((3, date))
@@ -107,11 +112,11 @@ def stated(opening: str) -> datetime.date | None:
     return candidates[0] if 0 < len(set(candidates)) < 3 else None
 
 
-def named(path: str) -> datetime.date | None:
-    """The date in a file's name. A month stands for its first day. Either slash ends a folder."""
+def named(path: str) -> str | None:
+    """The date in a file's name. Either slash ends a folder."""
     name = PureWindowsPath(path).name
     for form in (*_DAYS, *_IN_NAMES[:1], *_WHOLE_MONTHS, *_IN_NAMES[1:]):
-        if date := next(filter(None, map(_date, form.finditer(name))), None):
+        if date := next(filter(None, map(_iso, form.finditer(name))), None):
             return date
     return None
 
@@ -130,6 +135,13 @@ def is_day_first(text: str) -> bool | None:
 
 def is_month(word: str) -> bool:
     return word.lower().rstrip(".") in _MONTHS
+
+
+def _iso(match: re.Match[str]) -> str | None:
+    if "month" not in match.re.groupindex:
+        return match["year"]
+    date = _date(match)
+    return date.isoformat()[: 10 if "day" in match.re.groupindex else 7] if date else None
 
 
 def _date(match: re.Match[str], day_first: bool | None = None) -> datetime.date | None:

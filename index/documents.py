@@ -1,6 +1,5 @@
 """Writes, reads and erases a document in every table that holds a part of it, within the caller's transaction."""
 
-import datetime
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
@@ -46,7 +45,7 @@ class Entry:
     title: str
     path: str
     mtime_ns: int = field(default=0, compare=False)
-    date: datetime.date | None = None
+    date: str | None = None
 
     @property
     def ids(self) -> range:
@@ -70,8 +69,14 @@ class Entry:
     def chunks(self, db: Connection) -> Iterator[tuple[int, Chunk, str]]:
         return ((id, *block.chunk(id)) for block in self.blocks(db) for id in block.ids)
 
-    def text(self, db: Connection) -> str:
-        return "".join(block.text for block in self.blocks(db))
+    def text(self, db: Connection, start: int = 0, end: int | None = None) -> str:
+        pieces, position = [], 0
+        for block in self.blocks(db):
+            if end is not None and position >= end:
+                break
+            pieces.append(block.text[max(start - position, 0) : None if end is None else end - position])
+            position += len(block.text)
+        return "".join(pieces)
 
     def document(self, db: Connection, scratch: Scratch) -> Document:
         """A copy that outlasts the transaction."""
@@ -88,9 +93,13 @@ class Entry:
 
     def passage(self, chunk: Chunk, text: str) -> Passage:
         section = chunk.section
-        date = section.date or (section.locator.part and dates.named(section.locator.part)) or self.dated.date
+        date = section.date.isoformat() if section.date else self._date_of_part(section.locator.part)
         title = section.title or self.title
         return Passage(self.path, title, text, chunk.start, chunk.end, chunk.locator(text), date=date)
+
+    def _date_of_part(self, part: str | None) -> str:
+        """The name of a file within the file may give a date. "record 2019" does not."""
+        return (part and "." in part and dates.named(part.rpartition(", ")[2])) or self.dated.date
 
     def terms(self, id: int, chunk: Chunk, text: str) -> str:
         """The first chunk is also found by the file's name. Either slash ends a folder, whatever system this is."""
@@ -109,10 +118,10 @@ def stamp_values(stamp: Stamp) -> tuple[Any, ...]:
 
 def _entry(row: Sequence[Any]) -> Entry:
     with decoding(what := f"the document of chunk {row[0]}"):
-        first_chunk, chunks, _, title, path, _, _, mtime_ns, _, *date = row
-        expect(what, (first_chunk, chunks, title, mtime_ns), IDS, IDS, str, int)
-        day = datetime.date.fromisoformat(date[0]) if any(date) else None
-    return Entry(first_chunk, chunks, title, from_column(path), mtime_ns, day)
+        first_chunk, chunks, _, title, path, _, _, mtime_ns, _, *later = row
+    date = later[0] if later else None
+    expect(what, (first_chunk, chunks, title, mtime_ns, date), IDS, IDS, str, int, str | None)
+    return Entry(first_chunk, chunks, title, from_column(path), mtime_ns, date)
 
 
 def entries(db: Connection) -> list[Entry]:
@@ -198,15 +207,17 @@ def _own_date(db: Connection, entry: Entry) -> str | None:
     first = block.chunk(block.ids[0])[0].section
     if first.locator.part or first.locator.id:
         return None
+    if first.date:
+        return first.date.isoformat()
     opening = block.text[: dates.OPENING_CHARACTERS]
     # The dates in a column are those of its rows.
     rows = block.rows()
     for row, following in pairwise(rows):
         if row.table == following.table and row.start < len(opening):
             opening = opening[: row.start] + " " * (following.end - row.start) + opening[following.end :]
-    is_old_sheet = first.locator.row is not None and not rows and opening.count(" | ") > opening.count("\n")
-    date = first.date or (None if is_old_sheet else dates.stated(opening))
-    return date.isoformat() if date else None
+    # Version 1 did not mark its rows.
+    is_unmarked = first.locator.row is not None and not rows and opening.count(" | ") > opening.count("\n")
+    return None if is_unmarked else dates.stated(opening)
 
 
 def _migrate(db: Connection) -> None:

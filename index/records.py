@@ -136,9 +136,9 @@ class TableRow:
 
 
 class Dated(NamedTuple):
-    """A document's date, and whether that is from its content, its name or its file's time of modification."""
+    """A document's date, such as "2024-03-05" or "2024", and whether it is from its content, name or file's time."""
 
-    date: datetime.date
+    date: str
     source: Literal["content", "name", "file"]
 
 
@@ -202,7 +202,7 @@ class Passage:
     start: int
     end: int
     locator: Locator
-    date: datetime.date | None = field(default=None, kw_only=True)
+    date: str | None = field(default=None, kw_only=True)  # its own, or else its document's
 
 
 @dataclass(frozen=True, slots=True)

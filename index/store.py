@@ -203,10 +203,10 @@ class Store:
         with self._database.reading() as db:
             return sorted(from_column(path) for (path,) in db.execute("SELECT path FROM documents"))
 
-    def text(self, path: str) -> str | None:
+    def text(self, path: str, start: int = 0, end: int | None = None) -> str | None:
         with self._database.reading() as db:
             entry = documents.entry_at(db, path)
-            return entry.text(db) if entry else None
+            return entry.text(db, start, end) if entry else None
 
     def passages(self, path: str) -> list[Passage]:
         """A document's chunks, in order."""

@@ -118,13 +118,12 @@ class Session:
         def read() -> Passage:
             if source.path not in self._list_files():
                 raise InputError("This document is no longer in the library.")
-            text = self._library.text(source.path)
-            if not source.is_in(text):
+            first = max(source.start - _SURROUNDING_CHARACTERS, 0)
+            text = self._library.text(source.path, first, source.end + _SURROUNDING_CHARACTERS)
+            start, end = source.start - first, source.end - first
+            if digest_of(text[start:end]) != source.digest:
                 raise InputError("This document has changed since the answer. Ask again to cite it as it is now.")
-            before = text[max(source.start - _SURROUNDING_CHARACTERS, 0) : source.start]
-            return Passage(
-                before, text[source.start : source.end], text[source.end : source.end + _SURROUNDING_CHARACTERS]
-            )
+            return Passage(text[:start], text[start:end], text[end:])
 
         return await asyncio.to_thread(read)
 

@@ -1,6 +1,7 @@
 """Sentences, stems and names: the little that answering needs to know about language."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 
 from edge_rag.index.languages import ENGLISH_STOP_WORDS
@@ -22,6 +23,7 @@ _GERMAN = re.compile(
     r"(?<=\bz)\.\s?B\.|(?:(?<=\b\d)|(?<=\b\d\d))\.\s"
     r"(?:Januar|Februar|März|April|Mai|Ju[nl]i|August|September|Oktober|November|Dezember|Jahrhunderts?)\b"
 )
+_ROW = re.compile(r"^.* \| .*$", re.MULTILINE)
 _NEXT = re.compile(r"\s*(\S?)")
 _NEW_BLOCK = re.compile(r"[ \t\r]*(?:\n|[-*•|#>]|\d{1,2}[.)]\s)")
 _SHORT_LINE = 60  # characters; a longer one with no full stop was probably wrapped
@@ -56,7 +58,14 @@ def sentences(text: str) -> list[Span]:
 
 def _ends(text: str) -> Iterator[int]:
     line_start = 0
+    rows = [row.span() for row in _ROW.finditer(text)]
     for mark in _BREAK.finditer(text):
+        # The row that this mark is in, or that follows it directly.
+        row = rows[place - 1] if (place := bisect_right(rows, (mark.end(), len(text)))) else (0, -1)
+        if mark.start() <= row[1]:
+            if mark[0] == "\n":
+                yield (line_start := mark.end())
+            continue
         at, following = mark.start(), _NEXT.match(text, mark.end(), mark.end() + 40)
         goes_on = following is not None and following[1].islower()
         if mark[0] == "\n":

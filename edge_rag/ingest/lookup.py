@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from edge_rag.index import LeannIndex, Store
 
 
-def text_of(opened: Store | LeannIndex, path: PathLike) -> str:
+def text_of(opened: Store | LeannIndex, path: PathLike, start: int, end: int | None) -> str:
     """The end of a path will do, if it is one file's."""
     for spelling in spellings(path):
-        if (text := opened.text(spelling)) is not None:
+        if (text := opened.text(spelling, start, end)) is not None:
             return text
     stamps, problems = (opened.stamps(), opened.problems()) if isinstance(opened, index.Store) else ({}, {})
     ending = os.sep + key_of(os.path.normpath(path))
@@ -28,7 +28,7 @@ def text_of(opened: Store | LeannIndex, path: PathLike) -> str:
         raise InputError(f"The library holds no file {path}. Add it with `edge-rag ingest`.")
     if len(keys) > 1:
         raise InputError(f"{len(keys)} files are called {path}, such as {keys[0]} and {keys[1]}. Name one.")
-    if (text := opened.text(keys[0])) is None:
+    if (text := opened.text(keys[0], start, end)) is None:
         raise InputError(f"The library holds no text for {keys[0]}: {problems[keys[0]].reason}.")
     return text
 

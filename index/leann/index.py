@@ -61,10 +61,10 @@ class LeannIndex:
     def passages(self, path: str) -> list[Passage]:
         return [passage for passage in self._passages(range(len(self._ids))) if passage.path == path]
 
-    def text(self, path: str) -> str | None:
+    def text(self, path: str, start: int = 0, end: int | None = None) -> str | None:
         """The file's passages, which is all of it that leann keeps."""
         texts = [passage.text for passage in self.passages(path)]
-        return "\n\n".join(texts) if texts else None
+        return "\n\n".join(texts)[start:end] if texts else None
 
     def status(self) -> Status:
         base = self._files.base

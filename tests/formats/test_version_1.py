@@ -1,6 +1,9 @@
 """Files of the first release, built from fixed SQL. Every later release must open, search and extend them."""
 
+import itertools
 import json
+import os
+import shutil
 import sqlite3
 import sys
 from contextlib import closing
@@ -8,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from edge_rag import Chat, Library, LibraryError, Model, StorageError
+from edge_rag import Chat, Library, LibraryError, Model, StorageError, index
 from edge_rag.tui.conversation import Sentence, Step, digest_of, finished_turn
 from edge_rag.tui.store import Store
+from tests.support.ingesting import die_at_statement, held
 
 NOTICE = "The tenant must give three months of notice."
 
@@ -61,6 +65,47 @@ def test_a_library_opens(library):
 )
 def test_a_library_is_searched(library, query, mode, location):
     assert library.search(query, 1, mode=mode)[0].location == location
+
+
+def version_of(path):
+    with closing(sqlite3.connect(path)) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_searching_changes_nothing_so_a_read_only_library_will_do(library, tmp_path):
+    before = library.path.read_bytes()
+    for path, mode in ((library.path, 0o400), (tmp_path, 0o500)):
+        path.chmod(mode)
+    try:
+        assert library.search("euro", 1, mode="keyword")[0].date.startswith("2023-11-1")
+        library.close()
+    finally:
+        tmp_path.chmod(0o700)
+    assert library.path.read_bytes() == before and version_of(library.path) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_kill_at_any_statement_of_the_migration_leaves_one_version_or_the_other(library, tmp_path):
+    before, versions = held(library.path), []
+    for statement in itertools.count(1):
+        path = shutil.copy(library.path, tmp_path / f"{statement}.db")
+        if not (child := os.fork()):
+            try:
+                die_at_statement(statement)
+                with index.Store(path, None) as store:
+                    store.remove(["/notes/garden.md"])
+            finally:
+                os._exit(0)
+        was_killed = os.WIFSIGNALED(os.waitpid(child, 0)[1])
+        versions.append(version_of(path))
+        with index.Store(path, None) as store:
+            assert store.check() == [] and store.search("tenant", mode="keyword")[0].text == NOTICE
+            assert store.remove(["/notes/garden.md"]) == (versions[-1] == 1)
+        assert version_of(path) == 2
+        assert held(path) == {name: kept for name, kept in before.items() if name != "/notes/garden.md"}
+        if not was_killed:
+            break
+    assert versions == sorted(versions) and versions.count(1) > 20 and versions[-1] == 2
 
 
 def test_a_library_is_extended(library, tmp_path):

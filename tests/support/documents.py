@@ -1,8 +1,11 @@
 """Small documents written for the tests, and a way to read them without a worker process."""
 
+import csv
 import io
 import zipfile
 from dataclasses import replace
+
+import openpyxl
 
 from edge_rag import readers
 from edge_rag.readers.source import Reading, Source
@@ -25,6 +28,31 @@ def sections_of(name, data, reading=None):
 
 def text_of(name, data, reading=None):
     return "\n\n".join(section.text for section in sections_of(name, data, reading))
+
+
+def separated(rows, **options):
+    file = io.StringIO()
+    csv.writer(file, **options).writerows(rows)
+    return file.getvalue()
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append([cell[0] if isinstance(cell, tuple) else cell for cell in row])
+            for column, cell in enumerate(row, 1):
+                if isinstance(cell, tuple):
+                    sheet.cell(sheet.max_row, column).number_format = cell[1]
+    book.save(file)
+    return file.getvalue()
+
+
+def rezipped(data, change):
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return zipped({name: change(archive.read(name)) for name in archive.namelist()})
 
 
 def zipped(parts):

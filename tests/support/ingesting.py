@@ -40,7 +40,7 @@ def held(library_path):
         return {path: (store.text(path), store.passages(path)) for path in store.stamps()}
 
 
-def _die_at_statement(number):
+def die_at_statement(number):
     """A real SIGKILL, just before SQLite runs the statement of that number."""
     connect, seen = sqlite3.connect, [0]
 
@@ -60,7 +60,7 @@ def _die_at_statement(number):
 
 if __name__ == "__main__":
     search_models.load_embedder = load_stand_in
-    statements = _die_at_statement(int(sys.argv[3]))
+    statements = die_at_statement(int(sys.argv[3]))
     print(flush=True)
     with Library(sys.argv[1]) as library:
         library.ingest(sys.argv[2])

@@ -1,10 +1,10 @@
 """Markdown, kept as written and divided at its headings. Its tables are worded as any others, on their own lines."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, pairwise, takewhile
 
 from markdown_it import MarkdownIt
-from markdown_it.token import Token
 
 from edge_rag.index import dates
 from edge_rag.index.records import Locator
@@ -17,7 +17,6 @@ from edge_rag.readers.source import Source, check_text
 _BLOCK_CHARACTERS = 1 << 19
 _PARSER = MarkdownIt("commonmark").enable("table").disable(["inline", "text_join"])
 _FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n(?=[\w\"'-]+ *[:=]).*?\n\1[ \t]*$", re.DOTALL | re.MULTILINE)
-# A piece may end within a picture.
 _EMBEDDED_PICTURE = re.compile(r"data:image/[\w+.-]+;base64,[A-Za-z0-9+/=]+")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]*")
 _SETTING = re.compile(r"^(title|date) *[:=] *[\"']?(.*?)[\"']? *$", re.MULTILINE)
@@ -29,35 +28,56 @@ _BOLD = re.compile(r"\*\*([^*]+)\*\*")
 def read(source: Source) -> Iterator[Block]:
     with open_text(source.stream, source.charset) as text:
         check_text(source.size)
-        line, held, header = 1, "", list[str]()
-        for number, piece in enumerate(without_pictures(txt.pieces(text))):
-            if not number and (front := _FRONT_MATTER.match(piece)):
-                settings = dict(_SETTING.findall(front[0]))
-                yield About(settings.get("title", ""), dates.parse(settings.get("date", "")[:10]))
-                yield Verbatim(front[0], Locator(line=1))
-                line, piece = line + front[0].count("\n"), piece[front.end() :]
-            if len(held := held + piece) < _BLOCK_CHARACTERS // 8:
-                continue
+        yield from _Reader(without_pictures(txt.pieces(text))).blocks()
+
+
+class _Reader:
+    """`_held` is the text that has been taken and not yet given as blocks. It starts on `_line`."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self._pieces, self._held, self._line = pieces, next(pieces, ""), 1
+
+    def blocks(self) -> Iterator[Block]:
+        if front := _FRONT_MATTER.match(self._held):
+            settings = dict(_SETTING.findall(front[0]))
+            yield About(settings.get("title", ""), dates.parse(settings.get("date", "")[:10]))
+            yield Verbatim(self._take(front.end()), Locator(line=1))
+        for piece in self._pieces:
+            self._held += piece
             # The last block may go on in the next piece, so it waits for that.
-            lines = held.split("\n")
-            tokens = _PARSER.parse("\n".join(header + lines))
-            last = next((token for token in reversed(tokens) if token.level == 0 and token.map), None)
-            end = max(last.map[0] - len(header), 0) if last and last.map else 0
-            if end or len(held) > _BLOCK_CHARACTERS:
-                done = "\n".join([*lines[:end], ""]) if end else held
-                yield from blocks(done, _from_line(line), header)
-                # So may a table that was too long to wait.
-                header = [] if end or not last or last.type != "table_open" else header or lines[:2]
-                line, held = line + done.count("\n"), held[len(done) :]
-        yield from blocks(held, _from_line(line), header)
+            last = next((token for token in reversed(_PARSER.parse(self._held)) if not token.level and token.map), None)
+            if last and last.map and last.map[0]:
+                yield from self._parsed(sum(len(line) + 1 for line in self._held.split("\n")[: last.map[0]]))
+            elif last and last.type == "table_open":
+                yield _table(self._table_lines(), Locator(line=self._line))
+                yield Verbatim("\n" * bool(self._held), Locator(line=self._line - 1))
+            elif len(self._held) > _BLOCK_CHARACTERS:
+                yield from self._parsed(len(self._held))
+        yield from self._parsed(len(self._held))
 
+    def _take(self, length: int) -> str:
+        text, self._held = self._held[:length], self._held[length:]
+        self._line += text.count("\n")
+        return text
 
-def _from_line(first: int) -> Callable[[int], Locator]:
-    return lambda line: Locator(line=first + line)
+    def _parsed(self, length: int) -> Iterator[Block]:
+        first = self._line
+        return blocks(self._take(length), lambda line: Locator(line=first + line))
+
+    def _table_lines(self) -> Iterator[str]:
+        while True:
+            more = next(self._pieces, "")
+            self._held += more
+            lines = self._held.split("\n")[: -1 if more else None]
+            rows = list(takewhile(lambda line: "|" in line, lines))
+            self._take(sum(len(row) + 1 for row in rows))
+            yield from rows
+            if len(rows) < len(lines) or not more or len(self._held) > _BLOCK_CHARACTERS:
+                return
 
 
 def without_pictures(pieces: Iterable[str]) -> Iterator[str]:
-    is_within = False
+    is_within = False  # A piece may end within a picture.
     for piece in pieces:
         if is_within and (rest := _BASE64.match(piece)):
             piece = piece[rest.end() :]
@@ -66,30 +86,35 @@ def without_pictures(pieces: Iterable[str]) -> Iterator[str]:
             yield _EMBEDDED_PICTURE.sub("", piece)
 
 
-def blocks(text: str, place_of: Callable[[int], Locator], header: Sequence[str] = ()) -> Iterator[Block]:
-    """`place_of` places a line, counted from 0. `header` is that of a table which began before the text."""
-    lines = [*header, *text.split("\n")]
-    tokens: list[Token] = _PARSER.parse("\n".join(lines))
-    done = len(header)
+def blocks(text: str, place_of: Callable[[int], Locator]) -> Iterator[Block]:
+    """`place_of` places a line, counted from 0."""
+    lines, tokens, done = text.split("\n"), _PARSER.parse(text), 0
 
     def written(end: int) -> str:
         return "\n".join(lines[done:end]) + "\n" * (done < end < len(lines))
 
-    for index, token in enumerate(tokens):
+    for token, following in pairwise(tokens):
         if token.level or not token.map or token.type not in ("heading_open", "table_open"):
             continue
         first, end = token.map
-        yield Verbatim(written(first), place_of(done - len(header)))
-        done, place = first, place_of(first - len(header))
+        yield Verbatim(written(first), place_of(done))
+        done = first
         if token.type == "heading_open":
-            yield Heading(tokens[index + 1].content, int(token.tag[1]), place, markup=written(end))
+            yield Heading(following.content, int(token.tag[1]), place_of(first), markup=written(end))
         else:
-            rows = [_row(lines[at], place_of(at - len(header)).line) for at in range(first, end) if at != first + 1]
-            # A table must have a header, so one that has none, or several, is written with blanks in it.
-            yield Table(rows, 1 if all(rows[0].cells) else None, place=place)
-            yield Verbatim("\n" * (end < len(lines)), place_of(end - 1 - len(header)))
+            # Prose that follows with no blank line is not meant as a row.
+            end = next((line for line in range(first + 2, end) if "|" not in lines[line]), end)
+            yield _table(iter(lines[first:end]), place_of(first))
+            yield Verbatim("\n" * (end < len(lines)), place_of(end - 1))
         done = end
-    yield Verbatim(written(len(lines)), place_of(done - len(header)))
+    yield Verbatim(written(len(lines)), place_of(done))
+
+
+def _table(lines: Iterator[str], place: Locator) -> Table:
+    """A table must be written with one row of header. One that has none, or several, leaves blanks in it."""
+    header = _row(next(lines), place.line)
+    rows = (_row(line, place.line and place.line + count) for count, line in enumerate(lines, 1) if count > 1)
+    return Table(chain([header], rows), 1 if all(header.cells) else None, place=place)
 
 
 def _row(line: str, number: int | None) -> Row:

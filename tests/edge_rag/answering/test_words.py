@@ -47,3 +47,9 @@ def test_forms_of_a_word_share_a_stem(one, other):
 def test_names_are_runs_of_capitals_that_do_not_merely_open_a_sentence():
     text = "Work began when John F. Kennedy's aide met the Bank of England. The Rhine flows. Ada Lovelace did not."
     assert names(text) == ["John F. Kennedy", "Bank of England", "Rhine", "Ada Lovelace"]
+
+
+def test_a_row_is_one_sentence_however_it_is_punctuated():
+    rows = [f"name: Dr. Lee no. {n} | note: Paid. Late twice, and warned in writing by the office" for n in (1, 2)]
+    text = "\n".join(["The tenants who are listed below have been late with the rent this year", *rows, "so far."])
+    assert [text[start:end] for start, end in sentences(text)] == text.split("\n")

@@ -10,6 +10,7 @@ import pytest
 
 from edge_rag import InputError, Library, LibraryError
 from edge_rag.models import search_models
+from edge_rag.readers import ocr
 from tests.index.stand_in import prose
 from tests.support.documents import pdf, placed
 from tests.support.ingesting import write
@@ -175,3 +176,12 @@ def test_watching(folder, tmp_path):
             process.terminate()
             reader.join(120)
     assert Library().text("a.txt") == "two"
+
+
+@pytest.mark.skipif(ocr.available(), reason="OCR would read them")
+def test_photographs_are_no_failure(library, folder):
+    write(folder, {"a.txt": "one", "holiday.JPG": b"\xff\xd8\xff"})
+    for _ in range(2):
+        report = library.ingest(folder)
+        assert report.failed == [] and "needs OCR" in report.skipped[0].reason
+    assert library.status().failed == ()

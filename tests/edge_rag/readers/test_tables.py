@@ -1,37 +1,15 @@
 import csv
 import datetime
-import io
-import zipfile
+import re
 
-import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.documents import sections_of, text_of, zipped
+from tests.support.documents import rezipped, sections_of, separated, text_of, workbook, zipped
 
 ROWS = [["name", "pay", "note"], ["Zoë", "1,5", 'says "hi"; waves'], ["José", "2,25", "two\nlines"]]
 LINES = ['name: Zoë | pay: 1,5 | note: says "hi"; waves', "name: José | pay: 2,25 | note: two lines"]
-
-
-def separated(rows, **options):
-    file = io.StringIO()
-    csv.writer(file, **options).writerows(rows)
-    return file.getvalue()
-
-
-def workbook(**sheets):
-    book, file = openpyxl.Workbook(), io.BytesIO()
-    book.remove(book.active)
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append([cell[0] if isinstance(cell, tuple) else cell for cell in row])
-            for column, cell in enumerate(row, 1):
-                if isinstance(cell, tuple):
-                    sheet.cell(sheet.max_row, column).number_format = cell[1]
-    book.save(file)
-    return file.getvalue()
 
 
 def by_row(name, data):
@@ -75,6 +53,25 @@ def test_rows_keep_their_column_names(separator, quoting, above):
         ("item,mass\n,kg\nrye,5", "item: rye | mass kg: 5"),
         ("item,price\ntea,3\n\nCosts\nplace,rent\nLeeds,900", "place: Leeds | rent: 900"),
         ("item,price\ntea,3\n\nrye,n/a\noat,4", "item: oat | price: 4"),
+        ("item,price\n\ntea,3\n\nrye,4\n\noat,5", "item: oat | price: 5"),
+        ("item,size,price\ntea,S,3\n\nrye,M,4\noat,L,5\n\nTotal,,12", "item: Total | price: 12"),
+        ("Loss,1939/40,1940/41\nWar,360,183", "Loss: War | 1939/40: 360 | 1940/41: 183"),
+        ("Player,1,2,3\nAnn,4,4,5", "Player: Ann | 1: 4 | 2: 4 | 3: 5"),
+        (
+            ",Home,,Abroad,\n,2019,2018,2019,2018\nRate,4,3,2,1",
+            "Rate | Home 2019: 4 | Home 2018: 3 | Abroad 2019: 2 | Abroad 2018: 1",
+        ),
+        # No header.
+        ("Ann,ann@example.org,Leeds\nBob,bob@example.org,York", "Bob | bob@example.org | York"),
+        ("Ann,Nurse,Leeds\nBob,Nurse,York", "Bob | Nurse | York"),
+        ("2024-01-05,Tea,3.20\n2024-01-06,Rye,4.10", "2024-01-06 | Rye | 4.10"),
+        # Labels and values.
+        ("Owner,Ann Lee\nAgent,Birch\nStart,2024-03-01\nRent,925", "Rent: 925"),
+        ("Name:,Ann,Town:,Leeds\nRole:,Nurse,Ward:,East", "Role: Nurse | Ward: East"),
+        ("Client,Ann\nDate,2024-03-01\nTerms,Net\n\nItem,Qty,Cost\nTea,2,3", "Item: Tea | Qty: 2 | Cost: 3"),
+        # Words after a gap are another table or the same, and only a value that recurs can tell.
+        ("Name,Role,Site\nInes,Warden,North\n\nFirm,Goods,Terms\nOak,Posts,Cash", "Oak | Posts | Cash"),
+        ("Name,Role,Site\nInes,Warden,North\n\nAl,Cook,East\nBo,Warden,West", "Name: Bo | Role: Warden | Site: West"),
     ],
 )
 def test_headers(data, last):
@@ -87,7 +84,12 @@ def test_no_cell_is_lost_and_every_row_keeps_its_number(rows):
     lines = by_row("a.tsv", "sep=\t\n" + "".join("\t".join(row) + "\n" for row in rows))
     assert set(lines) == {number for number, row in enumerate(rows, 1) if any(row)}
     for number, line in lines.items():
-        assert [cell.rpartition(": ")[2] for cell in line.split(" | ")] == list(filter(None, rows[number - 1]))
+        words = iter(line.replace(":", "").split())
+        assert all(cell in words for cell in filter(None, rows[number - 1]))
+        assert len(re.findall(r"\w+(?=$| \|)", line)) in (
+            len(cells := list(filter(None, rows[number - 1]))),
+            len(cells) - 1,
+        )
 
 
 def test_a_long_table_comes_in_parts_that_keep_their_names_and_rows():
@@ -110,11 +112,9 @@ def test_workbooks_show_values_as_people_see_them():
     )
 
 
-def test_a_workbook_whose_styles_openpyxl_refuses_is_still_read():
-    with zipfile.ZipFile(io.BytesIO(workbook(S=[["a", "b"], ["x", 1]]))) as book:
-        parts = {name: book.read(name) for name in book.namelist()}
-    parts["xl/styles.xml"] = parts["xl/styles.xml"].replace(b"<font>", b'<font unheard="of">')
-    assert text_of("a.xlsx", zipped(parts)).endswith("a: x | b: 1")
+def test_a_workbook_with_styles_of_an_exporters_own_is_still_read():
+    data = rezipped(workbook(S=[["a", "b"], ["x", 1]]), lambda part: part.replace(b"<font>", b'<font unheard="of">'))
+    assert text_of("a.xlsx", data).endswith("a: x | b: 1")
 
 
 def test_opendocument_spreadsheets():

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import limits
+from edge_rag.readers import json_text, limits
+from edge_rag.readers.formats import txt
 from edge_rag.readers.source import Skipped, Unreadable
 from tests.support.documents import sections_of, text_of
 
@@ -75,6 +76,35 @@ def test_markdown_sections_lie_on_the_lines_that_they_claim(lines):
         own = section.text.split("\n")
         assert lines[section.locator.line - 1 :][: len(own)] == own
     assert " ".join(section.text for section in sections).split() == " ".join(lines).split()
+
+
+def test_a_markdown_table_is_worded_on_its_own_lines():
+    text = "Fees:\n\n| Item | Cost |\n|---|--:|\n| **Tea**<br>Rye | 3 \\| 4 |\n\n```\n|a|b|\n|-|-|\n```\n"
+    assert text_of("a.md", text) == "Fees:\n\nItem | Cost\n\nItem: Tea; Rye | Cost: 3 | 4\n\n```\n|a|b|\n|-|-|\n```\n"
+
+
+def test_long_markdown_reads_the_same_in_pieces(monkeypatch):
+    part = "# Part {0}\n\nText\n```\n# code\n\n```\n![](data:image/png;base64,{1})\n\n|a|b|\n|-|-|\n"
+    text = "".join(part.format(n, "A" * 50 * n) + "|x|1|\n" * n * n + "\n" for n in range(1, 14))
+    whole = [(section.text, section.locator) for section in sections_of("a.md", text)]
+    monkeypatch.setattr(txt, "_PIECE_CHARACTERS", 90)
+    assert [(section.text, section.locator) for section in sections_of("a.md", text)] == whole
+    assert len(whole) == 13 and whole[-1][0].count("a: x | b: 1") == 169 and "AAA" not in whole[-1][0]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_large_json_reads_the_same_when_it_is_walked(monkeypatch, indent):
+    staff = [{"name": f"Zoë {number}", "pay": number} for number in range(50)]
+    data = json.dumps({"shop": {"name": "x" * 500, "staff": staff}, "open": True}, indent=indent)
+    whole = text_of("a.json", data)
+    monkeypatch.setattr(json_text, "WHOLE_BYTES", 200)
+    assert text_of("a.json", data).split() == whole.split()
+    assert "\nshop.staff.name: Zoë 49 | shop.staff.pay: 49\n" in whole
+    assert text_of("a.json", data[:-9] + " broken end").endswith("broken end")
+
+
+def test_nuls_part_words():
+    assert text_of("a.log", b"service started\0\0backup finished\0\n") == "service started backup finished\n"
 
 
 def test_html_keeps_prose_and_drops_furniture():
