@@ -37,8 +37,8 @@ class Source:
     def name(self) -> str:
         return os.path.basename(self.path)
 
-    def is_in(self, text: str) -> bool:
-        return digest_of(text[self.start : self.end]) == self.digest
+    def says(self, text: str) -> bool:
+        return digest_of(text) == self.digest
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +121,7 @@ class Session:
             first = max(source.start - _SURROUNDING_CHARACTERS, 0)
             text = self._library.text(source.path, first, source.end + _SURROUNDING_CHARACTERS)
             start, end = source.start - first, source.end - first
-            if digest_of(text[start:end]) != source.digest:
+            if not source.says(text[start:end]):
                 raise InputError("This document has changed since the answer. Ask again to cite it as it is now.")
             return Passage(text[:start], text[start:end], text[end:])
 
@@ -248,13 +248,15 @@ class Session:
 
     def _current_turns(self, conversation: Conversation) -> list[Turn]:
         versions = self._library.versions(*{source.path for turn in conversation.turns for source in turn.sources})
-        text_of = lru_cache(8)(self._library.text)
 
         def is_intact(source: Source) -> bool:
             version = versions.get(source.path)
             if version is not None and self._intact.get(source, (None,))[0] != version:
                 is_fixed = not version  # as in an index built by leann
-                self._intact[source] = version, is_fixed or source.is_in(text_of(source.path))
+                self._intact[source] = (
+                    version,
+                    is_fixed or source.says(self._library.text(source.path, source.start, source.end)),
+                )
             return version is not None and self._intact[source][1]
 
         return conversation.current_turns(self._list_files(), is_intact)

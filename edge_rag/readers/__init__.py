@@ -1,4 +1,4 @@
-"""Files in, sections of text out.
+"""Files in, sections of text out. A reader yields the blocks of `document`, and `wording` turns them into text.
 
 To add a format, add a module to `formats`, named after its extension. Text with any other extension is read as plain.
 """
@@ -19,7 +19,7 @@ from edge_rag.readers.document import Block, Part, Table
 from edge_rag.readers.source import OLE_SIGNATURE, Reading, Section, Skipped, Source, Unreadable
 
 # Raise this when the readers' output changes: the next ingestion then reads every file again.
-VERSION = 2
+VERSION = 3
 
 _OTHER_EXTENSIONS = {
     "csv": "tsv tab psv",
@@ -169,20 +169,3 @@ def _explained(source: Source, name: str) -> Iterator[None]:
             raise Unreadable("is empty") from error
         detail = " ".join(str(error).split())[:120] or type(error).__name__
         raise Unreadable(f"is damaged, or is not really {name.upper()} ({detail})") from error
-
-
-def read_attachment(parent: Source, name: str, data: bytes, charset: str | None = None) -> Iterator[Section]:
-    """A file within a file. If it cannot be read, its parent still is, with a warning."""
-    source = parent.inner(name, io.BytesIO(data), len(data), charset)
-    try:
-        for section in read(source):
-            yield within(name, section)
-    except Skipped:
-        pass
-    except Unreadable as fault:
-        source.warn(str(fault))
-
-
-def within(part: str, section: Section) -> Section:
-    inner = section.locator.part
-    return replace(section, locator=replace(section.locator, part=f"{part}, {inner}" if inner else part))

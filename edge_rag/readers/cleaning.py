@@ -4,7 +4,6 @@ import re
 import unicodedata
 
 from edge_rag.index.records import valid_unicode
-from edge_rag.readers import superscripts
 
 # Terminal colours, control codes, soft hyphens and byte-order marks.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*[mK]|[\x00-\x08\x0e-\x1f\x7f\xad\ufeff\ufffe\uffff]")
@@ -16,6 +15,6 @@ def clean(text: str) -> str:
     """In NFC and without control codes, with its lines where they were."""
     if text.isascii() and text.isprintable():
         return text
-    text = _SEPARATORS.sub(" ", superscripts.resolved(text).replace("\r\n", "\n"))
+    text = _SEPARATORS.sub(" ", text.replace("\r\n", "\n"))
     text = _INVISIBLE.sub("", text).replace("\r", " ").replace("\f", " ").replace("\v", " ")
     return text if text.isascii() else unicodedata.normalize("NFC", valid_unicode(text))

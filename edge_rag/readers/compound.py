@@ -10,8 +10,7 @@ import olefile
 from edge_rag import readers
 from edge_rag.readers import equations
 from edge_rag.readers.decoding import decode
-from edge_rag.readers.document import Block
-from edge_rag.readers.outline import useful_title
+from edge_rag.readers.document import Block, useful_title
 from edge_rag.readers.source import OLE_SIGNATURE, Source, Unreadable, check_piece
 
 _MAIN_STREAMS = {

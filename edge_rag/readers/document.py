@@ -5,6 +5,7 @@ A block's `place` gives its page, slide, sheet or line. Its headings are left em
 """
 
 import datetime
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -13,6 +14,7 @@ from typing import TypeAlias
 from edge_rag.index.records import Locator
 
 NOWHERE = Locator()
+_PROGRAM_TITLE = re.compile(r"\.[a-z]{2,4}$|^Microsoft \w+ - |^(untitled|document|word document)\W*\d*$", re.I)
 
 Value: TypeAlias = bool | int | float | datetime.date | datetime.time | datetime.timedelta
 
@@ -164,3 +166,8 @@ class Part:
 
 
 Block: TypeAlias = About | Heading | Paragraph | Item | Field | Note | Verbatim | Table | Part
+
+
+def useful_title(title: str) -> str:
+    """A title from metadata, unless it is what a program put there."""
+    return "" if _PROGRAM_TITLE.search(title) else " ".join(title.split())

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from lxml import etree
 
-from edge_rag.readers.outline import useful_title
+from edge_rag.readers.document import useful_title
 from edge_rag.readers.source import ENCRYPTED, OLE_SIGNATURE, Source, Unreadable, check_piece
 
 Element = etree._Element

@@ -22,12 +22,12 @@ from edge_rag.readers.document import (
     Table,
     Verbatim,
 )
-from edge_rag.readers.outline import HeadingPath
 from edge_rag.readers.source import Section
 
 # A long section is yielded in pieces of about this size.
 _PIECE_CHARACTERS = 1 << 17
 _TITLE_CHARACTERS = 300
+_HEADING_CHARACTERS = 200
 # Blank rows are kept as blank lines, so that lines count rows. After more than these, another section begins.
 _MOST_BLANK_ROWS = 50
 _SENTENCE_END = re.compile(r"""[.!?][)"'”’]?\s+(?![a-z0-9])|[。！？।؟][」』”）]?|\n""")
@@ -49,7 +49,7 @@ class _Writer:
 
     def __init__(self, outer: Locator, about: About, table_numbers: Iterator[int]) -> None:
         self._outer, self._about, self._table_numbers = outer, about, table_numbers
-        self._path = HeadingPath()
+        self._headings: dict[int, str] = {}  # those above the current place, by level
         self._place = NOWHERE
         self._texts: list[str] = []
         self._rows: list[RowSpan] = []
@@ -63,27 +63,21 @@ class _Writer:
         yield from self._finish(is_last=True)
 
     def _block(self, block: Block) -> Iterator[Section]:
-        if isinstance(block, Section):
-            yield from self._finish()
-            title, place = _label(block.title) or self._about.title, _within(self._outer, block.locator)
-            yield replace(
-                block, text=clean(block.text), locator=place, title=title, date=block.date or self._about.date
-            )
-            return
         match block:
             case About(title, date):
                 day = date.date() if isinstance(date, datetime.datetime) else date
                 self._about = About(_label(title) or self._about.title, day or self._about.date)
             case Part():
                 yield from self._finish()
-                outer = _within(self._outer, replace(block.place, headings=self._path.names))
+                outer = _within(self._outer, replace(block.place, headings=tuple(self._headings.values())))
                 yield from _Writer(outer, self._about, self._table_numbers).write(block.blocks)
             case Heading():
                 if self._has_body:
                     yield from self._finish()
                 if block.printed:
                     yield from self._add(block.markup or block.text, block.place, is_body=False)
-                self._path.enter(block.level, clean(block.text))
+                self._headings = {level: text for level, text in self._headings.items() if level < block.level}
+                self._headings |= {block.level: name} if (name := _label(block.text)[:_HEADING_CHARACTERS]) else {}
             case Paragraph():
                 yield from self._by_page("", block)
             case Item():
@@ -183,7 +177,7 @@ class _Writer:
         self._continues = self._has_body = False
 
     def _take(self) -> Section:
-        place = _within(self._outer, replace(self._place, headings=self._path.names + self._place.headings))
+        place = _within(self._outer, replace(self._place, headings=(*self._headings.values(), *self._place.headings)))
         section = Section("".join(self._texts), place, self._about.title, self._about.date, self._rows, self._continues)
         self._texts, self._rows, self._length = [], [], 0
         return section

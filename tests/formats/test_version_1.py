@@ -139,7 +139,9 @@ def test_conversations_open_and_still_cite_their_library(conversations, library)
 
 def test_a_conversation_goes_on(conversations, library, random_model):
     conversation = conversations.load("0" * 32)
-    intact = conversation.current_turns(library.files(), lambda source: source.is_in(library.text(source.path)))
+    intact = conversation.current_turns(
+        library.files(), lambda source: source.says(library.text(source.path, source.start, source.end))
+    )
     history = [(turn.question, turn.answer) for turn in intact]
     assert [answer for _, answer in history] == ["Three months. It is fixed.", "Three months."]
     with Model(random_model, max_tokens=3, threads=1) as model:

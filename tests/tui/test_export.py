@@ -50,7 +50,7 @@ async def test_the_chat_keeps_to_its_paths_and_to_their_present_text(notes_libra
         write(docs, {"flat.txt": "The boiler was serviced by Eastgate."})
         await user.do("Who serviced the boiler?")
         old, new = user.app.conversation.turns
-        assert new.sources[0].is_in("The boiler was serviced by Eastgate.") and old.sources != new.sources
+        assert new.sources[0].says("The boiler was serviced by Eastgate.") and old.sources != new.sources
         assert len(session._chat.history) == 1
 
         await user.do(f"/export {docs / 'chat.md'}")

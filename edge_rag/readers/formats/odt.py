@@ -15,8 +15,7 @@ from edge_rag.readers import (
     symbols,
     wording,
 )
-from edge_rag.readers.document import About, Block, Cell, Merged, Note, Paragraph, Table
-from edge_rag.readers.outline import useful_title
+from edge_rag.readers.document import About, Block, Cell, Merged, Note, Paragraph, Table, useful_title
 from edge_rag.readers.package import Element, Package, attribute, integer, name_of, parsed
 from edge_rag.readers.runs import PLAIN, Look, Runs
 from edge_rag.readers.source import Source

@@ -10,8 +10,7 @@ import pypdfium2
 import pypdfium2.raw as pdfium
 
 from edge_rag.readers import attachment, ocr
-from edge_rag.readers.document import About, Block
-from edge_rag.readers.outline import useful_title
+from edge_rag.readers.document import About, Block, useful_title
 from edge_rag.readers.pdf import flow, loading
 from edge_rag.readers.pdf.headings import Bookmark
 from edge_rag.readers.pdf.page import Page

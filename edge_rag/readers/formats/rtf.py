@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from lxml import etree
 
 from edge_rag.readers import equations, inline, numbering, symbols, word, wording
-from edge_rag.readers.document import About, Block, Merged, Note, Paragraph
+from edge_rag.readers.document import About, Block, Merged, Note, Paragraph, useful_title
 from edge_rag.readers.formats import html, txt
-from edge_rag.readers.outline import useful_title
 from edge_rag.readers.package import Element
 from edge_rag.readers.runs import PLAIN, Look, Runs
 from edge_rag.readers.source import Source
