@@ -46,7 +46,7 @@ class Pinned:
         if (version := self._held_version()) is None:
             problem = "has no text in the library" if os.path.exists(path_of(path)) else "does not exist"
             raise InputError(f"{path} {problem}. {'Unpin it' if self._text else 'Pin another file'}.")
-        text = self._text if version == self._version else self._library.text(path).strip()
+        text = self._text if version == self._version else self._text_to_hold()
         if changed := text != self._text:
             self.pin, self.document = self._session.pin(
                 text, path, keep=self._keep, scorer=self._scorer, progress=progress
@@ -90,6 +90,16 @@ class Pinned:
             known = Prompt(prompt.turn_messages(history), self.document)
             self._session.prefill(known, progress=progress, cancelled=cancelled)
             self._forget_if_outdated()
+
+    def _text_to_hold(self) -> str:
+        """All of it; or of one that is too long to hold, only enough to show that."""
+        limit = self._session.longest_context
+        end = 8 * limit
+        while len(text := self._library.text(self.pin.path, 0, end)) == end:
+            if self._session.exceeds(text.strip(), limit):
+                break
+            end *= 2
+        return text.strip()
 
     def _held_version(self) -> str | None:
         return self._library.versions(self.pin.path).get(self.pin.path)

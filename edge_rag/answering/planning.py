@@ -13,6 +13,7 @@ from edge_rag.runtime import Cancelled, Generation, GenerationOptions, Message, 
 
 DECLINED = "I found no answer to that in the documents."
 _NEAREST = 3
+_MOST_SUMMARIZED = 5_000_000  # characters, which are held in memory; two cores would need hours for them
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,15 @@ def plan_answer(request: Request, finder: Finder, session: Session, last_source:
 
 
 def _summary(request: Request, finder: Finder, session: Session, paths: Sequence[str]) -> Plan:
-    texts = [finder.library.text(path) for path in paths]
+    texts: list[str] = []
+    room = _MOST_SUMMARIZED
+    for path in paths:
+        texts.append(finder.library.text(path, 0, room + 1))
+        if (room := room - len(texts[-1])) < 0:
+            raise InputError(
+                f"{path} takes the summary past the limit of {_MOST_SUMMARIZED:,} characters. "
+                "Ask a question about it instead."
+            )
     if empty := [path for path, text in zip(paths, texts, strict=True) if not text.strip()]:
         raise InputError(f"{empty[0]} has no text to summarize. Name another file.")
 

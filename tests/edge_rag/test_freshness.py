@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from edge_rag import Chat, InputError, Library, Model
+from edge_rag.answering import planning
 from edge_rag.ingest import lock, refreshing
 from tests.support.ingesting import write
 
@@ -129,3 +130,14 @@ def test_ask_answers_from_what_was_named_and_reads_standard_input(run_command, l
 def test_two_pins_are_refused(run_command, docs):
     result = run_command("ask", QUESTION, "--pin", docs / "lease.txt", "--pin", docs / "garden.txt")
     assert result.returncode == 2 and "Only one file can be pinned" in result.stderr
+
+
+def test_a_file_too_long_to_pin_or_summarize_is_not_loaded_whole(chat, library, docs, monkeypatch):
+    library.ingest(write(docs, {"log.txt": ("The rent was paid on time once more. " * 20 + "\n\n") * 2000}))
+    lengths, text = [], Library.text
+    monkeypatch.setattr(Library, "text", lambda *given: lengths.append(len(found := text(*given))) or found)
+    monkeypatch.setattr(planning, "_MOST_SUMMARIZED", 100_000)
+    with pytest.raises(InputError, match="limit of 100,000 characters"):
+        chat.ask("Summarize log.txt")
+    assert not chat.pin(docs / "log.txt").held and "paid" in read(chat.ask(QUESTION))
+    assert 0 < max(lengths) < len(text(library, "log.txt")) / 2
