@@ -15,12 +15,13 @@ QWEN_LAYERS = 6
 def checkpoint_folder(name: str = MODEL) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
+    repository = name if "/" in name else f"HuggingFaceTB/{name}"
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.jinja", "*.safetensors", "merges.txt"]))
 
 
 def model_file(quantization: str, name: str = MODEL) -> Path:
-    """A SmolLM2 model, or random layers of Qwen3-4B's shape, as "F16" or any type of llama-quantize."""
-    path = llama_cpp_peer.cache_folder() / f"{name}-{quantization}.gguf"
+    """A SmolLM2 model, any repository, or random layers of Qwen3-4B's shape, as "F16" or a quantized type."""
+    path = llama_cpp_peer.cache_folder() / f"{name.rpartition('/')[2]}-{quantization}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
         if quantization != "F16":

@@ -12,7 +12,6 @@ import numpy as np
 
 from benchmarks import llama_cpp_peer
 from benchmarks.engine_runners import OURS, PEER_BATCH, PEER_SETTINGS, Runner, home_folder, our_engine, peer_engines
-from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.machine import start_machine
 from edge_rag.runtime.weights.layout import plan_layout
@@ -39,11 +38,11 @@ class Ceilings:
 
     def __init__(self, path: Path, threads: int) -> None:
         checkpoint = open_checkpoint(path)
-        config, layout = checkpoint.config, plan_layout(checkpoint, "none")
+        graph, layout = checkpoint.graph, plan_layout(checkpoint, "none")
         layers = [tensor for name, tensor in layout.items() if name.startswith("blk.") and len(tensor.shape) == 2]
         self._operations = 2 * sum(tensor.shape[0] * tensor.shape[1] for tensor in layers)
-        self._weight_bytes = sum(tensor.size for tensor in layers) + layout[architecture.head_weight(config)].size
-        self._kv_bytes = 4 * config.layers * config.kv_heads * config.head_size
+        self._weight_bytes = sum(tensor.size for tensor in layers) + layout[graph.head_weight].size
+        self._kv_bytes = 4 * len(graph.layers) * graph.kv.heads * graph.kv.key_size
         self._machine = start_machine(threads)
         self._memory = np.ones(1 << 30, np.uint8)  # NumPy asks for large pages
 

@@ -1,10 +1,11 @@
 """Mixtures of experts: what is read within a budget, speed beside llama.cpp, and a plan for DeepSeek-V3.
 
+    python -m benchmarks.experts [--quick] granite    (downloads 2.7 GB)
     python -m benchmarks.experts [--quick] budget     (writes 18 GB and deletes it; 3 GB if quick)
     python -m benchmarks.experts [--quick] resident   (writes 3 GB and deletes it)
     python -m benchmarks.experts deepseek             (arithmetic only)
 
-The weights are random, so their routing is not a real model's. `budget` needs Linux, to count the disk's own bytes.
+Only Granite's weights and routing are real. `granite` and `budget` need Linux, to count the disk's own bytes.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import experts_shapes, llama_cpp_peer
+from benchmarks import experts_real, experts_shapes, llama_cpp_peer
 from benchmarks.engine_runners import OURS, PEER_SETTINGS, our_engine, peer_engines
 from benchmarks.results_log import ResultsLog
 from edge_rag import Model
@@ -37,14 +38,16 @@ GUESSING = {"as shipped": Guesses.certainty, "never": 2.0, "always": 0.0}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=("budget", "resident", "deepseek"))
+    parser.add_argument("part", choices=("granite", "budget", "resident", "deepseek"))
     parser.add_argument("--quick", action="store_true", help="fewer layers or rounds")
     parser.add_argument("--fresh", action="store_true", help="forget the saved results of this part")
     arguments = parser.parse_args()
     if arguments.part == "deepseek":
         return experts_shapes.plan_deepseek_v3()
     log = ResultsLog(f"experts_{arguments.part}", arguments.fresh)
-    return (budget if arguments.part == "budget" else resident)(log, arguments.quick)
+    return {"granite": experts_real.granite, "budget": budget, "resident": resident}[arguments.part](
+        log, arguments.quick
+    )
 
 
 @contextmanager
@@ -87,6 +90,7 @@ def _within_budget(path: Path, size: str) -> dict[str, Any]:
     random = np.random.default_rng(0)
     with Model(path, memory=size, pack=False, head="dense", kv_store=False, with_library=False) as model:
         engine: Any = model.session.loaded.engine
+        plan: Any
         experts, source, plan = (
             engine.backend.experts,
             engine.backend.weights.source,
@@ -112,7 +116,7 @@ def _within_budget(path: Path, size: str) -> dict[str, Any]:
         return {
             "runs": {name: dict.fromkeys(asdict(experts.counts), 0) | dict(each) for name, each in runs.items()},
             "records": experts.guesses.records,
-            "cached_share": plan.expert_bytes / (plan.expert_bytes + plan.absent_expert_bytes),
+            "cached_share": plan.memory.expert_bytes / (plan.memory.expert_bytes + plan.disk.expert_bytes),
             "peak": memory.peak_bytes(),
         }
 

@@ -5,36 +5,17 @@ from pathlib import Path
 from benchmarks.random_gguf import Type, write_random_gguf
 from edge_rag.models import library_memory
 from edge_rag.runtime import placement
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
-from edge_rag.runtime.config import Latent, Mixture, ModelConfig
-from edge_rag.runtime.plan import Planner
+from edge_rag.runtime.families import graph_of
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 from edge_rag.runtime.weights.layout import file_size, plan_layout
 
 QWEN_LAYERS = 48
 
-DEEPSEEK_V3 = ModelConfig(
-    architecture="deepseek_v3",
-    vocabulary=129280,
-    width=7168,
-    layers=61,
-    heads=128,
-    kv_heads=1,
-    head_size=64,
-    feed_forward=18432,
-    max_context=163840,
-    norm_epsilon=1e-6,
-    rope_frequencies=(),
-    rope_magnitude=1,
-    rope_pairs_neighbours=True,
-    attention_bias=False,
-    qk_norm=False,
-    tied_head=False,
-    mixture=Mixture(tuple(range(3, 61)), experts=256, used=8, feed_forward=2048, shared_feed_forward=2048, biased=True),
-    latent=Latent(rank=512, query_rank=1536, key_size=128, value_size=128, score_scale=1),
-)
+DEEPSEEK_V3 = {"model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432}
+DEEPSEEK_V3 |= {"num_hidden_layers": 61, "num_attention_heads": 128, "max_position_embeddings": 163840}
 
 
 def write_qwen3_30b_shape(path: Path, layers: int) -> None:
@@ -81,11 +62,12 @@ def write_qwen3_30b_shape(path: Path, layers: int) -> None:
 
 def plan_deepseek_v3() -> None:
     """What the planner makes of the published safetensors at `--quantize q4`, for `ask` with 8 threads."""
-    nowhere, config = Path(), DEEPSEEK_V3
-    tensors = {name: StoredTensor(nowhere, 0, TENSOR_TYPES["BF16"], shape) for name, shape in expected_shapes(config)}
-    checkpoint = Checkpoint("DeepSeek-V3", "safetensors", (), config, tensors, "", Settings(nowhere, {}))
-    planner = Planner(checkpoint, threads=8)
-    others = placement.process_bytes(config.vocabulary) + library_memory.USUAL_BYTES
+    nowhere, graph = Path(), graph_of(DEEPSEEK_V3)
+    assert graph.moe
+    tensors = {name: StoredTensor(nowhere, 0, TENSOR_TYPES["BF16"], shape) for name, shape in graph.tensors()}
+    checkpoint = Checkpoint("DeepSeek-V3", "safetensors", (), graph, tensors, "", Settings(nowhere, {}))
+    planner = cpu.planner(checkpoint, threads=8)
+    others = placement.process_bytes(graph.vocabulary) + library_memory.USUAL_BYTES
     print(f"Packed: {file_size(plan_layout(checkpoint, 'q4')) / 1e9:.1f} GB")
     print(f"Least memory: {(others + planner.smallest().total_bytes) / 1e9:.2f} GB")
     for budget in 12, 25:
@@ -96,11 +78,11 @@ def plan_deepseek_v3() -> None:
             "KV cache": plan.kv_bytes,
             "scratch": plan.scratch_bytes,
             "head": plan.head_bytes,
-            f"{plan.pinned_layers} pinned layers": plan.pinned_bytes,
-            "staging slots": plan.slot_bytes,
-            "expert cache": plan.expert_bytes,
-            "all experts": plan.expert_bytes + plan.absent_expert_bytes,
-            "layers read for a token": plan.streamed_bytes,
-            "experts read for a token, if routing is even": plan.routed_share * plan.absent_expert_bytes,
+            f"{len(plan.memory.layers)} pinned layers": plan.memory.layer_bytes,
+            "staging slots": plan.memory.slot_bytes,
+            "expert cache": plan.memory.expert_bytes,
+            "all experts": plan.memory.expert_bytes + plan.disk.expert_bytes,
+            "layers read for a token": plan.disk.layer_bytes,
+            "experts read for a token, if routing is even": graph.moe.used / graph.moe.experts * plan.disk.expert_bytes,
         }
         print(f"Within {budget} GB:", *(f"  {name}: {size / 1e9:.2f} GB" for name, size in sizes.items()), sep="\n")

@@ -1,7 +1,6 @@
 """Models of real shapes whose random weights are made in memory, about as fast as it can be filled."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,44 +9,30 @@ from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.families import graph_of
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
-from edge_rag.runtime.weights.layout import Layout, group_of, plan_layout
+from edge_rag.runtime.weights.layout import Layout, group_of
 from edge_rag.runtime.weights.sources import Bytes, Read, Source
 
 _POOL_ROWS = 256  # that a matrix repeats
 
-_QWEN3_8B = ModelConfig(
-    architecture="qwen3",
-    vocabulary=151_936,
-    width=4096,
-    layers=36,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    feed_forward=12_288,
-    max_context=32_768,
-    norm_epsilon=1e-6,
-    rope_frequencies=tuple(1e6 ** (-pair / 64) for pair in range(64)),
-    rope_magnitude=1.0,
-    rope_pairs_neighbours=False,
-    attention_bias=False,
-    qk_norm=True,
-    tied_head=False,
-)
-_LLAMA = replace(_QWEN3_8B, architecture="llama", rope_pairs_neighbours=True, qk_norm=False)
-_TINY = {"vocabulary": 256, "width": 256, "heads": 2, "kv_heads": 1, "feed_forward": 256}
+_QWEN3_8B: dict[str, object] = {"model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 4096, "head_dim": 128}
+_QWEN3_8B |= {"intermediate_size": 12_288, "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
+_LLAMA_70B = _QWEN3_8B | {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 8192, "num_hidden_layers": 80}
+_LLAMA_70B |= {"intermediate_size": 28_672, "num_attention_heads": 64, "max_position_embeddings": 32_768}
+_TINY = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 256)
+_TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+# As config.json would give them.
 SHAPES = {
     "8B": _QWEN3_8B,
-    "70B": replace(_LLAMA, vocabulary=128_256, width=8192, layers=80, heads=64, feed_forward=28_672),
-    "tiny 8B": replace(_QWEN3_8B, layers=1, **_TINY),  # type: ignore[arg-type]
-    "tiny 70B": replace(_LLAMA, layers=4, **_TINY),  # type: ignore[arg-type]
+    "70B": _LLAMA_70B,
+    "tiny 8B": _QWEN3_8B | _TINY | {"num_hidden_layers": 1},
+    "tiny 70B": _LLAMA_70B | _TINY | {"num_hidden_layers": 4},
 }
 
 
-def layout_of(config: ModelConfig) -> Layout:
+def checkpoint_of(settings: Mapping[str, object]) -> Checkpoint:
     """About as Q4_K_M: six bits for the head, and for the values and down projections of half the layers."""
 
     def kind(name: str, shape: tuple[int, ...]) -> str:
@@ -56,11 +41,9 @@ def layout_of(config: ModelConfig) -> Layout:
         sensitive = name.endswith(("attn_v.weight", "ffn_down.weight")) and int(name.split(".")[1]) % 2
         return "Q6_K" if sensitive or name == "output.weight" else "Q4_K"
 
-    path = Path("random")
-    tensors = {
-        name: StoredTensor(path, 0, TENSOR_TYPES[kind(name, shape)], shape) for name, shape in expected_shapes(config)
-    }
-    return plan_layout(Checkpoint("random", "gguf", (path,), config, tensors, "", Settings(path, {})), "none")
+    path, graph = Path("random"), graph_of(settings)
+    tensors = {name: StoredTensor(path, 0, TENSOR_TYPES[kind(name, shape)], shape) for name, shape in graph.tensors()}
+    return Checkpoint("random", "gguf", (path,), graph, tensors, "", Settings(path, {}))
 
 
 class RandomSource(Source):

@@ -12,15 +12,17 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.gpu_models import SHAPES, RandomEmbedding, RandomSource, layout_of
+from benchmarks.gpu_models import SHAPES, RandomEmbedding, RandomSource, checkpoint_of
 from benchmarks.results_log import ResultsLog
 from edge_rag.runtime.backends import cuda
-from edge_rag.runtime.backends.cuda import loading, planning, sizes
+from edge_rag.runtime.backends.cuda import loading
 from edge_rag.runtime.backends.cuda.backend import CudaBackend
-from edge_rag.runtime.backends.cuda.plan import CudaPlan, CudaPlanner, Tier
+from edge_rag.runtime.backends.cuda.overflow_speed import most_tokens_for_cpu
 from edge_rag.runtime.backends.engine import NativeEngine
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.machine import default_threads, start_machine
+from edge_rag.runtime.plan import Plan
+from edge_rag.runtime.weights.layout import plan_layout
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,10 @@ def bandwidth(log: ResultsLog, scale: Scale) -> None:
 
 def peer(log: ResultsLog, scale: Scale, key: str) -> None:
     """Transformers in BF16, with its default attention and cache."""
-    from transformers import AutoModelForCausalLM, Qwen3Config
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = SHAPES[f"{scale.prefix}8B"]
-    config = Qwen3Config(
-        vocab_size=shape.vocabulary,
-        hidden_size=shape.width,
-        intermediate_size=shape.feed_forward,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=shape.head_size,
-    )
+    config = AutoConfig.for_model(**shape)  # type: ignore[arg-type]
     with torch.device(scale.device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
     cache = None
@@ -77,9 +71,9 @@ def peer(log: ResultsLog, scale: Scale, key: str) -> None:
 
 
 def resident(log: ResultsLog, scale: Scale, key: str, budget: int) -> None:
-    config = SHAPES[f"{scale.prefix}8B"]
-    plan = _plan(config, planning.card_room(budget), scale.prompt + scale.decoded)
-    with closing(_engine(config, plan)) as engine:
+    checkpoint = checkpoint_of(SHAPES[f"{scale.prefix}8B"])
+    plan = _plan(checkpoint, budget, scale.prompt + scale.decoded)
+    with closing(_engine(checkpoint, plan)) as engine:
 
         def extend(tokens: list[int], afresh: bool) -> int:
             if afresh:
@@ -87,34 +81,33 @@ def resident(log: ResultsLog, scale: Scale, key: str, budget: int) -> None:
             return int(engine.extend(tokens).argmax())
 
         rates = _rates(extend, scale)
-        weights = plan.card_weight_bytes + plan.ram_bytes + plan.head_bytes
+        weights = sum(tier.weight_bytes for tier in (plan.gpu, plan.memory) if tier) + plan.head_bytes
         log.measure(key, lambda: rates | {"weight_bytes": weights} | _memory(plan))
 
 
 def streamed(log: ResultsLog, scale: Scale, key: str, budget: int) -> None:
     """With all the overflow crossing the bus, and then with the CPU multiplying by it."""
-    config, room = SHAPES[f"{scale.prefix}70B"], planning.card_room(budget)
+    checkpoint = checkpoint_of(SHAPES[f"{scale.prefix}70B"])
     if scale is TINY:
-        room = _plan(config, room, 256).card_bytes - 1
-    plan = _plan(config, room, 256 if scale is TINY else 2048)
+        budget = _plan(checkpoint, budget, 256).bytes_in("gpu") - 1
+    plan = _plan(checkpoint, budget, 256 if scale is TINY else 2048)
     if not plan.resident:
-        sys.exit(f"This needs {(plan.ram_bytes + plan.disk_bytes) / 1e9:.0f} GB of free memory on the host.")
-    with closing(_engine(config, plan)) as engine:
+        needed = plan.memory.weight_bytes + plan.disk.weight_bytes
+        sys.exit(f"This needs {needed / 1e9:.0f} GB of free memory on the host.")
+    speeds = loading.measured_speeds(default_threads())
+    chosen, _ = most_tokens_for_cpu(checkpoint.graph, plan_layout(checkpoint, "none"), speeds)
+    with closing(_engine(checkpoint, plan)) as engine:
         backend = engine.backend
         assert isinstance(backend, CudaBackend)
 
         def rate(cpu_tokens: int) -> dict[str, Any]:
-            backend.plan = replace(plan, cpu_layer_tokens=cpu_tokens)
+            backend.cpu_layer_tokens = cpu_tokens
             watch = None if cpu_tokens else lambda share: None  # generation watches a pass that streams
             seconds = _median_seconds(
                 lambda: [engine.extend([1], 1, watch) for _ in range(scale.streamed)], replace(scale, rounds=1)
             )
-            facts = {"streamed_bytes": plan.ram_bytes, "pinned": backend.card.all_pinned}
-            return (
-                {"decode": scale.streamed / seconds, "planner_chose_cpu": plan.cpu_layer_tokens > 0}
-                | facts
-                | _memory(plan)
-            )
+            facts = {"streamed_bytes": plan.memory.weight_bytes, "pinned": backend.card.all_pinned}
+            return {"decode": scale.streamed / seconds, "planner_chose_cpu": chosen > 0} | facts | _memory(plan)
 
         log.measure(key, lambda: rate(0))
         log.measure(f"{key}, CPU", lambda: rate(1))
@@ -122,22 +115,19 @@ def streamed(log: ResultsLog, scale: Scale, key: str, budget: int) -> None:
 
 def compile_kernels(scale: Scale, model: str) -> None:
     """Loading two layers leaves the kernels for them all in Triton's cache."""
-    config = replace(SHAPES[scale.prefix + model], layers=2)
-    _engine(config, _plan(config, planning.card_room(None), scale.prompt)).close()
+    checkpoint = checkpoint_of(SHAPES[scale.prefix + model] | {"num_hidden_layers": 2})
+    _engine(checkpoint, _plan(checkpoint, None, scale.prompt)).close()
 
 
-def _plan(config: ModelConfig, room: int, context: int) -> CudaPlan:
-    planner = CudaPlanner(config, layout := layout_of(config), room)
-    plan = planner.within(int(0.9 * psutil.virtual_memory().available), context) or planner.smallest(context)
-    return loading.with_cpu(plan, config, layout, default_threads())
+def _plan(checkpoint: Checkpoint, budget: int | None, context: int) -> Plan:
+    planner = cuda.planner(checkpoint, gpu_memory=budget)
+    return planner.within(int(0.9 * psutil.virtual_memory().available), context) or planner.smallest(context)
 
 
-def _engine(config: ModelConfig, plan: CudaPlan) -> NativeEngine:
-    machine = start_machine()
-    source = RandomSource(layout_of(config), machine)
-    return loading.engine_on(
-        CudaBackend(config, plan, loading.open_card(), source, RandomEmbedding(config.width), machine)
-    )
+def _engine(checkpoint: Checkpoint, plan: Plan) -> NativeEngine:
+    graph, machine = checkpoint.graph, start_machine()
+    source = RandomSource(plan_layout(checkpoint, "none"), machine)
+    return NativeEngine(CudaBackend(graph, plan, loading.open_card(), source, RandomEmbedding(graph.width), machine))
 
 
 def _rates(extend: Callable[[list[int], bool], int], scale: Scale) -> dict[str, float]:
@@ -166,14 +156,14 @@ def _median_seconds(work: Callable[[], object], scale: Scale) -> float:
     return statistics.median(times[1:])
 
 
-def _memory(plan: CudaPlan) -> dict[str, int]:
+def _memory(plan: Plan) -> dict[str, int]:
     """What is taken, beside what was planned. The card's figure includes any other program's."""
     with closing(card := loading.open_card()):
         free, total = card.cuda.mem_get_info(0)
     return {
-        "layers_on_card": plan.layers.count(Tier.CARD),
+        "layers_on_card": len(plan.gpu.layers) if plan.gpu else 0,
         "card_bytes": total - free,
-        "card_bytes_planned": plan.card_bytes + sizes.CONTEXT_BYTES,
+        "card_bytes_planned": plan.bytes_in("gpu"),
         "host_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         "host_bytes_planned": plan.total_bytes,
     }

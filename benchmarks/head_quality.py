@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from benchmarks.head_peers import FloatHead, Floats, papers_recipe, quantized
 from benchmarks.head_states import WINDOW, Model
 from benchmarks.results_log import ResultsLog
-from edge_rag.runtime.backends.cpu.head import HEAD_BATCH, DenseHead, Head
 from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
 from edge_rag.runtime.head.calibration import SHORT_TOKENS
 from edge_rag.runtime.head.check import log_softmax
+from edge_rag.runtime.head.dense import HEAD_BATCH, DenseHead, Head
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.machine import default_threads, start_machine
 from edge_rag.runtime.options import Sampling
@@ -34,13 +34,13 @@ Scores = dict[str, dict[str, float]]
 
 
 def heads_of(model: Model, threads: int) -> Heads:
-    config, machine, states = model.checkpoint.config, start_machine(threads), model.built_in()
+    graph, machine, states = model.checkpoint.graph, start_machine(threads), model.built_in()
     rows = exact_rows(model.checkpoint, machine)
-    weights = rows.span(0, config.vocabulary)
+    weights = rows.span(0, graph.vocabulary)
     heads: Heads = {"BF16": (FloatHead(weights), 2 * weights.size)}
-    for kind in ("Q8_0", "Q4_0") if config.width % 256 else ("Q8_0", "Q6_K", "Q4_0"):
+    for kind in ("Q8_0", "Q4_0") if graph.width % 256 else ("Q8_0", "Q6_K", "Q4_0"):
         matrix, size = quantized(weights, kind, machine)
-        heads[kind] = DenseHead(config, matrix, machine), size
+        heads[kind] = DenseHead(matrix, graph.vocabulary, graph.width, machine), size
     recipe, size = papers_recipe(weights, states)
     heads["The paper's recipe"] = FloatHead(recipe), size
     thorough, short = (fit(rows, some, machine, threads) for some in (states, states[:SHORT_TOKENS]))
@@ -94,7 +94,7 @@ def compare(model: Model, texts: list[tuple[str, Path, int]], threads: int, log:
     def score(name: str, path: Path, count: int, index: int) -> Scores:
         states, tokens = model.windows(name, path, count)
         window = slice(index * WINDOW, (index + 1) * WINDOW)
-        return score_window(heads(), model.checkpoint.config.vocabulary, states[window], tokens[window])
+        return score_window(heads(), model.checkpoint.graph.vocabulary, states[window], tokens[window])
 
     for name, path, count in texts:
         windows = [log.measure(f"{model.size} {name} {i}", partial(score, name, path, count, i)) for i in range(count)]

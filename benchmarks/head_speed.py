@@ -19,12 +19,11 @@ from benchmarks.engine_models import QWEN_SHAPE, checkpoint_folder, model_file
 from benchmarks.page_cache import evict
 from benchmarks.results_log import ResultsLog
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.cpu.head import DenseHead, Head
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
 from edge_rag.runtime.head import factors
 from edge_rag.runtime.head.arc_head import ArcHead, exact_rows
 from edge_rag.runtime.head.check import check
+from edge_rag.runtime.head.dense import DenseHead, Head
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.head.gathering import ENOUGH, HELD_OUT
 from edge_rag.runtime.machine import default_threads, start_machine
@@ -52,22 +51,24 @@ def random_factors(vocabulary: int, width: int, random: np.random.Generator) -> 
 def time_heads(shape: str, threads: int, rounds: int) -> dict[str, float]:
     """Median milliseconds."""
     checkpoint, machine, random = checkpoint_of(shape), start_machine(threads), np.random.default_rng(0)
-    config = checkpoint.config
-    table = checkpoint.tensors[architecture.head_weight(config)]
+    graph = checkpoint.graph
+    table = checkpoint.tensors[graph.head_weight]
     heads: dict[str, Head] = {}
-    for kind in ("BF16", "Q8_0", "Q4_0") if config.width % 256 else ("BF16", "Q8_0", "Q6_K", "Q4_0"):
-        packed = allocate(_engine.packed_bytes(kind, config.vocabulary, config.width), large_pages=True)
+    for kind in ("BF16", "Q8_0", "Q4_0") if graph.width % 256 else ("BF16", "Q8_0", "Q6_K", "Q4_0"):
+        packed = allocate(_engine.packed_bytes(kind, graph.vocabulary, graph.width), large_pages=True)
         packed.fill(0x3C)  # an ordinary number in every type
-        heads[kind] = DenseHead(config, _engine.matrix(kind, config.vocabulary, config.width, packed), machine)
+        heads[kind] = DenseHead(
+            _engine.matrix(kind, graph.vocabulary, graph.width, packed), graph.vocabulary, graph.width, machine
+        )
     # Each has factors of its own, or one would find the last one's in the CPU's cache.
     for name in ("`arc-pure`", "`arc`", *([COLD] if sys.platform == "linux" else [])):
         rows = None if name == "`arc-pure`" else exact_rows(checkpoint, machine)
-        heads[name] = ArcHead(random_factors(config.vocabulary, config.width, random), machine, rows)
+        heads[name] = ArcHead(random_factors(graph.vocabulary, graph.width, random), machine, rows)
 
-    output = np.empty((1, config.vocabulary), np.float32)
+    output = np.empty((1, graph.vocabulary), np.float32)
     times: dict[str, list[float]] = {name: [] for name in heads}
     for _ in range(rounds):
-        state = random.standard_normal((1, config.width), np.float32)
+        state = random.standard_normal((1, graph.width), np.float32)
         heads["`arc`"].logits(state, output)  # brings its rows into the system's cache
         for name, head in heads.items():
             if name == COLD:
@@ -80,7 +81,7 @@ def time_heads(shape: str, threads: int, rounds: int) -> dict[str, float]:
 def time_fit(shape: str, threads: int) -> float:
     """Seconds for the fit that follows ordinary use, with its check."""
     checkpoint, machine = checkpoint_of(shape), start_machine(threads)
-    states = np.random.default_rng(0).standard_normal((ENOUGH, checkpoint.config.width), np.float32)
+    states = np.random.default_rng(0).standard_normal((ENOUGH, checkpoint.graph.width), np.float32)
     rows, start = exact_rows(checkpoint, machine), time.perf_counter()
     check(ArcHead(fit(rows, states[:-HELD_OUT], machine, threads), machine, rows), rows, states[-HELD_OUT:])
     return time.perf_counter() - start

@@ -105,8 +105,8 @@ def restore(name: str, keep: float, cold: bool) -> Figures:
 def sizes() -> Figures:
     chat, model = open_chat(SMALL, kv_type="q8")
     pin, cache = chat.pin(FILE, keep=0.1), prefixes_of(model).backend.cache
-    config = prefixes_of(model).backend.config
-    full = pin.tokens * config.layers * config.kv_heads * config.head_size * 2 * 2
+    graph = prefixes_of(model).backend.graph
+    full = pin.tokens * len(graph.layers) * graph.kv.heads * graph.kv.key_size * 2 * 2
     pages = sum(-(-cache.head_bytes(rows) // 4096) * 4096 for rows in cache.lengths(pin.tokens).ravel().tolist())
     entry = KvStore(stored_kv.folder()).entries()[0]
     entry.path.unlink()

@@ -48,7 +48,7 @@ def budgets(log: ResultsLog, quick: bool, plot: Path | None) -> None:
         stats = log.measure(str(budget), partial(generate, model, LONG_PROMPT, CONTEXT, *options))
         peak, speed = stats["peak_memory_bytes"] / 1e6, stats["decode_tokens_per_s"]
         rows.append((budget, peak, speed))
-        figures = f"{plan.pinned_layers}|{plan.streamed_bytes / 1e6:,.0f}|{stats['prefill_tokens_per_s']:.0f}"
+        figures = f"{len(plan.memory.layers)}|{plan.disk.layer_bytes / 1e6:,.0f}|{stats['prefill_tokens_per_s']:.0f}"
         print(f"|{budget:,}|{peak:,.0f}{' OVER' * (peak > budget)}|{figures}|{speed:.1f}|")
     if plot:
         _draw(rows, plot)
@@ -87,7 +87,7 @@ def _disk_rounds(budget: int, rounds: int) -> list[tuple[float, float]]:
             start = perf_counter()
             for token in range(4):
                 engine.extend([token])
-            ours = 4 * plan.streamed_bytes / (perf_counter() - start)
+            ours = 4 * plan.disk.layer_bytes / (perf_counter() - start)
             sleep(0.2)  # the readers finish
             results.append((ours, (before + disk_bytes_per_second(pack, 0.7, readers)) / 2))
     return results

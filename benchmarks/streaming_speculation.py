@@ -42,7 +42,7 @@ def _answer(model: Path, prompt: list[int]) -> dict[str, Any]:
         setup, plan = planned(model, memory=BUDGET, context=CONTEXT, draft=draft)
         tokenizer, drafter = load_tokenizer(setup.checkpoint), None
         if setup.draft:
-            drafter = DraftModel(load_engine(setup.draft, folder, context=CONTEXT), setup.draft.config.vocabulary)
+            drafter = DraftModel(load_engine(setup.draft, folder, context=CONTEXT), setup.draft.graph.vocabulary)
         with closing(load_engine(setup.checkpoint, folder, context=CONTEXT, plan=plan)) as engine:
             for way in ways:
                 # A new generator knows nothing of this machine's costs, as when `ask` starts.

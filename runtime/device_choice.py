@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from edge_rag.runtime import memory
-from edge_rag.runtime.devices import Found, Unavailable, package_of
+from edge_rag.runtime.devices import Found, package_of
+from edge_rag.runtime.errors import Unavailable
 from edge_rag.runtime.files import atomic_write
 from edge_rag.runtime.options import Host, Options
 from edge_rag.runtime.progress import Progress, ProgressCallback, notify

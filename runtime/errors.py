@@ -28,3 +28,26 @@ class Cancelled(Exception):
 def require(condition: bool, complaint: str) -> None:
     if not condition:
         raise InputFault(complaint)
+
+
+class Unavailable(ModelFault):
+    """A device that this machine lacks, or cannot use."""
+
+
+class Unsupported(ModelFault):
+    """A model, an option or a budget that a device cannot serve, although the CPU might."""
+
+
+class DeviceFull(ModelFault):
+    """Too little of a device's own memory is free. Another time there may be enough."""
+
+
+class GpuTooSmall(DeviceFull, Unsupported):
+    """No plan fits."""
+
+    def __init__(self, context: int, needed: int, given: int) -> None:
+        super().__init__(
+            f"With a context of {context:,}, the model needs {needed / 1e6 + 0.5:.0f}MB on the GPU even when it is "
+            f"streamed, and only {given / 1e6:.0f}MB may be used. Raise --gpu-memory, close other programs that use "
+            "the GPU, lower --context, or use --device cpu."
+        )

@@ -31,20 +31,22 @@ class Estimate:
 def estimate(checkpoint: Checkpoint, plan: Plan, threads: int) -> Estimate:
     """Reading and computing overlap, so the slower sets the pace. Routing is taken to be even: its worst case."""
     disk = None if plan.resident else disk_bytes_per_second(checkpoint.files[-1])
+    routed = moe.used / moe.experts if (moe := checkpoint.graph.moe) else 0.0
+    streamed, absent = plan.disk.layer_bytes, plan.disk.expert_bytes
     parameters = sum(
-        math.prod(tensor.shape) * (plan.routed_share if is_expert(group_of(name)) else 1)
+        math.prod(tensor.shape) * (routed if is_expert(group_of(name)) else 1)
         for name, tensor in checkpoint.tensors.items()
         if name.startswith("blk.")
     )
     operations = machine.SUSTAINED_SHARE * machine.prefill_operations_per_second(threads)
-    weights = plan.head_bytes + plan.pinned_bytes + plan.streamed_bytes
-    weights += int(plan.routed_share * (plan.expert_bytes + plan.absent_expert_bytes))
+    weights = plan.head_bytes + plan.memory.layer_bytes + streamed
+    weights += int(routed * (plan.memory.expert_bytes + absent))
     # The head, and a token's products, take time even when the weights come at once.
     step = max(weights / memory_bytes_per_second(threads), 2 * parameters / operations)
     prompt = 2 * parameters * PROMPT_TOKENS / operations
     if disk:
-        step = max(step, plan.streamed_bytes / disk) + plan.routed_share * plan.absent_expert_bytes / disk
-        prompt = max(prompt, (plan.streamed_bytes + plan.absent_expert_bytes) / disk)
+        step = max(step, streamed / disk) + routed * absent / disk
+        prompt = max(prompt, (streamed + absent) / disk)
     return Estimate(1 / step, PROMPT_TOKENS / prompt, disk)
 
 

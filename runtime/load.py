@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from edge_rag.runtime import device_choice, llama
 from edge_rag.runtime.backends.setup import NativeSetup, open_native
 from edge_rag.runtime.checkpoint import is_gguf, open_checkpoint
-from edge_rag.runtime.devices import DeviceFull, Part, Unavailable, Unsupported
-from edge_rag.runtime.errors import ModelFault, UnsupportedModel, require
+from edge_rag.runtime.errors import DeviceFull, ModelFault, Unavailable, Unsupported, UnsupportedModel, require
 from edge_rag.runtime.llama.model_file import open_model_file
 from edge_rag.runtime.options import Host, ModelFiles, Options
 from edge_rag.runtime.placement import Placement, Setup
+from edge_rag.runtime.plan import Part
 from edge_rag.runtime.progress import notify
 from edge_rag.runtime.session import Session
 from edge_rag.runtime.sizes import format_size

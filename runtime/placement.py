@@ -8,10 +8,10 @@ from typing import Any
 
 from edge_rag.runtime import machine, memory
 from edge_rag.runtime.checkpoint.settings import Settings
-from edge_rag.runtime.devices import DevicePlan, DevicePlanner, Unsupported
+from edge_rag.runtime.devices import DevicePlan, DevicePlanner
 from edge_rag.runtime.drafting import DraftModel, same_vocabulary
 from edge_rag.runtime.engine import Engine
-from edge_rag.runtime.errors import ModelFault, require
+from edge_rag.runtime.errors import ModelFault, Unsupported, require
 from edge_rag.runtime.kv.prefix_cache import PrefixCache
 from edge_rag.runtime.kv.store import KvStore
 from edge_rag.runtime.options import Host, Options

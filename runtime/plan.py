@@ -1,71 +1,134 @@
-"""Turns a memory budget into a placement, before anything is loaded."""
+"""Shares a model among the tiers of memory, before anything is loaded: a GPU's own, the host's, and the disk.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+Each tier keeps as much as fits, and what it passes down comes back through its staging slots. A back end gives only
+its `Costs`.
+"""
 
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.engine import BATCH
-from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.devices import Part
-from edge_rag.runtime.weights.disk import whole_pages
-from edge_rag.runtime.weights.layout import Layout, group_extents, group_of, is_expert, layer_group, plan_layout
-from edge_rag.runtime.weights.memory import LARGE_PAGE
-from edge_rag.runtime.weights.readers import READERS
-from edge_rag.runtime.weights.sources import staging_bytes
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
+from typing import Literal
+
+from edge_rag.runtime.errors import GpuTooSmall, Unsupported
+from edge_rag.runtime.graph import Graph, expert_group, layer_group
+from edge_rag.runtime.weights.layout import Layout, fixed_groups, group_sizes
 
 DEFAULT_CONTEXT = 4096
 COMFORTABLE_CONTEXT = 1024  # a typical prompt and its answer
 SHORTEST_CONTEXT = 256
 PROMPT_TOKENS = 512  # what a chosen context leaves beside the longest answer, where it can
-SLOTS = 2  # one is read while the other is used
-LEAST_EXPERTS = 32
 LARGEST_DIMENSION = 1 << 24  # that the kernels take
-THREAD_BYTES = 600_000  # a stack, a scratch and a batch's sums
+BATCH = 256  # tokens: enough that unpacking the weights costs little, and few enough that the buffers do too
+GPU_BATCHES = (2048, 1024, 576)  # scoring a chunk of a document takes the last
+SLOTS = 2  # one is filled while the other is used
+LEAST_EXPERTS = 32  # in a cache of experts
+ROUND_EXPERTS = 16  # that go to a GPU together
+
+Place = Literal["memory", "gpu", "disk"]
+
+
+@dataclass(frozen=True)
+class Part:
+    label: str
+    bytes: int
+    place: Place = "memory"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One that has memory of its own. Sizes are bytes."""
+
+    room: int  # that tensors may take
+    context_bytes: int  # that its driver takes there besides
+    library_bytes: int  # that its libraries take on the host
+    host_scratch_bytes: Callable[[int, int], int]  # as `Costs.scratch_bytes`
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a back end takes, in bytes."""
+
+    layout: Layout
+    head_bytes: int | None  # of a compressed head, which stands for the checkpoint's own
+    kv_bytes: Callable[[int], int]  # for a context
+    scratch_bytes: Callable[[int, int], int]  # for a context, and the most tokens in a pass
+    gpu: Gpu | None = None
+    most_bytes: int | None = None  # of the host's memory, that a GPU which shares it may use
+
+
+@dataclass(frozen=True)
+class Tier:
+    """The weights that stay in one kind of memory, and its slots for those of the tiers below."""
+
+    layers: tuple[int, ...] = ()  # without their experts
+    layer_bytes: int = 0
+    experts: tuple[int, ...] = ()  # the layers whose experts all do
+    expert_bytes: int = 0  # of those, or of a cache of the popular ones
+    slots: int = 0  # for layers; with a GPU, there are as many again for rounds of experts
+    slot_bytes: int = 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.layer_bytes + self.expert_bytes
+
+    def parts(self, place: Place) -> list[Part]:
+        return [
+            Part(f"Pinned layers, {len(self.layers)}", self.layer_bytes, place),
+            Part(f"Staging slots, {self.slots}", self.slot_bytes, place),
+            Part("Experts", self.expert_bytes, place),
+        ]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Sizes are bytes of memory, unless they say otherwise."""
+    """The KV cache, the scratch and the head are in the top tier."""
 
     context: int
+    batch: int  # the most tokens in a pass
     kv_bytes: int
     scratch_bytes: int
     head_bytes: int
-    pinned_layers: int
-    pinned_bytes: int
-    slots: tuple[tuple[int, ...], ...] = ()  # the layers that take turns in each
-    slot_bytes: int = 0
-    streamed_bytes: int = 0  # read from the disk in each pass, besides experts
-    expert_bytes: int = 0
-    absent_expert_bytes: int = 0  # on the disk alone
-    routed_share: float = 0.0  # of the experts, for one token
+    memory: Tier
+    disk: Tier = Tier()
+    gpu: Tier | None = None
     draft_bytes: int = 0
-    spare_kv_bytes: int | None = None  # see DevicePlan
-
-    @property
-    def all_experts(self) -> bool:
-        return not self.absent_expert_bytes
+    others: tuple[Part, ...] = ()  # that come with a GPU
+    round_experts: int = 1
+    loading_bytes: int = 0  # of the host's, through which a GPU's share passes
+    spare_kv_bytes: int | None = None  # how far the KV cache may grow on a GPU; on the host, it may have what is spare
 
     @property
     def resident(self) -> bool:
-        return not self.slots and self.all_experts
+        """Whether tokens can be run without reading weights from the disk."""
+        return not (self.disk.layers or self.disk.expert_bytes)
+
+    @property
+    def slots(self) -> list[tuple[int, ...]]:
+        """The layers that take turns in each of the host's."""
+        return _turns(self.disk.layers, self.memory.slots)
 
     @property
     def total_bytes(self) -> int:
-        weights = self.head_bytes + self.pinned_bytes + self.slot_bytes + self.expert_bytes
-        return weights + self.kv_bytes + self.scratch_bytes + self.draft_bytes
+        """Of the host's memory."""
+        return self.bytes_in("memory")
+
+    def bytes_in(self, place: Place) -> int:
+        return sum(part.bytes for part in self.parts() if part.place == place)
 
     def parts(self) -> list[Part]:
+        top: Place = "gpu" if self.gpu else "memory"
         return [
-            Part(f"KV cache, {self.context:,} tokens", self.kv_bytes),
-            Part("Scratch", self.scratch_bytes),
-            Part("Output head", self.head_bytes),
-            Part(f"Pinned layers, {self.pinned_layers}", self.pinned_bytes),
-            Part(f"Staging slots, {len(self.slots)}", self.slot_bytes),
-            Part("Experts", self.expert_bytes),
+            *self.others,
+            Part(f"KV cache, {self.context:,} tokens", self.kv_bytes, top),
+            Part("Scratch", self.scratch_bytes, top),
+            Part("Output head", self.head_bytes, top),
+            *(self.gpu.parts("gpu") if self.gpu else ()),
+            *self.memory.parts("memory"),
+            Part("Loading", max(self.loading_bytes - self.memory.weight_bytes - self.memory.slot_bytes, 0)),
             Part("Draft model", self.draft_bytes),
-            Part("Layers, read in each pass", self.streamed_bytes, "disk"),
-            Part("Experts, read when needed", self.absent_expert_bytes, "disk"),
+            Part("Layers, read in each pass", self.disk.layer_bytes, "disk"),
+            Part("Experts, read when needed", self.disk.expert_bytes, "disk"),
         ]
 
 
@@ -76,111 +139,153 @@ def contexts_to_try(limit: int, max_tokens: int) -> list[int]:
     return sorted({longest, *(each for each in shorter if SHORTEST_CONTEXT <= each < longest)}, reverse=True)
 
 
-def evenly(count: int, total: int) -> list[int]:
-    """Streamed layers are spread evenly, so that the pinned ones between them are run while they are on their way."""
-    return [(2 * turn + 1) * total // (2 * count) for turn in range(count)]
-
-
 class Planner:
-    """`head_bytes` stands for a head other than the checkpoint's own, which then is never loaded.
+    """A `draft` model is resident on the host, with the same context."""
 
-    A `draft` model is resident, with the same context.
-    """
-
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        *,
-        quantize: str = "q4",
-        kv_type: str = "f16",
-        threads: int = 1,
-        head_bytes: int | None = None,
-        draft: "Planner | None" = None,
-    ) -> None:
-        self.longest_context = min(checkpoint.config.max_context, LARGEST_DIMENSION)
-        self._draft = draft
-        self._config = config = checkpoint.config
-        self._kv_type = kv_type
-        extents = group_extents(self._layout(checkpoint, quantize))
-        sizes = {name: whole_pages(len(extent)) for name, extent in extents.items()}
-        dense_head = sizes[group_of(architecture.head_weight(config))]
-        self._head = (dense_head if head_bytes is None else head_bytes) + sizes[group_of(architecture.FINAL_NORM)]
-        self._layers = [sizes[layer_group(index)] for index in range(config.layers)]
-        self._experts = [size for name, size in sizes.items() if is_expert(name)]
-        # A map takes in whole large pages at the edges of what is used.
-        self._fixed_scratch = threads * THREAD_BYTES + 4 * LARGE_PAGE
-        self._staging = (READERS + 1) * staging_bytes(checkpoint) if checkpoint.format == "gguf" else 0
+    def __init__(self, graph: Graph, costs: Costs, draft: "Planner | None" = None) -> None:
+        self.longest_context = min(graph.max_context, LARGEST_DIMENSION)
+        self._moe, self._costs, self._gpu = graph.moe, costs, costs.gpu
+        self._scratch_bytes = cache(costs.scratch_bytes)
+        self._draft_bytes = cache(lambda context: draft.resident(context).total_bytes if draft else 0)
+        sizes = group_sizes(costs.layout)
+        self._head = (costs.head_bytes or 0) + sum(
+            map(sizes.__getitem__, fixed_groups(graph, costs.head_bytes is None))
+        )
+        self._layer = [sizes[layer_group(index)] for index in range(len(graph.layers))]
+        self._experts = {
+            layer: [sizes[expert_group(layer, each)] for each in range(moe.experts)]
+            for layer, moe in graph.moe_layers.items()
+        }
+        self._largest_expert = {layer: max(each) for layer, each in self._experts.items()}
+        self._whole = self._tier(range(len(graph.layers)), list(self._experts))
 
     def resident(self, context: int) -> Plan:
-        return self._plan(context, (), sum(self._experts))
+        """With nothing on the disk."""
+        return next(self._plans(context))
 
     def smallest(self, context: int | None = None) -> Plan:
+        """The plan that takes the least of the host's memory."""
         context = context or min(SHORTEST_CONTEXT, self.longest_context)
-        streamed = self._plan(context, self._turns(len(self._layers), 1), self._least_experts)
-        return min(self.resident(context), streamed, key=lambda plan: plan.total_bytes)
+        return min(self._plans(context), key=lambda plan: plan.total_bytes)
 
     def within(self, room: int, context: int | None = None, max_tokens: int = 0) -> Plan | None:
-        """The fastest plan that fits, if any does. Without a `context`, one is chosen too."""
+        """The fastest plan that fits `room` bytes of the host's memory. Without a `context`, one is chosen too."""
+        if (most := self._costs.most_bytes) is not None and room > most:
+            if plan := self.within(most, context, max_tokens):
+                return plan
+            raise Unsupported(
+                f"The model needs more than the {most / 1e9:.1f} GB that the system gives the GPU. "
+                "Lower --context, or use --device cpu."
+            )
         contexts = [context] if context else contexts_to_try(self.longest_context, max_tokens)
+        contexts = [each for each in contexts[:-1] if not self._gpu or self._on_gpu(self._gpu, each)] + contexts[-1:]
         roomy = [each for each in contexts if each >= COMFORTABLE_CONTEXT] or contexts[:1]
-        # Once weights are streamed, every byte of cache is one more byte to read for each token.
-        modest = [each for each in contexts if each <= roomy[-1] or self.resident(each).kv_bytes <= room // 8]
-        plans = (
-            *(self.resident(each) for each in roomy),
-            *(self._fullest(room, each, slots) for each in modest for slots in (SLOTS, 1)),
-        )
-        return next((plan for plan in plans if plan and plan.total_bytes <= room), None)
-
-    def _layout(self, checkpoint: Checkpoint, quantize: str) -> Layout:
-        """This and the next two are what differ on another device that shares the host's memory."""
-        return plan_layout(checkpoint, quantize)
-
-    def _kv_bytes(self, context: int) -> int:
-        from edge_rag.runtime.backends.cpu.kv_cache import kv_bytes
-
-        return kv_bytes(self._config, context, self._kv_type)
-
-    def _scratch_bytes(self, context: int, pass_tokens: int) -> int:
-        from edge_rag.runtime.backends.cpu.backend import scratch_bytes
-
-        return scratch_bytes(self._config, pass_tokens) + self._fixed_scratch + self._staging
-
-    def _fullest(self, room: int, context: int, slots: int) -> Plan | None:
-        """A layer serves every token and an expert only some, so layers are pinned before more experts are kept."""
-        for turns in self._ever_more_streamed(slots):
-            spare = room - self._plan(context, turns, self._least_experts).total_bytes
-            if spare >= 0:
-                return self._plan(context, turns, min(self._least_experts + spare, sum(self._experts)))
+        # Once weights overflow the top tier, every byte of cache is one more byte to move for each token.
+        most_kv = (self._gpu.room if self._gpu else room) // 8
+        modest = [each for each in contexts if each <= roomy[-1] or self._costs.kv_bytes(each) <= most_kv]
+        whole = (plan for plan in map(self.resident, roomy) if not (plan.gpu and plan.gpu.slots))
+        for plan in chain(whole, *map(self._plans, modest)):
+            if (spare := room - plan.total_bytes) >= 0:
+                return plan if self._gpu else _caching(plan, spare)
         return None
 
-    def _ever_more_streamed(self, slots: int) -> Iterator[tuple[tuple[int, ...], ...]]:
-        yield ()
-        for count in range(slots + 1, len(self._layers) + 1):
-            yield self._turns(count, slots)
+    def _placed(self, context: int, memory: Tier, disk: Tier, slots: int, above: Plan | None = None) -> Plan:
+        """A plan with these layers and experts in the host's tiers. `above` has a GPU's share."""
+        if above:
+            slot_bytes = self._slot_bytes(disk, slots, above.round_experts)
+            return replace(
+                above, memory=replace(memory, slots=slots * bool(slot_bytes), slot_bytes=slot_bytes), disk=disk
+            )
+        turns = _turns(disk.layers, slots)
+        slot_bytes = sum(max(self._layer[index] for index in each) for each in turns)
+        # Every pass reads the streamed layers again, and each expert serves only a small share of its tokens.
+        batch = context if turns or self._moe else min(BATCH, context)
+        plan = self._plan(context, batch, replace(memory, slots=len(turns), slot_bytes=slot_bytes))
+        return _caching(replace(plan, disk=disk), LEAST_EXPERTS * max(self._largest_expert.values(), default=0))
 
-    def _turns(self, count: int, slots: int) -> tuple[tuple[int, ...], ...]:
-        streamed = evenly(count, len(self._layers))
-        return tuple(tuple(streamed[slot::slots]) for slot in range(slots))
+    def _plans(self, context: int) -> Iterator[Plan]:
+        """With ever less in the host's memory."""
+        above = None
+        if self._gpu and not (above := self._on_gpu(self._gpu, context)):
+            least = min(plan.bytes_in("gpu") for plan in self._gpu_plans(self._gpu, context))
+            raise GpuTooSmall(context, least, max(self._gpu.room + self._gpu.context_bytes, 0))
+        weights = above.memory if above else self._whole
+        yield self._placed(context, weights, Tier(), 0, above)
+        for slots in SLOTS, 1:
+            for memory, disk in self._spills(weights, slots, cached_experts=not above):
+                yield self._placed(context, memory, disk, slots, above)
 
-    @property
-    def _least_experts(self) -> int:
-        return min(LEAST_EXPERTS * max(self._experts, default=0), sum(self._experts))
+    def _on_gpu(self, gpu: Gpu, context: int) -> Plan | None:
+        for plan in self._gpu_plans(gpu, context):
+            if (spare := gpu.room + gpu.context_bytes - plan.bytes_in("gpu")) >= 0:
+                return replace(plan, spare_kv_bytes=spare * len(self._layer) // (len(self._layer) + 1))
+        return None
 
-    def _plan(self, context: int, slots: tuple[tuple[int, ...], ...], expert_bytes: int) -> Plan:
-        shared = [self._layers[index] for turns in slots for index in turns]
-        pass_tokens = context if slots or self._config.mixture else BATCH
-        return Plan(
-            context=context,
-            kv_bytes=self._kv_bytes(context),
-            scratch_bytes=self._scratch_bytes(context, min(pass_tokens, context)),
-            head_bytes=self._head,
-            pinned_layers=len(self._layers) - len(shared),
-            pinned_bytes=sum(self._layers) - sum(shared),
-            slots=slots,
-            slot_bytes=sum(max(self._layers[index] for index in turns) for turns in slots),
-            streamed_bytes=sum(self._layers[index] for turns in slots if len(turns) > 1 for index in turns),
-            expert_bytes=expert_bytes,
-            absent_expert_bytes=sum(self._experts) - expert_bytes,
-            routed_share=mixture.used / mixture.experts if (mixture := self._config.mixture) else 0.0,
-            draft_bytes=self._draft.resident(context).total_bytes if self._draft else 0,
-        )
+    def _gpu_plans(self, gpu: Gpu, context: int) -> Iterator[Plan]:
+        """With ever less on the GPU, and all the rest in the host's memory."""
+
+        def plan(batch: int, kept: Tier, rest: Tier, slots: int) -> Plan:
+            most = min(ROUND_EXPERTS, self._moe.experts) if self._moe else 1
+            round_experts = most if slots == SLOTS else 1
+            staged = [self._layer[at] for at in kept.layers] + [most * self._largest_expert[at] for at in kept.experts]
+            return replace(
+                self._plan(context, batch, rest),
+                gpu=replace(kept, slots=slots, slot_bytes=self._slot_bytes(rest, slots, round_experts)),
+                others=(
+                    Part("CUDA's context", gpu.context_bytes, "gpu"),
+                    Part("torch, Triton and CUDA", gpu.library_bytes),
+                    Part("Scratch", gpu.host_scratch_bytes(context, batch)),
+                ),
+                round_experts=round_experts,
+                loading_bytes=max([self._head, *staged]),
+            )
+
+        batches = [min(batch, max(context, GPU_BATCHES[-1])) for batch in GPU_BATCHES]
+        yield from (plan(batch, self._whole, Tier(), 0) for batch in batches)
+        # A longer pass moves the overflow less often, but its scratch makes more of it.
+        affordable = (each for each in batches if self._scratch_bytes(context, each) <= gpu.room // 10)
+        for slots, batch in (SLOTS, next(affordable, batches[-1])), (1, batches[-1]):
+            yield from (plan(batch, kept, rest, slots) for kept, rest in self._spills(self._whole, slots))
+
+    def _spills(self, weights: Tier, slots: int, cached_experts: bool = False) -> Iterator[tuple[Tier, Tier]]:
+        """Ever less of `weights`, and the rest. A layer serves every token and an expert only some.
+
+        So experts go first: a layer's at a time or, if a cache will keep the popular ones, all at once.
+        """
+        layers, experts = len(weights.layers), len(weights.experts)
+        counts = [(0, count) for count in range(1, experts + 1) if count == experts or not cached_experts]
+        counts += [(count, experts) for count in range(slots + 1, layers + 1)]  # fewer would save nothing
+        for layer_count, expert_count in counts:
+            kept_layers, other_layers = _spread(weights.layers, layer_count)
+            kept_experts, other_experts = _spread(weights.experts, expert_count)
+            yield self._tier(kept_layers, kept_experts), self._tier(other_layers, other_experts)
+
+    def _plan(self, context: int, batch: int, memory: Tier) -> Plan:
+        kv, scratch = self._costs.kv_bytes(context), self._scratch_bytes(context, batch)
+        return Plan(context, batch, kv, scratch, self._head, memory, draft_bytes=self._draft_bytes(context))
+
+    def _tier(self, layers: Sequence[int], experts: Sequence[int]) -> Tier:
+        layer_bytes, expert_bytes = sum(self._layer[at] for at in layers), sum(sum(self._experts[at]) for at in experts)
+        return Tier(tuple(layers), layer_bytes, tuple(experts), expert_bytes)
+
+    def _slot_bytes(self, below: Tier, slots: int, round_experts: int) -> int:
+        """Of slots that feed a GPU, which are all alike."""
+        layer = max((self._layer[at] for at in below.layers), default=0)
+        return slots * (layer + round_experts * max((self._largest_expert[at] for at in below.experts), default=0))
+
+
+def _caching(plan: Plan, size: int) -> Plan:
+    """With up to so many more bytes of the disk's experts in the host's cache."""
+    size = min(size, plan.disk.expert_bytes)
+    memory = replace(plan.memory, expert_bytes=plan.memory.expert_bytes + size)
+    return replace(plan, memory=memory, disk=replace(plan.disk, expert_bytes=plan.disk.expert_bytes - size))
+
+
+def _spread(layers: Sequence[int], count: int) -> tuple[list[int], list[int]]:
+    """All but `count`, and those. They are spread evenly, so that the others are run while they are on their way."""
+    chosen = [layers[(2 * turn + 1) * len(layers) // (2 * count)] for turn in range(count)]
+    return sorted(set(layers).difference(chosen)), chosen
+
+
+def _turns(layers: tuple[int, ...], slots: int) -> list[tuple[int, ...]]:
+    return [layers[slot::slots] for slot in range(min(slots, len(layers)))]

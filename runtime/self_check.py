@@ -1,6 +1,6 @@
 """Compares a device with the CPU on small random models: `python -m edge_rag.runtime.self_check DEVICE`.
 
-Between them they take a prompt, single tokens, uneven eviction, the compressed head, latent attention, experts
+Between them they take a prompt, single tokens, uneven eviction, the compressed head, MLA, MoE
 and streaming through the device, with 4-, 5-, 6- and 8-bit weights.
 """
 
@@ -8,7 +8,7 @@ import math
 import sys
 import tempfile
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,15 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.checkpoint.layout import expected_shapes
 from edge_rag.runtime.checkpoint.settings import Settings
-from edge_rag.runtime.config import Latent, Mixture, ModelConfig
-from edge_rag.runtime.devices import Device, DeviceFull, DevicePlan, Unsupported, package_of
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.devices import Device, package_of
+from edge_rag.runtime.errors import DeviceFull, ModelFault, Unsupported
+from edge_rag.runtime.families import graph_of
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.kv.cache import span
 from edge_rag.runtime.machine import start_machine
+from edge_rag.runtime.plan import Plan
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 from edge_rag.runtime.weights.disk import PAGE
 
@@ -35,44 +35,14 @@ MOST_ERROR = 0.12
 FULL_STATUS = 75  # the exit status when the device had no room for the check
 _LATER_TOKENS = 24  # of a context, after the prompt
 
-_DENSE = ModelConfig(
-    architecture="qwen3",
-    vocabulary=256,
-    width=256,
-    layers=2,
-    heads=4,
-    kv_heads=2,
-    head_size=64,
-    feed_forward=256,
-    max_context=2048,
-    norm_epsilon=1e-6,
-    rope_frequencies=tuple(1000 ** (-pair / 32) for pair in range(32)),
-    rope_magnitude=1.0,
-    rope_pairs_neighbours=False,
-    attention_bias=True,
-    qk_norm=True,
-    tied_head=False,
-)
+_DENSE = {"model_type": "qwen3", "vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "rope_theta": 1000}
+_DENSE |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 # On a card, only sizes like a real model's reach cuBLAS, unsplit attention and the loops over columns and cached rows.
-_LARGE = replace(
-    _DENSE,
-    heads=2,
-    kv_heads=1,
-    head_size=128,
-    feed_forward=4352,
-    rope_frequencies=tuple(1000 ** (-pair / 64) for pair in range(64)),
-)
+_LARGE = _DENSE | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128, "intermediate_size": 4352}
 # Every expert is used, so that rounding cannot change the choice.
-_SPARSE = replace(
-    _DENSE,
-    architecture="deepseek2",
-    kv_heads=1,
-    rope_pairs_neighbours=True,
-    attention_bias=False,
-    qk_norm=False,
-    mixture=Mixture(layers=(1,), experts=4, used=4, feed_forward=64),
-    latent=Latent(rank=64, query_rank=0, key_size=32, value_size=32, score_scale=96**-0.5),
-)
+_SPARSE = _DENSE | {"model_type": "deepseek_v2", "first_k_dense_replace": 1, "n_shared_experts": 0}
+_SPARSE |= {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+_SPARSE |= {"kv_lora_rank": 64, "q_lora_rank": 0, "qk_nope_head_dim": 32, "v_head_dim": 32}
 
 
 @dataclass(frozen=True)
@@ -87,7 +57,10 @@ class _Trial:
 
 def check(device: Device, folder: Path, large: bool = False) -> None:
     """Raises ModelFault, or whatever the device does. `folder` is for the models. `large` is too slow to emulate."""
-    dense, sparse = random_model(folder / "dense", _DENSE), random_model(folder / "sparse", _SPARSE)
+    dense, sparse = (
+        random_model(folder / "dense", _DENSE | {"attention_bias": True}),
+        random_model(folder / "sparse", _SPARSE),
+    )
     trials = [
         _Trial("a dense model", dense, "q4"),
         _Trial("a compressed head", dense, "q4", compressed_head=True),
@@ -95,7 +68,11 @@ def check(device: Device, folder: Path, large: bool = False) -> None:
         _Trial("streamed weights", sparse, "q8", streamed=True),
     ]
     if large:
-        trials.append(_Trial("a long prompt", random_model(folder / "large", _LARGE), "q4", prompt=1100))
+        trials.append(
+            _Trial(
+                "a long prompt", random_model(folder / "large", _LARGE | {"attention_bias": True}), "q4", prompt=1100
+            )
+        )
     for trial in trials:
         expected = dict(_results(package_of("cpu"), replace(trial, streamed=False)))
         for what, found in dict(_results(device, trial)).items():
@@ -104,13 +81,11 @@ def check(device: Device, folder: Path, large: bool = False) -> None:
                 raise ModelFault(f"with {trial.name}, logits for {what} differ from the CPU's by {errors.max():.0%}")
 
 
-def least_plan(device: Device, checkpoint: Checkpoint, quantize: str, context: int) -> tuple[int, DevicePlan]:
+def least_plan(device: Device, checkpoint: Checkpoint, quantize: str, context: int) -> tuple[int, Plan]:
     """The least `gpu_memory` that a tiny model runs in, and the plan for that and the least of the host's memory."""
 
-    def plan(gpu_memory: int) -> DevicePlan:
-        return device.planner(
-            checkpoint, quantize=quantize, kv_type="f16", threads=1, head_bytes=None, draft=None, gpu_memory=gpu_memory
-        ).smallest(context)
+    def plan(gpu_memory: int) -> Plan:
+        return device.planner(checkpoint, quantize=quantize, gpu_memory=gpu_memory).smallest(context)
 
     def is_enough(gpu_memory: int) -> bool:
         with suppress(Unsupported):
@@ -122,13 +97,13 @@ def least_plan(device: Device, checkpoint: Checkpoint, quantize: str, context: i
 
 
 def _results(device: Device, trial: _Trial) -> Iterator[tuple[str, NDArray[np.float32]]]:
-    checkpoint, config, random = trial.checkpoint, trial.checkpoint.config, np.random.default_rng(0)
-    tokens, head = random.integers(config.vocabulary, size=trial.prompt + 6).tolist(), None
+    checkpoint, graph, random = trial.checkpoint, trial.checkpoint.graph, np.random.default_rng(0)
+    tokens, head = random.integers(graph.vocabulary, size=trial.prompt + 6).tolist(), None
     context = trial.prompt + _LATER_TOKENS
     if trial.compressed_head:
         machine = start_machine(1)
         with closing(exact_rows(checkpoint, machine)) as rows:
-            factors = fit(rows, random.standard_normal((512, config.width), np.float32), machine)
+            factors = fit(rows, random.standard_normal((512, graph.width), np.float32), machine)
         head = ArcWeights(factors, checkpoint, rescoring=False)
     plan = least_plan(device, checkpoint, trial.quantize, context)[1] if trial.streamed else None
     folder = checkpoint.files[0].parent
@@ -138,20 +113,21 @@ def _results(device: Device, trial: _Trial) -> Iterator[tuple[str, NDArray[np.fl
     with closing(engine):
         yield "a prompt", engine.extend(tokens[: trial.prompt], 4)
         yield "single tokens", np.vstack([engine.extend([token]) for token in tokens[trial.prompt : -3]])
-        if not (config.latent or head):
-            cache, count = engine.kv_backend.cache, len(engine.tokens)
+        if not (graph.mla or head):
+            cache, count = engine.backend.cache, len(engine.tokens)
             cache.evict([span(0, count)[:: 2 + each] for each in range(cache.count)], count, 0)
             yield "a compressed cache", np.vstack([engine.extend([token]) for token in tokens[-3:]])
 
 
-def random_model(path: Path, config: ModelConfig) -> Checkpoint:
-    random, tensors = np.random.default_rng(0), {}
+def random_model(path: Path, settings: Mapping[str, object]) -> Checkpoint:
+    """Of the shape that a config.json with these settings describes."""
+    graph, random, tensors = graph_of(settings), np.random.default_rng(0), {}
     with path.open("wb") as file:
-        for name, shape in expected_shapes(config):
+        for name, shape in graph.tensors():
             values = random.standard_normal(shape, np.float32)
             tensors[name] = StoredTensor(path, file.tell(), TENSOR_TYPES["F32"], shape)
             file.write((1 + values / 5 if "norm" in name else values / math.sqrt(shape[-1])).tobytes())
-    return Checkpoint(path.name, "safetensors", (path,), config, tensors, path.name, Settings(path, {}))
+    return Checkpoint(path.name, "safetensors", (path,), graph, tensors, path.name, Settings(path, {}))
 
 
 def main(device: str) -> None:

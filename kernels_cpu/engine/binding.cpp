@@ -136,11 +136,12 @@ void bind_steps(nb::module_& module) {
         .value("GATED_LINEAR", Action::kGatedLinear)
         .value("BIAS", Action::kBias)
         .value("ADD", Action::kAdd)
+        .value("SCALE", Action::kScale)
         .value("ROPE", Action::kRope)
         .value("ROPE_HALVES", Action::kRopeHalves)
         .value("ATTEND", Action::kAttend)
         .value("HEAD_LINEAR", Action::kHeadLinear)
-        .value("ATTEND_LATENT", Action::kAttendLatent);
+        .value("ATTEND_MLA", Action::kAttendLatent);
 
     nb::class_<Held<Operation>>(module, "Operation");
     module.def(

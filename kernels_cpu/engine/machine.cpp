@@ -113,6 +113,11 @@ void Machine::apply(const Step& step, const Operation& operation, Tokens tokens)
         }
         case Action::kAdd:
             return each_token(tokens, [&](int token) { kernels_.add(first.row(token), last.row(token), first.width); });
+        case Action::kScale:
+            return each_token(tokens, [&](int token) {
+                const float factor = operation.constant;
+                for (float& value : std::span(first.row(token), first.width)) value *= factor;
+            });
         case Action::kRope:
         case Action::kRopeHalves:
             return each_token(tokens, [&](int token) {

@@ -123,6 +123,8 @@ void Step::check(const Operation& operation) const {
             takes(2, 0);
             check_runs(buffers[0].width);
             return require(buffers[1].width == buffers[0].width, "rows to add must have one width");
+        case Action::kScale:
+            return takes(1, 0);
         case Action::kRope:
         case Action::kRopeHalves:
             takes(2, 0);

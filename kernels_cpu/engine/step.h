@@ -62,6 +62,7 @@ enum class Action {
     kGatedLinear,  // input, output; the gate and up matrices
     kBias,         // values; a vector
     kAdd,          // values, addends
+    kScale,        // values
     kRope,         // values, rotations (cosines, then sines, for one head); the second kind pairs i with i + half
     kRopeHalves,
     kAttend,        // queries, keys, values, output
@@ -73,7 +74,7 @@ struct Operation {
     Action action;
     std::vector<Buffer> buffers;
     std::vector<int> slots;
-    float constant = 0;  // a norm's epsilon, or the factor on latent attention's scores
+    float constant = 0;  // a norm's epsilon, a scale, or the factor on latent attention's (MLA's) scores
 };
 
 class Step {

@@ -1,142 +1,126 @@
-"""What a back end gives, so that generating, storing, evicting and restoring KV and fitting a head are written once.
+"""The one layer loop, and what a back end gives it.
 
-Whatever crosses this seam is a NumPy array in the host's memory, except the `Rows` that a `Layer` takes back.
+So generating, storing, evicting and restoring KV and fitting a head are written once. Whatever crosses this seam is a
+NumPy array in the host's memory, except the rows that a `Pass` takes back.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from edge_rag.runtime import architecture
-from edge_rag.runtime.architecture import MixtureOperations, Rows
-from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.devices import DevicePlan
 from edge_rag.runtime.engine import Watch
+from edge_rag.runtime.graph import Floats, Graph, Layer
+from edge_rag.runtime.head.arc_head import rescore
 from edge_rag.runtime.kv.cache import KvCache
-
-Floats = NDArray[np.float32]
-
-
-class Backend(Protocol):
-    """Runs the architecture, and holds its weights and KV cache. This much is enough to generate."""
-
-    @property
-    def kernels(self) -> str: ...
-
-    @property
-    def streams(self) -> bool: ...
-
-    def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
-        """Run tokens that follow the first `position` cached ones. Fill `logits` for the last."""
-
-    def close(self) -> None: ...
+from edge_rag.runtime.plan import BATCH
+from edge_rag.runtime.weights.rows import TensorRows
 
 
-class Layer(MixtureOperations[Rows], Protocol[Rows]):
-    """One layer's operations for some tokens, each run at once, so that others can be put between them."""
+class Pass(Protocol):
+    """Some tokens on their way through the layers. They are counted from the pass's first."""
 
-    def upload(self, rows: Floats) -> Rows:
-        """A copy, which operations may overwrite."""
+    batch: int  # the most tokens that `run` takes
+    head_batch: int  # and `final`
 
-    def download(self, x: Rows) -> Floats: ...
+    def runs(self, watched: bool) -> Generator[range, None, None]:
+        """The layers, as they are to be run together. Their weights are in place until the next are asked for."""
 
-    def matrix(self, weight: str, rows: range) -> Floats:
-        """Some rows of one of the layer's matrices."""
+    def run(self, layers: range, tokens: range, wanted: int) -> None:
+        """All but the last layer's experts. Only the last `wanted` tokens need results, but all leave their KV."""
 
-    def score(
-        self, queries: Rows, weights: Floats, sinks: int, window_back: int, own_back: int, scores: Floats
-    ) -> None:
-        """After `attend`: raise scores[head, i] to the most weighted attention that row i of the window gets.
+    def add_experts(self, layer: int, first: int, pause: Callable[[], None]) -> None:
+        """For the tokens from `first` on. `pause` may raise to stop it."""
 
-        Where the head's cache had L rows before these tokens, token t's query shares one softmax among three runs of
-        rows, and its shares are multiplied by weights[t]: the window, which starts at L - window_back; those of the
-        first `sinks` that come before the window; and those from L - own_back to L + t, inclusive.
-        """
+    def final(self, tokens: range) -> Any:
+        """Their inputs to the output head."""
 
-
-@dataclass(frozen=True)
-class Attention:
-    """A layer has just attended for some of a rehearsal's tokens. The functions are its `Layer`'s."""
-
-    layer: int
-    tokens: range
-    inputs: Floats  # the tokens' states, after the layer's first norm
-    score: Callable[[Floats, int, int, int, Floats], None]  # of the tokens' queries
-    matrix: Callable[[str, range], Floats]
+    def logits(self, states: Any, output: Floats) -> None: ...
+    def download(self, rows: Any) -> Floats: ...
 
 
-class KvBackend(ABC):
-    """A `Backend` whose cache can be stored, scored and compressed, and whose states can be gathered."""
+class Embedding(Protocol):
+    def read(self, rows: Sequence[int], output: Floats) -> None: ...
+
+
+class Backend(ABC):
+    """Runs a graph, and holds its weights and KV cache."""
 
     device: str
     kernels: str
-    streams: bool
-    config: ModelConfig
     cache: KvCache
+    resources: ExitStack  # all that it has to close
     identity = ""  # whatever decides the cache's values besides the weights, `device`, `kernels` and the KV type
-    replanned: DevicePlan | None = None  # what it carried out, if the plan that it was given did not fit
     observer: Callable[[Floats], None] | None = None  # `forward` shows it the head's input for every token
 
+    def __init__(self, graph: Graph, embedding: Embedding, exact_rows: TensorRows | None) -> None:
+        """With `exact_rows`, the head's best logits are computed again from them."""
+        self.graph, self._embedding, self._exact_rows = graph, embedding, exact_rows
+
+    @property
     @abstractmethod
-    def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
-        """See `Backend`. It reserves its room in the cache, and rotates as at `position + cache.shift`."""
+    def streams(self) -> bool:
+        """As `Engine.streams`."""
+
+    @property
+    def batch(self) -> int | None:
+        """The most tokens in a pass. Any number, where each pass reads the streamed layers or nearly every expert."""
+        return None if self.streams or self.graph.moe else BATCH
 
     @abstractmethod
-    def close(self) -> None: ...
+    def start(self, layers: Sequence[Layer], states: Floats, position: int) -> AbstractContextManager[Pass]:
+        """For tokens that follow the first `position`, and have room in the cache. It may overwrite `states`.
 
-    @abstractmethod
-    def embed(self, tokens: Sequence[int]) -> Floats: ...
-
-    @abstractmethod
-    def layers(self, position: int, count: int) -> Generator[Layer[Any], None, None]:
-        """Each layer in turn, for `count` tokens after the first `position`, for which the cache has room already.
-
-        Its weights are in place until the next is asked for. Close the generator to abandon the pass.
+        They are rotated as at `position + cache.shift`.
         """
 
-    def rehearse(
-        self, tokens: Sequence[int], position: int, see: Callable[[Attention], None], watch: Watch | None = None
-    ) -> None:
-        """Run tokens only to `see` their attention. Their rows are left after the first `position` tokens' own."""
-        self.cache.reserve(position, len(tokens))
-        x = None
-        with closing(self.layers(position, len(tokens))) as layers:
-            for index, layer in enumerate(layers):
-                if watch:
-                    watch(index / self.config.layers)
-                x = layer.upload(self.embed(tokens)) if x is None else x
-                x = architecture.layer(_Shown(layer, index, see), self.config, x, self.config.is_sparse(index))
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        states = np.empty((len(tokens), self.graph.width), np.float32)
+        self._embedding.read(tokens, states)
+        if self.graph.embedding_scale != 1:
+            states *= self.graph.embedding_scale
+        return states
+
+    def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
+        """Run tokens that follow the first `position` cached ones. Fill `logits` for the last."""
+        count, unread = len(tokens), len(tokens) - len(logits)
+        self.cache.reserve(position, count)
+        with self.start(self.graph.layers, self.embed(tokens), position) as run:
+            _sweep(run, self.graph.layers, count, count if self.observer else len(logits), watch)
+            for some in _batches(0, count, run.head_batch) if self.observer else ():
+                if self.observer:  # until it has seen enough
+                    self.observer(run.download(run.final(some)))
+            for some in _batches(unread, count, run.head_batch):
+                states, output = run.final(some), logits[some.start - unread : some.stop - unread]
+                run.logits(states, output)
+                if self._exact_rows:
+                    rescore(self._exact_rows, run.download(states), output)
+
+    def run(self, layers: Sequence[Layer], states: Floats, position: int, watch: Watch | None = None) -> None:
+        """Run `states` through altered copies of the graph's layers, for their taps and the rows that they leave."""
+        self.cache.reserve(position, len(states))
+        with self.start(layers, states, position) as run:
+            _sweep(run, layers, len(states), 0, watch)
+
+    def close(self) -> None:
+        self.resources.close()
 
 
-class Altered:
-    """A layer, except for the operations that a subclass defines."""
+def _sweep(run: Pass, layers: Sequence[Layer], count: int, wanted: int, watch: Watch | None) -> None:
+    """A layer takes all the tokens before the next starts, and its experts follow, so what is streamed is read once."""
+    depth, report = len(layers), watch or (lambda share: None)
+    with closing(run.runs(watched=watch is not None)) as runs:
+        for some in runs:
+            first = count - wanted if some.stop == depth else 0
+            for tokens in _batches(0, count, run.batch):
+                report((some.start + tokens.start / count) / depth)
+                run.run(some, tokens, max(tokens.stop - max(tokens.start, first), 0))
+            if layers[some[-1]].experts and first < count:
+                run.add_experts(some[-1], first, partial(report, some.stop / depth))
 
-    def __init__(self, layer: Layer[Any]) -> None:
-        self._layer = layer
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-
-class _Shown(Altered):
-    def __init__(self, layer: Layer[Any], index: int, see: Callable[[Attention], None]) -> None:
-        super().__init__(layer)
-        self._index, self._see = index, see
-
-    def norm(self, x: Any, weight: str) -> Any:
-        normed = self._layer.norm(x, weight)
-        if weight == architecture.ATTENTION_NORM:
-            self._inputs = self._layer.download(normed)
-        return normed
-
-    def attend(self, queries: Any, keys: Any, values: Any) -> Any:
-        layer, inputs = self._layer, self._inputs
-        attended = layer.attend(queries, keys, values)
-        self._see(Attention(self._index, range(len(inputs)), inputs, partial(layer.score, queries), layer.matrix))
-        return attended
+def _batches(first: int, end: int, size: int) -> list[range]:
+    return [range(start, min(start + size, end)) for start in range(first, end, size)]

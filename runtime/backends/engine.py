@@ -5,30 +5,24 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime.backends.base import Backend, KvBackend
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.backends.base import Backend
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.errors import ContextOverflow, ModelFault
 from edge_rag.runtime.kv.cache import KvCache
 
-# Large enough that unpacking the weights costs little, small enough that the buffers do too.
-BATCH = 256
-
 
 class NativeEngine:
-    """See `Engine`."""
+    """An `Engine` whose first tokens may be compressed."""
 
     name = "native"
 
-    def __init__(self, config: ModelConfig, backend: Backend, context: int, cache: KvCache | None = None) -> None:
-        """With a `cache`, the backend's, its first tokens may be compressed."""
-        self._context = context
-        self._cache = cache
+    def __init__(self, backend: Backend) -> None:
         self.kernels = backend.kernels
         self.streams = backend.streams
-        # Every pass reads the streamed layers again, and each expert serves only a small share of its tokens.
-        self.batch = context if self.streams or config.mixture else BATCH
-        self._vocabulary = config.vocabulary
+        self.batch = backend.batch or backend.cache.budget
+        self._vocabulary = backend.graph.vocabulary
+        self._cache: KvCache | None = backend.cache
+        self._context = backend.cache.budget
         self._backend: Backend | None = backend
         self._tokens: list[int] = []
 
@@ -45,12 +39,6 @@ class NativeEngine:
         if self._backend is None:
             raise ModelFault("This model has been closed. Open it again to use it.")
         return self._backend
-
-    @property
-    def kv_backend(self) -> KvBackend:
-        if not isinstance(backend := self.backend, KvBackend):
-            raise ModelFault("This back end cannot store or compress its KV cache. Use another device.")
-        return backend
 
     def extend(self, tokens: Sequence[int], logits: int = 1, watch: Watch | None = None) -> NDArray[np.float32]:
         backend, tokens = self.backend, list(tokens)

@@ -9,14 +9,14 @@ from edge_rag.runtime import device_choice, memory
 from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.checkpoint import Checkpoint, open_checkpoint
-from edge_rag.runtime.devices import DevicePlanner, package_of
+from edge_rag.runtime.devices import package_of
 from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.head.choosing import Heads
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.native_prefix_cache import NativePrefixCache
 from edge_rag.runtime.options import Host, Options
 from edge_rag.runtime.placement import Loaded, Placement, Setup, process_bytes
-from edge_rag.runtime.plan import LARGEST_DIMENSION, Plan
+from edge_rag.runtime.plan import LARGEST_DIMENSION, Plan, Planner
 from edge_rag.runtime.progress import counter
 from edge_rag.runtime.text import load_tokenizer
 from edge_rag.runtime.text.gguf_vocabulary import check_vocabulary
@@ -43,8 +43,8 @@ class NativeSetup(Setup):
     ) -> None:
         super().__init__(name, options, host)
         self.checkpoint, self.draft, self.settings = checkpoint, draft, checkpoint.settings
-        self.longest_context = min(checkpoint.config.max_context, LARGEST_DIMENSION)
-        self.process_bytes = process_bytes(checkpoint.config.vocabulary)
+        self.longest_context = min(checkpoint.graph.max_context, LARGEST_DIMENSION)
+        self.process_bytes = process_bytes(checkpoint.graph.vocabulary)
         self.heads = Heads(name, checkpoint, options, self.threads, host.packed_folder)
         self._head_bytes = self.heads.expected_bytes()
         self._shared: dict[str, Any] = {
@@ -63,7 +63,7 @@ class NativeSetup(Setup):
         left = memory.held_bytes() - self._held_before if self._held_before and device == "cpu" else 0
         return left if left > _NOISE_BYTES else 0
 
-    def planner(self, device: str, gpu_memory: int | None) -> DevicePlanner:
+    def planner(self, device: str, gpu_memory: int | None) -> Planner:
         draft = cpu.planner(self.draft, **self._shared) if self.draft else None
         return package_of(device).planner(
             self.checkpoint, **self._shared, head_bytes=self._head_bytes, draft=draft, gpu_memory=gpu_memory
@@ -90,7 +90,7 @@ class NativeSetup(Setup):
         if output.gathered:
             output.gathered.watch(engine)
         if self.draft:
-            shared_tokens = min(checkpoint.config.vocabulary, self.draft.config.vocabulary)
+            shared_tokens = min(checkpoint.graph.vocabulary, self.draft.graph.vocabulary)
             drafter = DraftModel(start(options.draft, self.draft, "cpu"), shared_tokens)
 
         # Unless a context was asked for, a pinned document may use the memory that the plan leaves spare.
@@ -103,7 +103,7 @@ class NativeSetup(Setup):
 
     def adapters(self) -> Sequence[adapter.Adapter]:
         """The model's RestoreKV adapters, in order of preference."""
-        if self.checkpoint.config.mixture:
+        if self.checkpoint.graph.moe:
             return []
         published = self.host.published_adapters(adapter.model_name(self.checkpoint.name))
         folders = [*adapter.folders_for(self.checkpoint, self.host.own_adapters), *published]
@@ -124,23 +124,23 @@ class NativeSetup(Setup):
         from edge_rag.runtime.estimate import estimate
 
         head, plan = self.heads.foreseen(placement.model_room), placement.plan
-        described = {"head": head.kind, "head_reason": head.reason, "layers": self.checkpoint.config.layers}
+        described = {"head": head.kind, "head_reason": head.reason, "layers": len(self.checkpoint.graph.layers)}
         if placement.device != "cpu" or not isinstance(plan, Plan):
             return described
         return described | {
-            "pinned_layers": plan.pinned_layers,
+            "pinned_layers": len(plan.memory.layers),
             "slots": len(plan.slots),
-            "streamed_bytes_per_pass": plan.streamed_bytes,
-            "absent_expert_bytes": plan.absent_expert_bytes,
+            "streamed_bytes_per_pass": plan.disk.layer_bytes,
+            "absent_expert_bytes": plan.disk.expert_bytes,
             "bytes": {
                 "process": placement.process_bytes,
                 "library": placement.library_bytes,
                 "kv": plan.kv_bytes,
                 "scratch": plan.scratch_bytes,
                 "head": plan.head_bytes,
-                "layers": plan.pinned_bytes,
-                "slots": plan.slot_bytes,
-                "experts": plan.expert_bytes,
+                "layers": plan.memory.layer_bytes,
+                "slots": plan.memory.slot_bytes,
+                "experts": plan.memory.expert_bytes,
                 "draft": plan.draft_bytes,
                 "total": placement.total_bytes,
             },

@@ -5,23 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_rag.runtime.checkpoint import mixtures, rope
 from edge_rag.runtime.checkpoint.gguf_header import Header, TensorEntry, read_header
-from edge_rag.runtime.checkpoint.layout import (
-    OTHER_ARCHITECTURE,
-    Checkpoint,
-    check_extents,
-    check_head_size,
-    fingerprint,
-    match_tensors,
-)
+from edge_rag.runtime.checkpoint.layout import Checkpoint, check_extents, fingerprint
+from edge_rag.runtime.checkpoint.matching import drop_draft_layers, graph_and_tensors
 from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted, unsupported
-from edge_rag.runtime.checkpoint.splitting import drop_layers, split_tensors
-from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.families import family_of
+from edge_rag.runtime.families.config import Config
+from edge_rag.runtime.graph import EMBEDDING
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
-
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "deepseek2")  # GGUF calls Mistral "llama"
 
 _TYPES = {kind.gguf_id: kind for kind in TENSOR_TYPES.values()}
 # Only so that a refusal can name them.
@@ -62,16 +54,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "logit_scale": (0, 1),
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
-    "rope.scaling.type": ("none", "linear", "yarn"),
-    "rope.scaling.attn_factor": (1,),
-    "rope.scaling.yarn_ext_factor": (1,),
+    "expert_count": (0,),
 }
-_ROPE_KEYS = {
-    *("rope.dimension_count", "rope.freq_base", "rope.scale_linear", "rope.scaling.factor", "rope.scaling.finetuned"),
-    *("rope.scaling.original_context_length", "rope.scaling.yarn_attn_factor", "rope.scaling.yarn_truncate"),
-    *("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"),
-}
-_SHARPENING = "rope.scaling.yarn_log_multiplier"  # a tenth of DeepSeek's mscale_all_dim
 _PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
@@ -79,11 +63,15 @@ def open_gguf(path: Path) -> Checkpoint:
     name, headers = read_parts(path)
     settings = headers[0].settings
     architecture = settings.get("general.architecture", str)
-    if architecture not in ARCHITECTURES:
-        raise unsupported(path, f"the architecture {quoted(architecture)}", OTHER_ARCHITECTURE)
+    family, prefix = family_of(path, architecture, is_gguf=True), f"{architecture}."
     settings.expect("general.type", "model")
     for key, values in _NEUTRAL.items():
-        settings.expect(f"{architecture}.{key}", *values)
+        if key not in family.reads:
+            settings.expect(prefix + key, *values)
+    own = {key.removeprefix(prefix): value for key, value in settings.values.items() if key.startswith(prefix)}
+    for key in "feed_forward_length", "attention.head_count", "attention.head_count_kv":
+        if isinstance(own.get(key), np.ndarray):
+            raise unsupported(settings.path, f"a different {key} for each layer")
 
     tensors: dict[str, StoredTensor] = {}
     for header in headers:
@@ -93,14 +81,14 @@ def open_gguf(path: Path) -> Checkpoint:
     listed = sum(len(header.tensors) for header in headers)
     if len(tensors) != listed or settings.get("split.tensors.count", int, listed) != listed:
         raise damaged(path, "a tensor is missing or occurs twice")
+    if EMBEDDING not in tensors:
+        raise damaged(path, f"the tensor {EMBEDDING} is missing")
 
-    config = _config(settings, architecture, tensors)
-    tensors.pop("rope_freqs.weight", None)
-    drop_layers(tensors, config.layers, settings.count(f"{architecture}.block_count") - config.layers)
-    split_tensors(config, tensors)
+    config = Config(architecture, True, Settings(settings.path, own), tensors, "output.weight" not in tensors)
+    drop_draft_layers(config)
     files = tuple(header.settings.path for header in headers)
     identity = fingerprint(files, (header.data for header in headers))
-    return Checkpoint(name, "gguf", files, config, match_tensors(path, config, tensors), identity, settings)
+    return Checkpoint(name, "gguf", files, *graph_and_tensors(path, family, config), identity, settings)
 
 
 def read_parts(path: Path) -> tuple[str, list[Header]]:
@@ -131,92 +119,3 @@ def _stored(path: Path, entry: TensorEntry) -> StoredTensor:
     if 0 in entry.shape or entry.shape[-1] % kind.block_values:
         raise damaged(path, f"the {kind.name} tensor {quoted(entry.name)} cannot have the shape {entry.shape}")
     return StoredTensor(path, entry.offset, kind, entry.shape)
-
-
-def _config(metadata: Settings, architecture: str, tensors: dict[str, StoredTensor]) -> ModelConfig:
-    prefix = f"{architecture}."
-    own = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-    settings = Settings(metadata.path, own)
-    for key in "feed_forward_length", "attention.head_count", "attention.head_count_kv":
-        if isinstance(own.get(key), np.ndarray):
-            raise unsupported(settings.path, f"a different {key} for each layer")
-    if "token_embd.weight" not in tensors:
-        raise damaged(settings.path, "the tensor token_embd.weight is missing")
-
-    width, heads = settings.count("embedding_length"), settings.count("attention.head_count")
-    is_latent = architecture == "deepseek2"
-    if is_latent:
-        head_size = check_head_size(settings.path, settings.count("rope.dimension_count"))
-    else:
-        head_size = check_head_size(settings.path, settings.get("attention.key_length", int, width // heads))
-        settings.expect("attention.value_length", head_size)
-        settings.expect("rope.dimension_count", head_size)
-        settings.expect(_SHARPENING)
-    frequencies, magnitude, sharpening = _rope(settings, head_size, tensors.get("rope_freqs.weight"))
-    layers = settings.count("block_count") - settings.get("nextn_predict_layers", int, 0)
-    if not 0 < layers <= settings.count("block_count"):
-        raise settings.invalid("nextn_predict_layers")
-    context = settings.count("context_length")
-    if settings.get("attention.sliding_window", int, 0):
-        context = min(context, settings.count("attention.sliding_window"))
-    return ModelConfig(
-        architecture=architecture,
-        vocabulary=tensors["token_embd.weight"].shape[0],
-        width=width,
-        layers=layers,
-        heads=heads,
-        kv_heads=1 if is_latent else settings.count("attention.head_count_kv", heads),
-        head_size=head_size,
-        feed_forward=settings.count("feed_forward_length"),
-        max_context=context,
-        norm_epsilon=settings.positive("attention.layer_norm_rms_epsilon"),
-        rope_frequencies=tuple(frequencies),
-        rope_magnitude=magnitude,
-        rope_pairs_neighbours=architecture in ("llama", "deepseek2"),
-        attention_bias="blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
-        qk_norm=architecture.startswith("qwen3"),
-        tied_head="output.weight" not in tensors,
-        mixture=mixtures.gguf_mixture(settings, architecture, layers, tensors),
-        latent=mixtures.gguf_latent(settings, sharpening) if is_latent else None,
-    )
-
-
-def _rope(settings: Settings, head_size: int, divisors: StoredTensor | None) -> tuple[list[float], float, float]:
-    """The frequencies, the factor on rotated values, and the factor on whole queries and keys."""
-    for key in settings.values:
-        if key.startswith("rope.") and key not in (*_ROPE_KEYS, *_NEUTRAL, _SHARPENING):
-            settings.expect(key)
-    base = settings.positive("rope.freq_base", 10000.0)
-    if base <= 1:
-        raise settings.invalid("rope.freq_base")
-    scaling = settings.get("rope.scaling.type", str, "linear")
-    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in settings else "rope.scale_linear"
-    # A factor of zero stands for none.
-    factor = settings.positive(factor_key) if scaling != "none" and settings.get(factor_key, float, 0.0) else 1.0
-
-    if scaling == "yarn":
-        frequencies = rope.yarn_frequencies(
-            base,
-            head_size,
-            factor,
-            settings.count("rope.scaling.original_context_length", settings.count("context_length")),
-            few_turns=settings.positive("rope.scaling.yarn_beta_slow", 1.0),
-            many_turns=settings.positive("rope.scaling.yarn_beta_fast", 32.0),
-            whole=settings.get("rope.scaling.yarn_truncate", bool, True),
-        )
-        strength = 10 * settings.positive(_SHARPENING) if settings.get(_SHARPENING, float, 0.0) else 0.0
-        sharpening = rope.yarn_magnitude(factor, strength)
-        # GGUF drops DeepSeek's mscale. In its models that equals mscale_all_dim, and the two cancel here.
-        magnitude = settings.positive("rope.scaling.yarn_attn_factor", 1.0 if strength else rope.yarn_magnitude(factor))
-    else:
-        frequencies = [frequency / factor for frequency in rope.base_frequencies(base, head_size)]
-        magnitude = sharpening = 1.0
-
-    if divisors:  # Llama 3's scaling
-        if (divisors.type.name, divisors.shape) != ("F32", (head_size // 2,)):
-            raise damaged(settings.path, "rope_freqs.weight is not one float for each pair of a head")
-        values = divisors.read_rows(0, 1)[0].view("<f4").tolist()
-        if not all(1e-30 < value < 1e38 for value in values):
-            raise damaged(settings.path, "rope_freqs.weight holds impossible values")
-        frequencies = [frequency / value for frequency, value in zip(frequencies, values, strict=True)]
-    return frequencies, magnitude, sharpening

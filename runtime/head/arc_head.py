@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.cpu.head import HEAD_BATCH, Product
 from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.head.dense import HEAD_BATCH, Product
 from edge_rag.runtime.head.factors import RANK, Factors, padded_width
 from edge_rag.runtime.weights.rows import TensorRows
 
@@ -16,7 +15,7 @@ RESCORED = 64
 
 
 class ArcHead:
-    """See `Head`. With no `rows`, nothing is rescored and the disk is never read."""
+    """A `Head`. With no `rows`, nothing is rescored and the disk is never read."""
 
     def __init__(self, factors: Factors, machine: _engine.Machine, rows: TensorRows | None) -> None:
         self._rows = rows
@@ -34,21 +33,14 @@ class ArcHead:
         if self._rows:
             rescore(self._rows, states, output)
 
-    def close(self) -> None:
-        if self._rows:
-            self._rows.close()
-
 
 @dataclass
 class ArcWeights:
-    """A compressed head as any back end is given it. Called, it makes the CPU's."""
+    """A compressed head as any back end is given it."""
 
     factors: Factors
     checkpoint: Checkpoint
     rescoring: bool
-
-    def __call__(self, machine: _engine.Machine) -> ArcHead:
-        return ArcHead(self.factors, machine, exact_rows(self.checkpoint, machine) if self.rescoring else None)
 
     def take(self) -> Factors:
         """For a device that makes its own copy: the host's then goes with the caller's last reference."""
@@ -68,7 +60,7 @@ def rescore(rows: TensorRows, states: NDArray[np.float32], output: NDArray[np.fl
 
 
 def exact_rows(checkpoint: Checkpoint, machine: _engine.Machine) -> TensorRows:
-    return TensorRows(checkpoint.tensors[architecture.head_weight(checkpoint.config)], machine)
+    return TensorRows(checkpoint.tensors[checkpoint.graph.head_weight], machine)
 
 
 def best_tokens(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:

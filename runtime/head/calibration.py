@@ -53,8 +53,8 @@ def final_states(
     engine: NativeEngine, passages: Iterable[Passage], progress: Callable[[int, int], None] = lambda done, total: None
 ) -> NDArray[np.float32]:
     """A row for each token. `progress` counts them. No logits are computed."""
-    backend, passages = engine.kv_backend, list(passages)
-    states, done = np.empty((sum(map(len, passages)), backend.config.width), np.float32), 0
+    backend, passages = engine.backend, list(passages)
+    states, done = np.empty((sum(map(len, passages)), backend.graph.width), np.float32), 0
 
     def keep(some: NDArray[np.float32]) -> None:
         nonlocal done
@@ -73,13 +73,3 @@ def final_states(
     if not np.isfinite(states).all():
         raise ModelFault("The model's weights are damaged: they give no numbers. Download or copy it again.")
     return states
-
-
-class NoHead:
-    """For an engine that is only to give states."""
-
-    def logits(self, states: NDArray[np.float32], output: NDArray[np.float32]) -> None:
-        raise ModelFault("This engine was loaded without an output head.")
-
-    def close(self) -> None:
-        pass

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime.backends.cpu.head import Head
+from edge_rag.runtime.head.dense import Head
 from edge_rag.runtime.head.fit import SLACK_BYTES, unthreaded_products
 from edge_rag.runtime.weights.rows import TensorRows
 

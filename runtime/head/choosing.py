@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.head import gathering
 from edge_rag.runtime.head.arc_head import ArcWeights
@@ -39,9 +38,9 @@ class Heads:
     def __init__(self, name: str, checkpoint: Checkpoint, options: Options, threads: int, folder: Path) -> None:
         self._name, self._checkpoint, self._options, self._threads = name, checkpoint, options, threads
         self._wanted = options.head
-        config = checkpoint.config
-        self.arc_bytes = resident_bytes(config.vocabulary, config.width)
-        self.dense_bytes = plan_layout(checkpoint, options.quantize)[architecture.head_weight(config)].size
+        graph = checkpoint.graph
+        self.arc_bytes = resident_bytes(graph.vocabulary, graph.width)
+        self.dense_bytes = plan_layout(checkpoint, options.quantize)[graph.head_weight].size
         pack = packed_path(checkpoint, folder, "none")
         stem = pack.name.removesuffix("-none.pack")  # every quantization of the layers shares them
         self.file = HeadFile(pack.with_name(f"{stem}.head"), checkpoint)

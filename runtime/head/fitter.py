@@ -23,7 +23,6 @@ from edge_rag.runtime.head.store import HeadFile, Record
 from edge_rag.runtime.machine import start_machine
 from edge_rag.runtime.memory import release_freed
 from edge_rag.runtime.options import Options
-from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.progress import counter
 from edge_rag.runtime.sizes import format_size
 from edge_rag.runtime.text import load_tokenizer
@@ -91,7 +90,7 @@ class Fitter:
 
     def _states(self, passages: list[Passage]) -> States:
         total = sum(map(len, passages))
-        planner = Planner(self.checkpoint, quantize=self.options.quantize, threads=self.threads, head_bytes=0)
+        planner = cpu.planner(self.checkpoint, quantize=self.options.quantize, threads=self.threads, head_bytes=0)
         context, room = min(_PASSAGE_TOKENS, planner.longest_context), self.room - 5 * total * self._shape[1]
         if not (plan := planner.within(room, context) or planner.within(room)):
             raise self._too_tight(format_size(planner.smallest().total_bytes - room))
@@ -103,7 +102,7 @@ class Fitter:
             threads=self.threads,
             quantize=self.options.quantize,
             pack=self.options.pack,
-            head=lambda machine: calibration.NoHead(),
+            states_only=True,
             progress=self._counter(f"Preparing {self.name} (once)", "bytes"),
         )
         with closing(engine):
@@ -123,7 +122,7 @@ class Fitter:
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return self.checkpoint.config.vocabulary, self.checkpoint.config.width
+        return self.checkpoint.graph.vocabulary, self.checkpoint.graph.width
 
     def _bytes(self, states: int, threads: int) -> int:
         checking = check.working_bytes(*self._shape, states)

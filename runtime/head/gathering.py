@@ -26,7 +26,7 @@ class Gathered:
 
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         self.path = path
-        self._record = np.dtype([("crc", "<u4"), ("state", "<f2", checkpoint.config.width)])
+        self._record = np.dtype([("crc", "<u4"), ("state", "<f2", checkpoint.graph.width)])
         self._seed = zlib.crc32(f"edge-rag states {VERSION} {checkpoint.fingerprint}".encode())
         self._seen = set(self._read()["crc"].tolist())
         self._goal = min(self.count + MOST_FROM_ONE_LOAD, ENOUGH)
@@ -41,7 +41,7 @@ class Gathered:
 
     def watch(self, engine: NativeEngine) -> None:
         """Add the state of every token that the engine runs, until this load has given its share."""
-        backend = engine.kv_backend
+        backend = engine.backend
         watched = weakref.proxy(backend)  # no cycle, so that a closed model's memory goes at once
 
         def add(states: NDArray[np.float32]) -> None:

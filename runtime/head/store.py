@@ -55,7 +55,7 @@ class HeadFile:
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         self.path = path
         self._fingerprint = checkpoint.fingerprint
-        self._shape = (checkpoint.config.vocabulary, checkpoint.config.width)
+        self._shape = (checkpoint.graph.vocabulary, checkpoint.graph.width)
 
     def record(self) -> Record | None:
         """From the header alone."""

@@ -11,13 +11,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.checkpoint.layout import fingerprint
 from edge_rag.runtime.checkpoint.safetensors_header import read_header
 from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted
-from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.graph import Graph, layer_group
 from edge_rag.runtime.tensors import StoredTensor
 
 Floats = NDArray[np.float32]
@@ -49,7 +48,7 @@ class Adapter:
 
     def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
         self.folder = folder
-        self._config = checkpoint.config
+        self._graph = checkpoint.graph
         settings, notes = Settings.read(folder / CONFIG), Settings.read(folder / NOTES, optional=True)
         if notes.count("version", VERSION) > VERSION:
             raise ModelFault(f"{folder} was trained by a newer edge-rag. Upgrade, or train it again.")
@@ -64,12 +63,12 @@ class Adapter:
         for name, tensor in read_header(folder / WEIGHTS)[0].items():
             if not (match := _TENSOR.fullmatch(name)) or match[2] not in MODULES:
                 raise damaged(folder / WEIGHTS, f"{quoted(name)} is not a LoRA matrix of a layer")
-            self._pairs.setdefault(architecture.layer_prefix(int(match[1])) + MODULES[match[2]], {})[match[3]] = tensor
+            self._pairs.setdefault(f"{layer_group(int(match[1]))}.{MODULES[match[2]]}", {})[match[3]] = tensor
         embeddings = read_header(folder / EMBEDDINGS)[0].get("restore_embeddings")
         if not embeddings or embeddings.rows > MOST_TOKENS:
             raise damaged(folder / EMBEDDINGS, f"it must hold 1 to {MOST_TOKENS} restore_embeddings")
         self.embeddings = _floats(embeddings)
-        if self.embeddings.shape[1] != self._config.width or not self._fits(checkpoint, rank):
+        if self.embeddings.shape[1] != self._graph.width or not self._fits(checkpoint, rank):
             raise ModelFault(f"The adapter in {folder} does not fit {checkpoint.name}. Delete it, or train it again.")
         self.digest = fingerprint([folder / CONFIG, folder / WEIGHTS, folder / EMBEDDINGS], [])
 
@@ -81,7 +80,7 @@ class Adapter:
         if not (pair := self._pairs.get(name)):
             return None
         added = np.float32(self._scale) * (inputs @ _floats(pair["A"]).T @ _floats(pair["B"]).T)
-        return added[:, output_order(self._config, name, added.shape[1])]
+        return added[:, output_order(self._graph, name, added.shape[1])]
 
     def _fits(self, checkpoint: Checkpoint, rank: int) -> bool:
         return all(
@@ -92,11 +91,11 @@ class Adapter:
         )
 
 
-def output_order(config: ModelConfig, name: str, outputs: int) -> NDArray[np.intp]:
+def output_order(graph: Graph, name: str, outputs: int) -> NDArray[np.intp]:
     """For each output of the model's matrix, the adapter's: GGUF's llama reorders each head of q and k."""
     order = np.arange(outputs)
-    if config.rope_pairs_neighbours and name.endswith(("attn_q.weight", "attn_k.weight")):
-        return order.reshape(-1, 2, config.head_size // 2).transpose(0, 2, 1).ravel()
+    if any(rope.neighbours for rope in graph.ropes) and name.endswith(("attn_q.weight", "attn_k.weight")):
+        return order.reshape(-1, 2, graph.kv.key_size // 2).transpose(0, 2, 1).ravel()
     return order
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import Graph, KvRows
 
 Indices = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
@@ -33,11 +33,11 @@ class KvCache(ABC):
     A pinned document raises `budget` as far as the plan's spare memory allows, before the cache is cleared or loaded.
     """
 
-    def __init__(self, config: ModelConfig, context: int, kv_type: str) -> None:
-        self.config = config
+    def __init__(self, graph: Graph, context: int, kv_type: str) -> None:
+        self.rows, self.depth, self._positions = graph.kv, len(graph.layers), graph.max_context
         self.budget = context
         self.kv_type = kv_type
-        self.count = config.layers * config.kv_heads
+        self.count = self.depth * self.rows.heads
         self.base = 0  # tokens
         self.shift = 0  # positions that restore tokens take, between the base and what follows
         self._base_rows = np.zeros(self.count, np.int32)
@@ -47,11 +47,11 @@ class KvCache(ABC):
         """How many tokens there may be in all, with those of the base."""
         if not self.base:
             return self.budget
-        return min(self.base + self.budget - mean_rows(self._base_rows), self.config.max_context - self.shift)
+        return min(self.base + self.budget - mean_rows(self._base_rows), self._positions - self.shift)
 
     def lengths(self, position: int) -> Indices:
         """The rows that each layer's heads hold for the first `position` tokens, which include the base."""
-        return (self._base_rows + np.int32(position - self.base)).reshape(self.config.layers, -1)
+        return (self._base_rows + np.int32(position - self.base)).reshape(self.depth, -1)
 
     def clear(self) -> None:
         """Drop every row, and forget the base."""
@@ -92,7 +92,7 @@ class KvCache(ABC):
 
     @abstractmethod
     def floats(self, head: int, first: int, count: int) -> NDArray[np.float32]:
-        """Some rows of a head: their keys, and then their values. Never asked of latent attention."""
+        """Some rows of a head: their keys, and then their values. Never asked of MLA."""
 
     @abstractmethod
     def _allocate(self, rows: Indices) -> None:
@@ -111,3 +111,35 @@ class KvCache(ABC):
         except BaseException:
             self.clear()
             raise
+
+
+def kv_parts(rows: KvRows, kv_type: str) -> list[tuple[str, int]]:
+    """The type and length of each part of a GPU's row: its key, its value and, in 8 bits, a scale for each."""
+    if kv_type == "f16":
+        return [("float16", rows.key_size), ("float16", rows.value_size)]
+    return [("int8", rows.key_size), ("int8", rows.value_size), ("float32", 1), ("float32", 1)]
+
+
+def kv_part_bytes(rows: KvRows, kv_type: str) -> list[int]:
+    return [np.dtype(kind).itemsize * size for kind, size in kv_parts(rows, kv_type)]
+
+
+class PartedKvCache(KvCache):
+    """One with an array for each of `kv_parts`. A head is stored as its rows of each in turn."""
+
+    def __init__(self, graph: Graph, context: int, kv_type: str) -> None:
+        super().__init__(graph, context, kv_type)
+        self.parts, self.widths = kv_parts(self.rows, kv_type), kv_part_bytes(self.rows, kv_type)
+
+    def head_bytes(self, rows: int) -> int:
+        return rows * sum(self.widths)
+
+    def floats(self, head: int, first: int, count: int) -> NDArray[np.float32]:
+        stored = self.split(self.read(head, first, count), count)
+        parts = [part.view(kind).astype(np.float32) for part, (kind, _) in zip(stored, self.parts, strict=True)]
+        return np.stack(parts[:2]) * np.stack(parts[2:]) if parts[2:] else np.stack(parts)
+
+    def split(self, stored: Bytes, count: int) -> list[Bytes]:
+        """Each part of `count` stored rows."""
+        parts = np.split(stored[: self.head_bytes(count)], count * np.cumsum(self.widths[:-1]))
+        return [part.reshape(count, width) for part, width in zip(parts, self.widths, strict=True)]

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from edge_rag.runtime.backends.base import KvBackend
+from edge_rag.runtime.backends.base import Backend
 from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.kv import scoring
@@ -73,7 +73,7 @@ def plan(tokens: int, rows: int, budget: int, scorer: str, adapters: Sequence[Ad
 
 def read_document(
     engine: NativeEngine,
-    backend: KvBackend,
+    backend: Backend,
     tokens: Sequence[int],
     recipe: Recipe,
     repetition: scoring.Repetition,
@@ -116,7 +116,7 @@ def read_document(
 
 
 def score(
-    backend: KvBackend,
+    backend: Backend,
     tokens: Sequence[int],
     first: int,
     recipe: Recipe,
@@ -128,7 +128,7 @@ def score(
     return (scoring.key_scores if recipe.scorer == "keys" else scoring.recency_scores)(backend, first, len(tokens))
 
 
-def evict(backend: KvBackend, kept: Sequence[np.typing.NDArray[np.int32]], tokens: int, restored: int = 0) -> None:
+def evict(backend: Backend, kept: Sequence[np.typing.NDArray[np.int32]], tokens: int, restored: int = 0) -> None:
     """Make a base of the first `tokens`, from each head's `kept` rows and the `restored` ones that follow them all."""
     cache = backend.cache
     ends = cache.lengths(tokens).ravel().tolist()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_rag.runtime.backends.base import KvBackend
+from edge_rag.runtime.backends.base import Backend
 from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.errors import InputFault
@@ -51,16 +51,16 @@ class NativePrefixCache(PrefixCache):
         backend = self.backend
         self._cache = backend.cache
         # An entry's name starts from this, so no back end finds one that it would read or continue differently.
-        reader = backend.config, self._cache.kv_type, backend.device, backend.kernels + backend.identity
+        reader = backend.graph, self._cache.kv_type, backend.device, backend.kernels + backend.identity
         self._identity = digest(VERSION, identity, *reader)
         self._context = engine.context
         self._base_name = ""
-        positions = backend.config.max_context
+        positions = backend.graph.max_context
         self.longest_document = positions - compression.conversation_room(positions // 2)
 
     @property
-    def backend(self) -> KvBackend:
-        return self.engine.kv_backend
+    def backend(self) -> Backend:
+        return self.engine.backend
 
     def plan(self, tokens: list[int], keep: float | None, scorer: str | None) -> tuple[Recipe, int] | None:
         budget = self._budget(len(tokens))
@@ -75,7 +75,7 @@ class NativePrefixCache(PrefixCache):
             if found and self.name(tokens, found) == entry.path.stem:
                 return found, budget
         found = recipe(keep or self._storable_share(len(tokens)), scorer)
-        if found and found.scorer and self.backend.config.latent:
+        if found and found.scorer and self.backend.graph.mla:
             if keep is None:
                 return None
             raise InputFault(f"{self._model} has latent attention (MLA), which is never evicted. Drop --kv-keep.")

@@ -1,14 +1,17 @@
 """How much each cached row is worth keeping, with no question in hand. A score is for one head and one token."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime.backends.base import Attention, KvBackend
+from edge_rag.runtime.backends.base import Backend
 from edge_rag.runtime.backends.engine import part_of
 from edge_rag.runtime.engine import Watch
+from edge_rag.runtime.graph import Host, Layer, Linear, Site
 
 Floats = NDArray[np.float32]
 Repetition = Callable[[Sequence[int], range], list[int]]  # see Wording.repetition
@@ -17,11 +20,11 @@ SINKS = 4  # the first rows, which every head keeps
 _WEIGHT_ROWS = 128  # read at once
 
 
-def recency_scores(backend: KvBackend, first: int, end: int) -> Floats:
+def recency_scores(backend: Backend, first: int, end: int) -> Floats:
     return np.tile(np.arange(first, end, dtype=np.float32), (backend.cache.count, 1))
 
 
-def key_scores(backend: KvBackend, first: int, end: int) -> Floats:
+def key_scores(backend: Backend, first: int, end: int) -> Floats:
     """A key that points away from its head's others is hard to do without (KeyDiff). No token is run again."""
     scores = np.empty((backend.cache.count, end - first), np.float32)
     for index, row in enumerate(backend.cache.lengths(first).ravel().tolist()):
@@ -33,7 +36,7 @@ def key_scores(backend: KvBackend, first: int, end: int) -> Floats:
 
 
 def kvzip_scores(
-    backend: KvBackend,
+    backend: Backend,
     tokens: Sequence[int],
     first: int,
     repetition: Repetition,
@@ -58,48 +61,57 @@ def kvzip_scores(
 
 
 def _score_chunk(
-    backend: KvBackend,
+    backend: Backend,
     position: int,
     chunk: range,
     repeated: list[int],
     outputs: dict[str, Floats],
     watch: Watch | None,
 ) -> None:
-    config = backend.config
-    largest = {kind: np.zeros((config.heads, len(chunk)), np.float32) for kind in outputs}
+    graph, kv_heads = backend.graph, backend.graph.kv.heads
+    largest = {kind: np.zeros((graph.heads, len(chunk)), np.float32) for kind in outputs}
 
-    def see(attention: Attention) -> None:
-        layer, batch = attention.layer, attention.tokens
+    def tap(projection: str, site: Site, inputs: Floats) -> list[Floats]:
         for kind, scores in largest.items():
-            weights = np.ones(len(batch), np.float32)
+            weights = np.ones(len(inputs), np.float32)
             if kind == "kvzip+":
-                weights /= np.linalg.norm(attention.inputs, axis=1) + 1e-20
-            attention.score(weights, SINKS, position + batch.start - chunk.start, batch.start, scores)
-            if batch.stop == len(repeated):
+                weights /= np.linalg.norm(inputs, axis=1) + 1e-20
+            site.score(weights, SINKS, position + site.tokens.start - chunk.start, site.tokens.start, scores)
+            if site.tokens.stop == len(repeated):
                 if kind == "kvzip+":
-                    scores *= _projected_norms(backend, attention, chunk)
-                heads = slice(layer * config.kv_heads, (layer + 1) * config.kv_heads)
-                outputs[kind][heads] = scores.reshape(config.kv_heads, -1, len(chunk)).max(axis=1)
+                    scores *= _projected_norms(backend, site, projection, chunk)
+                heads = slice(site.index * kv_heads, (site.index + 1) * kv_heads)
+                outputs[kind][heads] = scores.reshape(kv_heads, -1, len(chunk)).max(axis=1)
                 scores.fill(0)
+        return []
 
-    backend.rehearse(repeated, position, see, watch)
+    def tapped(layer: Layer, last: bool) -> Layer:
+        """The tap follows attention, and sees the input of its projections. Nothing needs the last layer's result."""
+        after = layer.ops.index(layer.attention) + 1
+        inputs = next(op.inputs for op in layer.ops if layer.attention.inputs[0] in op.outputs)
+        projection = next(op.weights[0] for op in layer.ops[after:] if isinstance(op, Linear))
+        ops = *layer.ops[:after], Host(inputs, (), (), partial(tap, projection))
+        return replace(layer, ops=ops if last else ops + layer.ops[after:])
+
+    layers = [tapped(layer, index == len(graph.layers)) for index, layer in enumerate(graph.layers, 1)]
+    backend.run(layers, backend.embed(repeated), position, watch)
 
 
-def _projected_norms(backend: KvBackend, attention: Attention, chunk: range) -> Floats:
+def _projected_norms(backend: Backend, site: Site, projection: str, chunk: range) -> Floats:
     """|W v| for each query head's part W of the output projection, as the root of v (W'W) v."""
-    config, layer = backend.config, attention.layer
-    products = np.zeros((config.heads, config.head_size, config.head_size), np.float32)
-    for start in range(0, config.width, _WEIGHT_ROWS):
-        rows = attention.matrix("attn_output.weight", range(start, min(start + _WEIGHT_ROWS, config.width)))
-        parts = rows.reshape(len(rows), config.heads, -1).transpose(1, 0, 2)
+    graph, heads, kv_heads, size = backend.graph, backend.graph.heads, backend.graph.kv.heads, backend.graph.kv.key_size
+    products = np.zeros((heads, size, size), np.float32)
+    for start in range(0, graph.width, _WEIGHT_ROWS):
+        rows = site.matrix(projection, range(start, min(start + _WEIGHT_ROWS, graph.width)))
+        parts = rows.reshape(len(rows), heads, -1).transpose(1, 0, 2)
         products += parts.transpose(0, 2, 1) @ parts
 
-    norms = np.empty((config.kv_heads, config.heads // config.kv_heads, len(chunk)), np.float32)
-    for head, row in enumerate(backend.cache.lengths(chunk.start)[layer].tolist()):
-        values = backend.cache.floats(layer * config.kv_heads + head, row, len(chunk))[1]
-        squares = (values @ products.reshape(*norms.shape[:2], -1, config.head_size)[head] * values).sum(axis=-1)
+    norms = np.empty((kv_heads, heads // kv_heads, len(chunk)), np.float32)
+    for head, row in enumerate(backend.cache.lengths(chunk.start)[site.index].tolist()):
+        values = backend.cache.floats(site.index * kv_heads + head, row, len(chunk))[1]
+        squares = (values @ products.reshape(*norms.shape[:2], -1, size)[head] * values).sum(axis=-1)
         norms[head] = np.sqrt(np.maximum(squares, 0))
-    return norms.reshape(config.heads, -1)
+    return norms.reshape(heads, -1)
 
 
 def best_rows(scores: Sequence[Floats], total: int) -> list[NDArray[np.int32]]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
-from edge_rag.runtime.devices import Part
 from edge_rag.runtime.llama.engine import SNAPSHOTS
 from edge_rag.runtime.llama.instance import MOST_LOGITS, Options
 from edge_rag.runtime.llama.library import Gpu
 from edge_rag.runtime.llama.model_file import ModelFile
 from edge_rag.runtime.llama.prefix_cache import PIECE_BYTES
 from edge_rag.runtime.llama.survey import Survey, survey
-from edge_rag.runtime.plan import THREAD_BYTES
+from edge_rag.runtime.machine import THREAD_BYTES
+from edge_rag.runtime.plan import Part
 
 _LONGEST_PLAIN_ATTENTION = 8192
 _UNREPORTED_BYTES = 32_000_000  # llama.cpp's buffer for quantized activations, and the heap's slack

@@ -15,7 +15,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     read = read_gguf_tokenizer if checkpoint.format == "gguf" else read_json_tokenizer
     tokenizer = read(checkpoint.settings)
     # The other way round is usual, since embedding tables are padded.
-    if tokenizer.vocabulary.size > checkpoint.config.vocabulary:
-        sizes = f"{tokenizer.vocabulary.size:,} tokens, but its weights only {checkpoint.config.vocabulary:,}"
+    if tokenizer.vocabulary.size > checkpoint.graph.vocabulary:
+        sizes = f"{tokenizer.vocabulary.size:,} tokens, but its weights only {checkpoint.graph.vocabulary:,}"
         raise damaged(tokenizer.path, f"its tokenizer has {sizes}")
     return tokenizer

@@ -8,8 +8,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.runtime import architecture
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import Graph, expert_group
 from edge_rag.runtime.weights.disk import whole_pages
 from edge_rag.runtime.weights.layout import is_expert
 from edge_rag.runtime.weights.readers import Readers, Slot
@@ -17,6 +16,7 @@ from edge_rag.runtime.weights.sources import Bytes
 
 READ_AHEAD = 16  # experts. More would push popular ones out, and keep the disk no busier.
 HALF_LIFE = 512  # tokens, after which a use counts half
+OBJECT_BYTES = 5000  # the Python objects that place and name one expert
 _SPOKEN_FOR = 1e18  # above any popularity
 
 
@@ -42,18 +42,16 @@ class ExpertSlots:
     It works within a sweep of the pager, which abandons its reads too if the sweep fails.
     """
 
-    def __init__(
-        self, config: ModelConfig, readers: Readers, extents: Mapping[str, range], buffers: Iterable[Bytes]
-    ) -> None:
-        assert config.mixture
+    def __init__(self, graph: Graph, readers: Readers, extents: Mapping[str, range], buffers: Iterable[Bytes]) -> None:
+        assert graph.moe
         self.counts = ExpertCounts()
-        self._experts = config.mixture.experts
+        self._experts = graph.moe.experts
         self._readers = readers
         self._extents = extents
         self._slots = [Slot(buffer) for buffer in buffers]
 
         # An expert's key is its index in all layers together. The key after the last stands for an empty slot.
-        empty = config.layers * self._experts
+        empty = len(graph.layers) * self._experts
         self._popularity = np.zeros(empty + 1)
         self._popularity[empty] = -1
         self._keys = np.full(len(self._slots), empty)  # by slot
@@ -141,4 +139,4 @@ class ExpertSlots:
         return slot
 
     def _group(self, key: int) -> str:
-        return architecture.expert_prefix(*divmod(key, self._experts)).removesuffix(".")
+        return expert_group(*divmod(key, self._experts))

@@ -1,14 +1,15 @@
 """Which type each tensor is packed in, and where it lies in the packed file."""
 
+import re
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.graph import ROUTER, Graph
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
-from edge_rag.runtime.weights.disk import PAGE
+from edge_rag.runtime.weights.disk import PAGE, whole_pages
 
 QUANTIZATIONS = ("q4", "q8", "none")
 LINE = 64
@@ -65,7 +66,7 @@ def _lay_out(checkpoint: Checkpoint, quantize: str) -> Layout:
         if len(tensor.shape) == 1:
             kind, size = "F32", 4 * tensor.shape[0]
         else:
-            kind = _packed_type(name, tensor, quantize, is_head=name == architecture.head_weight(checkpoint.config))
+            kind = _packed_type(name, tensor, quantize, is_head=name == checkpoint.graph.head_weight)
             size = _engine.packed_bytes(kind, *tensor.shape)
         layout[name] = PackedTensor(kind, tensor.shape, offset, size)
         offset, previous_group = offset + size, group
@@ -77,8 +78,9 @@ def group_of(name: str) -> str:
     return name.rsplit(".", 2)[0]
 
 
-def layer_group(index: int) -> str:
-    return architecture.layer_prefix(index).removesuffix(".")
+def fixed_groups(graph: Graph, dense_head: bool) -> list[str]:
+    """Those that every pass uses after the layers."""
+    return [group_of(name) for name in (*dict(graph.final.weights), *[graph.head_weight] * dense_head)]
 
 
 def is_expert(group: str) -> bool:
@@ -94,13 +96,23 @@ def group_extents(layout: Layout) -> dict[str, range]:
     return extents
 
 
+def group_sizes(layout: Layout) -> dict[str, int]:
+    """What each takes in memory."""
+    return {group: whole_pages(len(extent)) for group, extent in group_extents(layout).items()}
+
+
+def experts_alike(layout: Layout) -> bool:
+    """Whether all of each layer's experts are in the types of its first."""
+    return all(tensor.type == layout[re.sub(r"\.exp\.\d+", ".exp.0", name)].type for name, tensor in layout.items())
+
+
 def file_size(layout: Layout) -> int:
     return max(tensor.offset + tensor.size for tensor in layout.values())
 
 
 def _packed_type(name: str, tensor: StoredTensor, quantize: str, is_head: bool) -> str:
     # A router is small, and rounding it would send tokens to other experts.
-    if quantize == "none" or name.endswith(architecture.ROUTER):
+    if quantize == "none" or name.endswith(ROUTER):
         choices = []
     elif quantize == "q8":
         choices = ["Q8_0"]

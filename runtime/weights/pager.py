@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.graph import layer_group
 from edge_rag.runtime.weights.disk import whole_pages
-from edge_rag.runtime.weights.layout import Layout, PackedTensor, group_extents, group_of, layer_group
+from edge_rag.runtime.weights.layout import Layout, PackedTensor, group_extents, group_of
 from edge_rag.runtime.weights.memory import allocate, map_file, populate
 from edge_rag.runtime.weights.pack_file import Pack, pieces
 from edge_rag.runtime.weights.readers import Readers, Slot

@@ -4,11 +4,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import open_checkpoint
+from edge_rag.runtime.graph import EMBEDDING
 from edge_rag.runtime.kv.scoring import SINKS
-from edge_rag.runtime.machine import start_machine
-from edge_rag.runtime.weights.packing import unpacked
 from tests.support import numpy_backend
 from tests.support.numpy_backend import reference_engine
 
@@ -51,23 +49,21 @@ class Evicting(numpy_backend.NumpyBackend):
     """For a dense model."""
 
     def __init__(self, path):
-        checkpoint, machine = open_checkpoint(path), start_machine(1)
-        weights = {name: unpacked(tensor, machine) for name, tensor in checkpoint.tensors.items()}
-        super().__init__(checkpoint.config, weights)
+        super().__init__(open_checkpoint(path))
         self._seen, self._inputs = {}, {}
-        self._evicted = np.zeros((self._config.layers, self._config.kv_heads, 0), bool)
+        self._evicted = np.zeros((len(self.graph.layers), self.graph.kv.heads, 0), bool)
 
     def run(self, tokens, position, logits=0):
-        result = np.empty((logits, self._config.vocabulary), np.float32)
+        result = np.empty((logits, self.graph.vocabulary), np.float32)
         self.forward(tokens, position, result)
         return result
 
     def restore(self, embeddings, changes, position):
-        plain = self._weights
-        self._weights = plain | {name: plain[name] + change for name, change in changes.items()}
-        self._weights[architecture.EMBEDDING] = embeddings
+        plain = self.weights
+        self.weights = plain | {name: plain[name] + change for name, change in changes.items()}
+        self.weights[EMBEDDING] = embeddings
         self.run(range(len(embeddings)), position)
-        self._weights = plain
+        self.weights = plain
 
     def evict(self, kept, count):
         evicted = np.array([~np.isin(np.arange(count), rows) for rows in kept])
@@ -76,34 +72,29 @@ class Evicting(numpy_backend.NumpyBackend):
     def scores(self, repeated, position, window, weighted):
         """KVzip's, or `weighted` KVzip+'s, for each KV head."""
         self.run(repeated, position)
-        config, found, rows = self._config, [], np.arange(position + len(repeated))
+        graph, found, rows = self.graph, [], np.arange(position + len(repeated))
         visible = (rows < SINKS) | np.isin(rows, window) | (rows >= position)
-        for layer in range(config.layers):
+        for layer in range(len(graph.layers)):
             products, values = self._seen[layer]
-            shares = numpy_backend._softmax(np.where(visible, products, -np.inf))[..., window]
+            shares = numpy_backend.softmax(np.where(visible, products, -np.inf))[..., window]
             if weighted:
-                output = self._weights[f"blk.{layer}.attn_output.weight"].reshape(config.width, *shares.shape[:2], -1)
+                output = self.weights[f"blk.{layer}.attn_output.weight"].reshape(graph.width, *shares.shape[:2], -1)
                 projected = np.linalg.norm(np.einsum("wkgd,krd->kgrw", output, values[:, window]), axis=-1)
                 shares = shares * projected[:, :, None] / np.linalg.norm(self._inputs[layer], axis=1)[:, None]
             found += list(shares.max(axis=(1, 2)))
         return np.array(found, np.float32)
 
-    def norm(self, x, weight):
-        normed = super().norm(x, weight)
-        if weight == architecture.ATTENTION_NORM:
-            self._inputs[self._layer] = normed
-        return normed
+    def linear(self, op, x):
+        if "attn_q.weight" in op.weights:
+            self._inputs[self.layer] = x
+        return super().linear(op, x)
 
-    @property
-    def _layer(self):
-        return int(self._prefix.split(".")[1])
-
-    def _attend(self, queries, keys, values, scale):
-        count, kv_heads, size = len(queries), self._config.kv_heads, self._config.head_size
+    def attention(self, op, queries, keys, values):
+        count, kv_heads, size = len(queries), self.graph.kv.heads, self.graph.kv.key_size
         keys, values = (part.reshape(-1, kv_heads, size).swapaxes(0, 1) for part in (keys, values))
-        products = np.einsum("tkgd,krd->kgtr", queries.reshape(count, kv_heads, -1, size), keys) * scale
-        products[..., np.arange(keys.shape[1]) > self._position + np.arange(count)[:, None]] = -np.inf
-        for head, evicted in enumerate(self._evicted[self._layer]):
+        products = np.einsum("tkgd,krd->kgtr", queries.reshape(count, kv_heads, -1, size), keys) * op.scale
+        products[..., np.arange(keys.shape[1]) > self.position + np.arange(count)[:, None]] = -np.inf
+        for head, evicted in enumerate(self._evicted[self.layer]):
             products[head][..., np.flatnonzero(evicted)] = -np.inf
-        self._seen[self._layer] = products, values
-        return np.einsum("kgtr,krd->tkgd", numpy_backend._softmax(products), values).reshape(count, -1)
+        self._seen[self.layer] = products, values
+        return np.einsum("kgtr,krd->tkgd", numpy_backend.softmax(products), values).reshape(count, -1)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from edge_rag.runtime import device_choice
-from edge_rag.runtime.devices import Unavailable
+from edge_rag.runtime.errors import Unavailable
 from tests.conformance.oracle import EIGHT_BITS, SIXTEEN_BITS, THIRTY_TWO_BITS, assert_close
 
 

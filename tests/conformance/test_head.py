@@ -31,7 +31,7 @@ def test_the_compressed_head_is_its_factors_and_its_best_logits_are_exact(target
     for head in "arc-pure", "arc":
         model, states = load(case, head=head), []
         engine = model.session.loaded.engine
-        engine.kv_backend.observer = lambda some, states=states: states.extend(some.copy())
+        engine.backend.observer = lambda some, states=states: states.extend(some.copy())
         logits[head] = np.vstack([engine.extend(case.tokens[:10], 10), engine.extend(case.tokens[10:11])])
         assert model.head == head
     states, expected = np.array(states), np.empty_like(logits["arc"])

@@ -5,16 +5,14 @@ import pytest
 
 from edge_rag import stored_kv
 from edge_rag.runtime import InputFault, machine
-from edge_rag.runtime.backends.base import KvBackend
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.kv import compression, scoring
 from edge_rag.runtime.kv.adapter import Adapter
 from edge_rag.runtime.kv.native_prefix_cache import NativePrefixCache
 from edge_rag.runtime.kv.prefix_cache import Label
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
 from tests.conformance.oracle import Evicting, errors
-from tests.conformance.targets import CPU, NUMPY, every_model, having, lacking, over
+from tests.conformance.targets import CPU, every_model, having, lacking, over
 from tests.support.kv_models import document, repetition, write_adapter
 
 
@@ -96,7 +94,7 @@ def test_heads_attend_to_their_own_rows_and_to_the_restore_tokens(target, start,
     checkpoint, oracle, count = open_checkpoint(case.path), Evicting(case.path), 40
     embeddings, pairs = write_adapter(tmp_path, checkpoint)
     engine = start(case, context=48)
-    backend, question = engine.kv_backend, case.tokens[:12]
+    backend, question = engine.backend, case.tokens[:12]
     kept = uneven_rows(backend.cache.count, count)
 
     engine.extend(case.tokens[:count], 0)
@@ -120,7 +118,7 @@ def assert_scores_are_the_references(target, engine, case):
     oracle, tokens, first = Evicting(case.path), case.tokens[:30], 9
     engine.extend(tokens, 0)
     oracle.run(tokens, 0)
-    found = scoring.kvzip_scores(engine.kv_backend, tokens, first, repetition, 100, ["kvzip", "kvzip+"])
+    found = scoring.kvzip_scores(engine.backend, tokens, first, repetition, 100, ["kvzip", "kvzip+"])
     for scores, weighted in zip(found, (False, True), strict=True):
         window = range(first, len(tokens))
         target.assert_close(scores, oracle.scores(repetition(tokens, window), len(tokens), window, weighted))
@@ -132,13 +130,6 @@ def test_rows_score_the_attention_that_they_get(target, start, case):
     assert_scores_are_the_references(target, start(case), case)
 
 
-@over(CPU)
-def test_the_rehearsal_that_devices_inherit_scores_the_same(target, start, case, monkeypatch):
-    engine = start(case)
-    monkeypatch.setattr(type(engine.backend), "rehearse", KvBackend.rehearse)
-    assert_scores_are_the_references(target, engine, case)
-
-
 @having("compression")
 @pytest.mark.parametrize(("kind", "scorer"), [("qk-norm", "keys"), ("experts", "kvzip+")])
 def test_a_compressed_document_is_restored_bit_for_bit(target, load, case_of, kind, scorer):
@@ -146,7 +137,7 @@ def test_a_compressed_document_is_restored_bit_for_bit(target, load, case_of, ki
     first, again = load(case), load(case)
     held = document(case.tokens, 0.5, first.context + 32, scorer)  # with spare memory, the budget widens
     assert not first.session.loaded.prefixes.hold(held)
-    cache = first.session.loaded.engine.kv_backend.cache
+    cache = first.session.loaded.engine.backend.cache
     assert cache.lengths(48).mean() == 24 and np.ptp(cache.lengths(48)) > 0
     expected = first.session.loaded.engine.extend([5, 6], 2)
 
@@ -162,9 +153,3 @@ def test_compression_is_refused(load, case):
     model = load(case)
     with pytest.raises(InputFault, match="--kv-keep"):
         model.session.pin("Rent is due. " * 8, "a.txt", keep=0.5)
-
-
-@over(NUMPY)
-def test_the_reference_refuses_to_store_its_cache(start, case):
-    with pytest.raises(ModelFault, match="cannot store"):
-        NativePrefixCache(start(case), None, "", "")

@@ -18,7 +18,7 @@ from tests.conformance.targets import every_model, having
 def least_budgets(target, case):
     checkpoint = open_checkpoint(case.path)
     on_card, plan = least_plan(package_of(target.device), checkpoint, "q4", CONTEXT)
-    memory = placement.process_bytes(checkpoint.config.vocabulary) + plan.total_bytes
+    memory = placement.process_bytes(checkpoint.graph.vocabulary) + plan.total_bytes
     return {"memory": memory, "gpu_memory": on_card if target.device == "cuda" else None}
 
 

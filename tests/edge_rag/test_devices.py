@@ -12,11 +12,13 @@ import pytest
 from edge_rag import InputError, Model, ModelError, paths
 from edge_rag.cli import main
 from edge_rag.models import model_files, opening
-from edge_rag.runtime import GenerationOptions, Options, architecture, device_choice, machine, memory, self_check
+from edge_rag.runtime import GenerationOptions, Options, device_choice, machine, memory, self_check
 from edge_rag.runtime.backends import cpu
-from edge_rag.runtime.devices import DeviceFull, Found, Part, Unavailable, Unsupported
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.devices import Found
+from edge_rag.runtime.errors import DeviceFull, ModelFault, Unavailable, Unsupported
+from edge_rag.runtime.graph import Rope
 from edge_rag.runtime.options import Sampling
+from edge_rag.runtime.plan import Part
 
 
 @pytest.fixture(autouse=True)
@@ -169,7 +171,7 @@ def test_a_model_takes_the_options_and_a_call_those_of_generating():
         ("from edge_rag.runtime.backends.cpu import load_engine, planner", ""),
         ("def load_engine(*_, **__): raise RuntimeError('no kernel image')", "RuntimeError: no kernel image"),
         (
-            "from edge_rag.runtime.devices import DeviceFull\ndef load_engine(*_, **__): raise DeviceFull",
+            "from edge_rag.runtime.errors import DeviceFull\ndef load_engine(*_, **__): raise DeviceFull",
             device_choice._FULL,
         ),
         ("import os; os._exit(134)", "it crashed, with status 134"),
@@ -222,8 +224,8 @@ def test_a_card_with_less_room_than_it_said_is_planned_again_a_few_times(card, r
 
 
 def unrotated(engine, patch):
-    rotations = architecture.rotations
-    patch.setattr(architecture, "rotations", lambda config, start, count: rotations(config, 0, count))
+    rotations = Rope.rotations
+    patch.setattr(Rope, "rotations", lambda rope, start, count: rotations(rope, 0, count))
 
 
 def unevicted(engine, patch):

@@ -8,7 +8,6 @@ import io
 import shutil
 import struct
 from contextlib import closing, redirect_stdout
-from dataclasses import replace
 
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
@@ -16,13 +15,13 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 from edge_rag import paths, stored_kv
 from edge_rag.cli.kv_commands import cache
 from edge_rag.runtime import Options
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.choosing import Heads
 from edge_rag.runtime.kv.prefix_cache import Label
 from edge_rag.runtime.kv.store import KvStore
-from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.weights import packing
 from edge_rag.runtime.weights.disk import PAGE
 from edge_rag.runtime.weights.layout import plan_layout
@@ -30,6 +29,7 @@ from edge_rag.runtime.weights.pack_file import packed_path
 from tests.fuzz.inputs import joined, parts, patched
 from tests.fuzz.model_files import VOCABULARY, described, gguf_header, write_gguf
 from tests.support.kv_models import document, open_session, random_tokens
+from tests.support.plans import streaming
 
 
 def _small_model(folder):
@@ -83,8 +83,8 @@ class Pack:
             file.write(_resized(patched(header + sound[PAGE:], place, patch), change))
             if sealed:
                 packing._write_checksums(file, plan_layout(self._checkpoint, "none"))
-        plan = Planner(self._checkpoint).resident(16)
-        plan = replace(plan, slots=((0,),)) if flags & self.READ else plan
+        plan = cpu.planner(self._checkpoint).resident(16)
+        plan = streaming(plan, [0]) if flags & self.READ else plan
         logits = _logits(self._checkpoint, self._folder, plan=plan)
         assert sealed or np.array_equal(logits, self._expected), "damage was not noticed"
 

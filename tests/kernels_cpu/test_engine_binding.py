@@ -109,7 +109,7 @@ def test_random_operations_on_random_bytes_stay_within_their_buffers(level):
         Action.BIAS: (1, 1),
         Action.ATTEND: (4, 0),
         Action.HEAD_LINEAR: (2, 1),
-        Action.ATTEND_LATENT: (5, 0),
+        Action.ATTEND_MLA: (5, 0),
     }
     for _ in range(800):
         action, tokens, usual = rng.choice(list(Action)), int(rng.integers(1, 20)), int(rng.choice([16, 32, 256]))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.kernels_cpu._engine import Action, Machine
-from edge_rag.runtime.config import Mixture
+from edge_rag.runtime.graph import Moe
 from tests.kernels_cpu.harness import LEVELS, blank, every_level, pack, random_rows, rounded_to_bytes, run
 from tests.support.numpy_backend import route
 
@@ -50,7 +50,7 @@ def test_routing_follows_the_reference(data, groups, size, sigmoid, biased, norm
         "normalized": normalized,
         "scale": 2.5,
     }
-    expected = route(Mixture((0,), count, feed_forward=16, biased=biased, **rule), logits, bias)
+    expected = route(Moe(count, feed_forward=16, **rule), logits, bias)
 
     routes = _engine.route(logits, _engine.vector(bias) if biased else None, **rule)
     assert routes.experts == np.flatnonzero(expected.any(axis=0)).tolist()
@@ -77,7 +77,7 @@ def test_experts_are_right_and_do_not_depend_on_how_they_are_called(level, kind)
     experts, values = random_experts(rng, machine, kind, 5, width, inner)
     x, start, logits = noise(rng, tokens, width), noise(rng, tokens, width), noise(rng, tokens, 5)
     logits[:, 3] += 4
-    weights, expected = route(Mixture((0,), 5, 2, inner, normalized=True), logits, None), start.astype(np.float64)
+    weights, expected = route(Moe(5, 2, inner, normalized=True), logits, None), start.astype(np.float64)
     for index, (gate, up, down) in enumerate(values):
         gates, ups = as_input(x, kind) @ gate.T, as_input(x, kind) @ up.T
         expected += weights[:, index, None] * (as_input(gates * (1 + np.tanh(gates / 2)) / 2 * ups, kind) @ down.T)
@@ -123,7 +123,7 @@ def test_latent_attention(level, kv_type, capacity, heads, size, rank):
             saved, cache = cache, new_cache()
             _engine.copy_kv(saved, np.arange(first, dtype=np.int32), cache, 0)
             buffers = [rows[first:end] for rows in (*inputs, output)]
-            run(machine, Action.ATTEND_LATENT, buffers, (), scale, cache, [first])
+            run(machine, Action.ATTEND_MLA, buffers, (), scale, cache, [first])
         return output
 
     def stored(rows):
@@ -164,6 +164,6 @@ def test_what_does_not_fit_is_refused():
             machine.add_experts(routes, *arguments)
 
     cache = _engine.kv_cache("f16", 1, 32, 4, np.zeros(_engine.kv_bytes("f16", 1, 32, 4, 16), np.uint8), 16)
-    for action, count in (Action.ATTEND, 4), (Action.ATTEND_LATENT, 5):
+    for action, count in (Action.ATTEND, 4), (Action.ATTEND_MLA, 5):
         with pytest.raises(ValueError, match=r"one size|do not fit"):
             run(machine, action, [x] * count, cache=cache, lengths=[0])

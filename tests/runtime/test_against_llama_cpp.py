@@ -68,8 +68,9 @@ def difference(logits, expected):
     return (logits - expected).std() / expected.std()
 
 
-# llama.cpp ignores the YaRN settings that its converter writes beyond the factor. We follow transformers there.
-@pytest.mark.parametrize("name", [name for name in RANDOM_MODELS if name != "qwen3-tuned-yarn"])
+# llama.cpp ignores some of what its converter writes: YaRN's finer settings, and which of SmolLM3's layers have RoPE.
+# We follow transformers there.
+@pytest.mark.parametrize("name", [name for name in RANDOM_MODELS if "tuned" not in name])
 def test_converted_models_have_the_same_logits(name, tmp_path):
     model = random_model(name, "gguf")
     ours, theirs = our_logits(model.path, model.tokens, tmp_path), their_logits(model.path, model.tokens)

@@ -29,14 +29,14 @@ def document(tokens, keep, budget=600, scorer="kvzip+", adapters=(), source="a.t
 
 def write_adapter(folder, checkpoint, size=0.1, **notes):
     """Its values are exact in F16. Returns the embeddings and the pairs."""
-    rng, config = np.random.default_rng(0), checkpoint.config
+    rng, graph = np.random.default_rng(0), checkpoint.graph
 
     def noise(*shape):
         return (size * rng.standard_normal(shape)).astype(np.float16).astype(np.float32)
 
-    names = [f"blk.{layer}.{name}" for layer in range(config.layers) for name in adapter.MODULES.values()]
+    names = [f"blk.{layer}.{name}" for layer in range(len(graph.layers)) for name in adapter.MODULES.values()]
     shapes = {name: checkpoint.tensors[name].shape for name in names}
     pairs = {name: (noise(4, inputs), noise(outputs, 4)) for name, (outputs, inputs) in shapes.items()}
-    embeddings = 10 * noise(8, config.width)
+    embeddings = 10 * noise(8, graph.width)
     adapter.save(folder, embeddings, pairs, 8, {"model": "small", "scorers": ["kvzip", "kvzip+"], **notes})
     return embeddings, pairs

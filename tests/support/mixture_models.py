@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 
-from tests.support.reference_models import convert, made_once, reference, save_logits
+from tests.support.reference_models import GRANITE_FACTORS, convert, made_once, reference, save_logits
 from tests.support.small_gguf import TRAINING_TEXT
 
 _SHAPE = {
@@ -25,6 +25,7 @@ _SHAPE = {
 _QWEN = {"num_experts": 12, "num_key_value_heads": 2, "head_dim": 48, "norm_topk_prob": True}
 _DEEPSEEK = {"n_routed_experts": 12, "first_k_dense_replace": 1, "kv_lora_rank": 96, "q_lora_rank": 64}
 _DEEPSEEK |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48, "n_group": 4, "topk_group": 2}
+_GRANITE = GRANITE_FACTORS | {"num_local_experts": 12, "num_key_value_heads": 2, "intermediate_size": 64}
 _V2 = _DEEPSEEK | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0}
 _LITE = _DEEPSEEK | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "kv_lora_rank": 64, "v_head_dim": 80}
 
@@ -50,6 +51,8 @@ _MODELS = {
     "deepseek-v2": ("deepseek_v2", "f32", _V2, "safetensors gguf"),
     "deepseek-v3": ("deepseek_v3", "f32", _DEEPSEEK | _yarn(1.0, 1.0), "safetensors fp8 gguf fused unsplit"),
     "deepseek-v3-tuned": ("deepseek_v3", "bf16", _DEEPSEEK | _OUT_OF_GGUF, "safetensors"),
+    "granite-moe": ("granitemoe", "bf16", _GRANITE, "safetensors stacked gguf"),
+    "granite-moe-shared": ("granitemoeshared", "f32", _GRANITE | {"shared_intermediate_size": 96}, "safetensors gguf"),
 }
 MIXTURES = [(name, form) for name, (*_, forms) in _MODELS.items() for form in forms.split()]
 _PATHS = {
@@ -130,7 +133,7 @@ def _save_expected(source, folder):
         unsure.logical_or_((chosen.sort().values != outputs[2].sort().values).any(2).any(0))
 
     for name, module in model.named_modules():
-        if name.endswith("mlp.gate"):
+        if name.endswith(("mlp.gate", "moe.router")):
             module.register_forward_hook(shake)
     while unsure.any():
         first = int(unsure.nonzero()[0])

@@ -38,6 +38,9 @@ _STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_STRETCHED}
 _YARN = {"rope_type": "yarn", **_STRETCHED}
 _TUNED_YARN = {"attention_factor": 1.3, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False, **_YARN}
+_SMALL_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GRANITE_FACTORS = {"embedding_multiplier": 6.0, "attention_multiplier": 0.11, "residual_multiplier": 0.4}
+GRANITE_FACTORS |= {"logits_scaling": 3.0}
 
 # By name: transformers' model type, the type of the stored weights, and what differs from _SHAPE.
 RANDOM_MODELS = {
@@ -49,6 +52,9 @@ RANDOM_MODELS = {
     "qwen2-yarn": ("qwen2", "bf16", {"rope_parameters": _YARN, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", "bf16", {"head_dim": 64, "tie_word_embeddings": True}),
     "qwen3-tuned-yarn": ("qwen3", "f32", {"head_dim": 16, "rope_parameters": _TUNED_YARN}),
+    "smollm3": ("smollm3", "f32", _SMALL_IDS | {"num_hidden_layers": 5}),
+    "smollm3-tuned": ("smollm3", "f32", _SMALL_IDS | {"no_rope_layers": [0, 1]}),
+    "granite": ("granite", "bf16", GRANITE_FACTORS | {"tie_word_embeddings": True}),
 }
 # A Hugging Face folder, one in shards, a GGUF file, and the second part of a split one.
 FORMS = {

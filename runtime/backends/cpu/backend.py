@@ -1,220 +1,174 @@
-"""The CPU back end: layers are recorded once and replayed natively, without the GIL."""
+"""The CPU back end. Its layers are compiled once, and a token passes through them all in one native call."""
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.base import Attention, KvBackend
-from edge_rag.runtime.backends.cpu.experts import Experts, expert_scratch_bytes
-from edge_rag.runtime.backends.cpu.head import HEAD_BATCH, Head
+from edge_rag.runtime.backends.base import Backend, Pass
+from edge_rag.runtime.backends.cpu.compiler import Compiler
+from edge_rag.runtime.backends.cpu.experts import ExpertCache, Experts, expert_scratch_bytes
 from edge_rag.runtime.backends.cpu.kv_cache import CpuKvCache
-from edge_rag.runtime.backends.cpu.layer import CpuLayer
-from edge_rag.runtime.backends.cpu.recorder import Recorder
-from edge_rag.runtime.backends.engine import BATCH
-from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.engine import Watch
-from edge_rag.runtime.weights.layout import group_of, is_expert
-from edge_rag.runtime.weights.memory import allocate_rows
-from edge_rag.runtime.weights.pager import Pager
-from edge_rag.runtime.weights.rows import TensorRows
+from edge_rag.runtime.backends.loading import Loading, again_if_damaged
+from edge_rag.runtime.graph import Floats, Graph, Host, Layer, Value, layer_group
+from edge_rag.runtime.head.arc_head import ArcHead
+from edge_rag.runtime.head.dense import HEAD_BATCH, DenseHead, Head
+from edge_rag.runtime.machine import NO_CACHE, selected_kernels
+from edge_rag.runtime.plan import BATCH
+from edge_rag.runtime.weights.layout import group_extents
+from edge_rag.runtime.weights.pager import Pager, ReadingPager, mapped
+from edge_rag.runtime.weights.readers import READERS
 
-Rows = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class Steps:
-    layers: tuple[_engine.Step, ...]
-    routed: tuple[Rows, ...]  # see Recorder
+Program = list[_engine.Step | Host]  # of one layer
 
 
-def scratch_bytes(config: ModelConfig, pass_tokens: int) -> int:
+def scratch_bytes(graph: Graph, pass_tokens: int) -> int:
     """An upper bound on the buffers for passes of up to `pass_tokens`."""
-    row = 6 * config.width + 3 * (config.heads + config.kv_heads) * config.head_size + 2 * config.feed_forward
-    if latent := config.latent:  # each head's product gathers its input, which makes the third of `rank`
-        row += 2 * (latent.rank + latent.query_rank)
-        row += config.heads * (3 * latent.rank + latent.key_size + latent.value_size)
-    if mixture := config.mixture:
-        row += config.width + mixture.experts + 2 * mixture.shared_feed_forward
-    logits = 2 * HEAD_BATCH * config.vocabulary  # the head's buffer, and the copy that a caller gets
-    floats = min(BATCH, pass_tokens) * row + pass_tokens * (config.width + 8 * config.head_size) + logits
-    return 4 * floats + expert_scratch_bytes(config, pass_tokens)
+    # Beside the values: a product's copy of its input, and what a tap makes of the residual stream.
+    row = sum(value.width for value in graph.values) + graph.widest_value + 2 * graph.width
+    rotations = 8 * sum(rope.size for rope in graph.ropes)  # they are worked out in float64
+    logits = 2 * HEAD_BATCH * graph.vocabulary  # the head's buffer, and the copy that a caller gets
+    floats = min(BATCH, pass_tokens) * row + pass_tokens * (graph.width + rotations) + logits
+    return 4 * floats + expert_scratch_bytes(graph, pass_tokens)
 
 
-class _Exposing(Recorder):
-    """Keeps hold of the buffers in which a layer leaves its attention's input and its queries."""
-
-    def norm(self, x: Rows, weight: str) -> Rows:
-        normed = super().norm(x, weight)
-        if weight == architecture.ATTENTION_NORM:
-            self.attention_input = normed
-        return normed
-
-    def attend(self, queries: Rows, keys: Rows, values: Rows) -> Rows:
-        self.queries = queries
-        return super().attend(queries, keys, values)
-
-
-class CpuBackend(KvBackend):
+class CpuBackend(Backend):
     device = "cpu"
     cache: CpuKvCache
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        weights: Pager,
-        embedding: TensorRows,
-        head: Head,
-        cache: CpuKvCache,
-        machine: _engine.Machine,
-        kernels: str,
-        experts: Experts | None = None,
-    ) -> None:
-        self.config = config
-        self.weights = weights
-        self.embedding = embedding
-        self.head = head
-        self.cache = cache
-        self.machine = machine
-        self.kernels = kernels
-        self.experts = experts
-        self.streams = weights.streams
-        # A layer leaves its result in its input buffer, where the next one finds it.
-        self.hidden = allocate_rows(BATCH, config.width)
-        self.rotations = allocate_rows(BATCH, config.head_size)
-        self.outputs = {
-            name.removeprefix(f"{group_of(name)}."): tensor.shape[0]
-            for name, tensor in weights.layout.items()
-            if name.startswith("blk.") and not is_expert(name)
-        }
-        self._layers: Steps | None = None
-        cache.before_moving = self.drop_steps
+    def __init__(self, job: Loading) -> None:
+        graph, machine, keep = job.graph, job.machine, job.resources.enter_context
+        self.machine, self.kernels = machine, selected_kernels()
+        self.cache = keep(closing(CpuKvCache(graph, job.context, job.kv_type, machine)))
+        self.weights = weights = keep(closing(again_if_damaged(lambda: _pager(job))))
+        super().__init__(graph, *job.tables())
+        self.compiler = Compiler(weights, graph.ropes)
+        self.experts: Experts | None = None
+        if graph.moe and isinstance(weights, ReadingPager):
+            self.experts = ExpertCache(graph, weights, machine, job.plan.memory.expert_bytes if job.plan else None)
+        elif graph.moe:
+            self.experts = Experts(graph, weights, machine)
+        self.head: Head | None = ArcHead(job.head.factors, machine, None) if job.head else None
+        if not (job.head or job.states_only):
+            self.head = DenseHead(weights[graph.head_weight], graph.vocabulary, graph.width, machine)
+        self.final = cast(tuple[_engine.Step], tuple(self.compiler.compile(graph.final.ops, "", None)))
+        self._programs: list[Program] = []
+        self.cache.before_moving = self._programs.clear  # they would keep the cache's old memory
+        self.resources = job.resources.pop_all()
 
-        recorder = Recorder(config, self.outputs, self.rotations)
-        self._final_states = recorder.norm(self.hidden[:HEAD_BATCH], architecture.FINAL_NORM)
-        self._final_norm = (recorder.step(weights, ""),)
+    @property
+    def streams(self) -> bool:
+        return self.weights.streams
 
-    def record(self, recorder: Recorder) -> Steps:
-        """The layers as `recorder` records them, on this back end's weights and cache."""
-        layers, recorded = [], None
-        for index, cache in enumerate(self.cache.layers):
-            if (sparse := self.config.is_sparse(index)) != recorded:
-                recorder.restart()
-                architecture.layer(recorder, self.config, self.hidden, recorded := sparse)
-            layers.append(recorder.step(self.weights, architecture.layer_prefix(index), cache))
-        return Steps(tuple(layers), recorder.routed)
-
-    def drop_steps(self) -> None:
-        """Let go of the recorded layers, their buffers and the cache's memory. The next pass records them again."""
-        self._layers = None
-
-    def forward(self, tokens: Sequence[int], position: int, logits: Rows, watch: Watch | None = None) -> None:
-        self.cache.reserve(position, len(tokens))
-        self._layers = self._layers or self.record(Recorder(self.config, self.outputs, self.rotations))
-        states = self.embed(tokens)
-        self.sweep(self._layers, states, position, len(states if self.observer else logits), watch=watch)
-        for start in range(0, len(states), HEAD_BATCH):
-            if self.observer:
-                self.observer(self._normed(states[start : start + HEAD_BATCH]))
-        self.read_out(states[len(states) - len(logits) :], logits)
-
-    def embed(self, tokens: Sequence[int]) -> Rows:
-        states = np.empty((len(tokens), self.config.width), np.float32)
-        self.embedding.read(tokens, states)
-        return states
-
-    def layers(self, position: int, count: int) -> Generator[CpuLayer, None, None]:
-        with closing(self.weights.sweep()) as indices:
-            for index in indices:
-                yield self._layer(index, position, count)
-
-    def rehearse(
-        self, tokens: Sequence[int], position: int, see: Callable[[Attention], None], watch: Watch | None = None
-    ) -> None:
-        """From a record and a batch at a time, so that it takes no more memory or reading than `forward`."""
-        self.cache.reserve(position, len(tokens))
-        self.drop_steps()  # their buffers make way for ours
-        recorder = _Exposing(self.config, self.outputs, self.rotations)
-
-        def after_layer(index: int, batch: range) -> None:
-            layer, inputs = self._layer(index, position + batch.start, 1), recorder.attention_input[: len(batch)]
-            see(Attention(index, batch, inputs, partial(layer.score, recorder.queries), layer.matrix))
-
-        self.sweep(self.record(recorder), self.embed(tokens), position, 0, watch=watch, after_layer=after_layer)
-
-    def sweep(
-        self,
-        steps: Steps,
-        states: Rows,
-        position: int,
-        wanted: int,
-        *,
-        watch: Watch | None = None,
-        after_layer: Callable[[int, range], None] | None = None,
-    ) -> None:
-        """Run `states`, the tokens from `position` on, through the layers. The last `wanted` become their results.
-
-        Each layer takes all the tokens, BATCH at a time, before the next starts, so a streamed one is read once.
-        So is an expert: a layer's experts run after its last batch.
-        `after_layer` gets the layer and the tokens just run, while the buffers and the layer's weights are still there.
-        """
-        count, lengths = len(states), self.cache.lengths(position)
-        rotations = architecture.rotations(self.config, position + self.cache.shift, count)
-        if count <= BATCH and self.weights.all_loaded and not (watch or after_layer or self.experts):
-            return self._run(steps.layers, states, rotations, lengths.ravel(), wanted)
-
-        depth, report = len(steps.layers), watch or (lambda share: None)
-        routed = [np.empty((count, buffer.shape[1]), np.float32) for buffer in steps.routed]
-        with closing(self.weights.sweep()) as layers:
-            for index in layers:
-                first_wanted = count - wanted if index == depth - 1 else 0
-                experts = self.experts if self.config.is_sparse(index) and first_wanted < count else None
-                for start in range(0, count, BATCH):
-                    report((index + start / count) / depth)
-                    end = min(start + BATCH, count)
-                    carried = max(end - max(start, first_wanted), 0)
-                    step = steps.layers[index : index + 1]
-                    self._run(step, states[start:end], rotations[start:end], lengths[index] + start, carried)
-                    for rows, buffer in zip(routed, steps.routed, strict=True):
-                        rows[start:end] = buffer[: end - start]
-                    if after_layer:
-                        after_layer(index, range(start, end))
-                if experts:
-                    carried_states, inputs, logits = (rows[first_wanted:] for rows in (states, *routed))
-                    experts.add(index, carried_states, inputs, logits, partial(report, (index + 1) / depth))
-        return None
-
-    def read_out(self, states: Rows, logits: Rows) -> None:
-        """The logits of the last layer's results."""
-        for start in range(0, len(states), HEAD_BATCH):
-            self.head.logits(self._normed(states[start : start + HEAD_BATCH]), logits[start : start + HEAD_BATCH])
+    def start(self, layers: Sequence[Layer], states: Floats, position: int) -> AbstractContextManager[Pass]:
+        programs = self._programs if layers is self.graph.layers else []
+        if not programs:
+            programs += [
+                self.compiler.compile(layer.ops, f"{layer_group(index)}.", self.cache.layers[index])
+                for index, layer in enumerate(layers)
+            ]
+        return nullcontext(_CpuPass(self, layers, programs, states, position))
 
     def close(self) -> None:
-        self.cache.close()
-        self.weights.close()
+        super().close()
         if self.experts:
             self.experts.close()
-        self.embedding.close()
-        self.head.close()
 
-    def _layer(self, index: int, position: int, count: int) -> CpuLayer:
-        rotations = architecture.rotations(self.config, position + self.cache.shift, count)
-        return CpuLayer(index, position, rotations, self.outputs, self.weights, self.cache, self.machine, self.experts)
 
-    def _normed(self, states: Rows) -> Rows:
-        self.hidden[: len(states)] = states
-        self.machine.run(self._final_norm, len(states), np.empty(0, np.int32), len(states))
-        return self._final_states[: len(states)]
+def _pager(job: Loading) -> Pager:
+    (layout, packed), depth = job.packed(), len(job.graph.layers)
+    if packed and (job.plan is None or job.plan.resident):
+        layers = [group for group in group_extents(layout) if group.startswith("blk.")]
+        return mapped(layout, depth, packed, layers + job.fixed_groups, READERS)
+    return ReadingPager(job.source(layout, packed), depth, job.fixed_groups, job.plan.slots if job.plan else ())
 
-    def _run(
-        self, steps: tuple[_engine.Step, ...], states: Rows, rotations: Rows, lengths: NDArray[np.int32], wanted: int
+
+class _CpuPass:
+    """A `Pass`. A batch's states are copied into the residual stream's buffer, and back."""
+
+    batch, head_batch = BATCH, HEAD_BATCH
+
+    def __init__(
+        self, backend: CpuBackend, layers: Sequence[Layer], programs: list[Program], states: Floats, position: int
     ) -> None:
-        count = len(states)
-        self.hidden[:count], self.rotations[:count] = states, rotations
-        self.machine.run(steps, count, lengths, wanted)
-        states[:] = self.hidden[:count]
+        self._backend, self._layers, self._programs, self._states = backend, layers, programs, states
+        self._buffer, self._lengths = backend.compiler.buffer, backend.cache.lengths(position)
+        self._x = self._buffer(Value(0, backend.graph.width))
+        first, count = position + backend.cache.shift, len(states)
+        self._rotations = [(table, rope.rotations(first, count)) for rope, table in backend.compiler.rotations.items()]
+        self._routed: list[Floats] = []  # for all the tokens: the experts' input, and the router's logits
+
+    def runs(self, watched: bool) -> Generator[range, None, None]:
+        backend, plain = self._backend, self._layers is self._backend.graph.layers
+        if len(self._states) <= BATCH and plain and backend.weights.all_loaded and not (watched or backend.experts):
+            yield range(len(self._layers))
+            return
+        with closing(backend.weights.sweep()) as indices:
+            yield from (range(index, index + 1) for index in indices)
+
+    def run(self, layers: range, tokens: range, wanted: int) -> None:
+        machine, count, own = self._backend.machine, len(tokens), slice(tokens.start, tokens.stop)
+        self._x[:count] = self._states[own]
+        for table, rotations in self._rotations:
+            table[:count] = rotations[own]
+        lengths = (self._lengths[layers.start : layers.stop] + tokens.start).ravel()
+        program = [step for index in layers for step in self._programs[index]]
+        if len(program) == len(layers):
+            machine.run(cast(tuple[_engine.Step], tuple(program)), count, lengths, wanted)
+        else:
+            site = _CpuSite(self._backend, layers.start, tokens, lengths)
+            for step in program:
+                if isinstance(step, Host):
+                    results = step.function(site, *(self._buffer(value)[:count] for value in step.inputs))
+                    for value, rows in zip(step.outputs, results, strict=True):
+                        self._buffer(value)[:count] = rows
+                else:
+                    machine.run((step,), count, lengths, count)
+        self._states[own] = self._x[:count]
+        if op := self._layers[layers[-1]].experts:
+            self._routed = self._routed or [np.empty((len(self._states), v.width), np.float32) for v in op.inputs[1:]]
+            for rows, value in zip(self._routed, op.inputs[1:], strict=True):
+                rows[own] = self._buffer(value)[:count]
+
+    def add_experts(self, layer: int, first: int, pause: Callable[[], None]) -> None:
+        assert self._backend.experts
+        states, inputs, logits = (rows[first:] for rows in (self._states, *self._routed))
+        self._backend.experts.add(layer, states, inputs, logits, pause)
+
+    def final(self, tokens: range) -> Floats:
+        backend, count = self._backend, len(tokens)
+        self._x[:count] = self._states[tokens.start : tokens.stop]
+        backend.machine.run(backend.final, count, NO_CACHE, count)
+        return self._buffer(backend.graph.final.ops[-1].outputs[0])[:count]
+
+    def logits(self, states: Floats, output: Floats) -> None:
+        assert self._backend.head
+        self._backend.head.logits(states, output)
+
+    def download(self, rows: Floats) -> Floats:
+        return rows
+
+
+@dataclass
+class _CpuSite:
+    """A `Site`."""
+
+    backend: CpuBackend
+    index: int
+    tokens: range
+    lengths: np.typing.NDArray[np.int32]
+
+    def matrix(self, weight: str, rows: range) -> Floats:
+        name, weights = f"{layer_group(self.index)}.{weight}", self.backend.weights
+        values = np.empty((len(rows), weights.layout[name].shape[1]), np.float32)
+        self.backend.machine.read_rows(weights[name], rows, values)
+        return values
+
+    def score(self, weights: Floats, sinks: int, window_back: int, own_back: int, scores: Floats) -> None:
+        backend = self.backend
+        queries = backend.compiler.buffer(backend.graph.layers[self.index].attention.inputs[0])
+        cache = backend.cache.layers[self.index]
+        backend.machine.score(cache, self.lengths, queries, weights, sinks, window_back, own_back, scores)

@@ -1,15 +1,14 @@
 """Guesses a layer's experts before its attention has run, so that the disk can work meanwhile."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.cpu.experts import Rows
-from edge_rag.runtime.backends.cpu.recorder import Recorder
-from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.weights.memory import allocate_rows
+from edge_rag.runtime.backends.cpu.compiler import Compiler
+from edge_rag.runtime.graph import Floats as Rows
+from edge_rag.runtime.graph import Graph, Value, layer_group
 from edge_rag.runtime.weights.pager import Pager
 
 MOST_TOKENS = 16  # a longer pass uses so many experts that the disk is never idle for long
@@ -29,23 +28,26 @@ class Guesses:
 
     def __init__(
         self,
-        config: ModelConfig,
+        graph: Graph,
         weights: Pager,
         machine: _engine.Machine,
         route: Callable[[int, Rows], _engine.Routes],
     ) -> None:
-        assert config.mixture
+        assert graph.moe
         self._weights = weights
         self._machine = machine
         self._route = route
-        self._states = allocate_rows(MOST_TOKENS, config.width)
-        recorder = Recorder(config, {architecture.ROUTER: config.mixture.experts}, self._states)
-        _, self._logits = architecture.router(recorder, self._states)
-        self._routers = {
-            layer: (recorder.step(weights, architecture.layer_prefix(layer)),) for layer in config.mixture.layers
-        }
-        self._right = [0.0] * config.mixture.used
-        self._made = [DOUBT] * config.mixture.used
+        compiler, self._routers = Compiler(weights, ()), {}
+        self._states = compiler.buffer(Value(0, graph.width))
+        for index, layer in enumerate(graph.layers):
+            if layer.experts:
+                ops = [op for op in layer.ops if op.outputs[0] in layer.experts.inputs[1:]]
+                self._routers[index] = cast(
+                    tuple[_engine.Step], tuple(compiler.compile(ops, f"{layer_group(index)}.", None))
+                )
+                self._logits = compiler.buffer(layer.experts.inputs[2])
+        self._right = [0.0] * graph.moe.used
+        self._made = [DOUBT] * graph.moe.used
         self._open: dict[int, list[tuple[int, int]]] = {}  # for one layer: the absent experts, with their places
 
     @property

@@ -1,49 +1,48 @@
-"""Routes tokens and runs their experts, between one layer's recorded step and the next."""
+"""Routes tokens and runs their experts on the CPU kernels, between one layer's step and the next."""
 
-from collections.abc import Callable, Mapping
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable
+from functools import partial
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
-from edge_rag.runtime.config import Mixture, ModelConfig
-from edge_rag.runtime.weights.pager import Pager
-
-Rows = NDArray[np.float32]
+from edge_rag.runtime.backends.cpu.expert_guesses import Guesses
+from edge_rag.runtime.graph import EXPERT_MATRICES, Floats, Graph, Moe, expert_group, layer_group
+from edge_rag.runtime.weights.expert_slots import OBJECT_BYTES, ExpertSlots, expert_sizes
+from edge_rag.runtime.weights.memory import allocate
+from edge_rag.runtime.weights.pager import Pager, ReadingPager, weight_in
 
 ROUND_VISITS = 256  # of tokens to experts, that the kernels compute together
-OBJECT_BYTES = 5000  # the Python objects that place and name one expert
 
 
-def expert_scratch_bytes(config: ModelConfig, pass_tokens: int) -> int:
-    """An upper bound on what routing and running experts need, beside the weights and the recorded buffers."""
-    if not (mixture := config.mixture):
+def expert_scratch_bytes(graph: Graph, pass_tokens: int) -> int:
+    """An upper bound on what routing and running experts need, beside the weights and the values' buffers."""
+    if not (moe := graph.moe):
         return 0
-    for_pass = 4 * (config.width + mixture.experts) + 16 * mixture.used
-    bookkeeping = OBJECT_BYTES * len(mixture.layers) * mixture.experts
+    for_pass = 4 * (graph.width + moe.experts) + 16 * moe.used
+    bookkeeping = OBJECT_BYTES * len(graph.moe_layers) * moe.experts
     # A round's inputs are gathered as floats, or as bytes in tiles of up to 16 tokens for each expert.
-    gathered = max(config.width, mixture.feed_forward) * (4 * ROUND_VISITS + 24 * min(mixture.experts, ROUND_VISITS))
-    results = 4 * ROUND_VISITS * (config.width + mixture.feed_forward)
+    gathered = max(graph.width, moe.feed_forward) * (4 * ROUND_VISITS + 24 * min(moe.experts, ROUND_VISITS))
+    results = 4 * ROUND_VISITS * (graph.width + moe.feed_forward)
     return pass_tokens * for_pass + gathered + results + bookkeeping
+
+
+def route(moe: Moe, logits: Floats, bias: _engine.Weight | None) -> _engine.Routes:
+    return _engine.route(logits, bias, moe.used, moe.groups, moe.groups_used, moe.sigmoid, moe.normalized, moe.scale)
 
 
 class Experts:
     """This base class finds them all in place."""
 
-    def __init__(self, mixture: Mixture, weights: Pager, machine: _engine.Machine) -> None:
-        self._mixture = mixture
-        self._weights = weights
-        self._machine = machine
-        self._biases: Mapping[int, _engine.Weight] = {
-            layer: weights[architecture.layer_prefix(layer) + architecture.ROUTER_BIAS]
-            for layer in mixture.layers
-            if mixture.biased
+    def __init__(self, graph: Graph, weights: Pager, machine: _engine.Machine) -> None:
+        self._moe, self._weights, self._machine = graph.moe_layers, weights, machine
+        self._biases = {
+            index: weights[f"{layer_group(index)}.{layer.experts.weights[0]}"]
+            for index, layer in enumerate(graph.layers)
+            if layer.experts and layer.experts.weights
         }
         self._in_place: dict[tuple[int, int], _engine.Expert] = {}
 
-    def add(self, layer: int, states: Rows, inputs: Rows, router_logits: Rows, pause: Callable[[], None]) -> None:
-        """`architecture`'s add_experts, for a layer whose other weights are in place. `pause` may raise to stop it."""
+    def add(self, layer: int, states: Floats, inputs: Floats, router_logits: Floats, pause: Callable[[], None]) -> None:
+        """`AddExperts`, for a layer whose other weights are in place. `pause` may raise to stop it."""
         routes = self._route(layer, router_logits)
         experts = tuple(self._in_place.get((layer, each)) or self._find(layer, each) for each in routes.experts)
         self._machine.add_experts(routes, 0, experts, inputs, states)
@@ -51,14 +50,57 @@ class Experts:
     def close(self) -> None:
         self._biases, self._in_place = {}, {}
 
-    def _route(self, layer: int, logits: Rows) -> _engine.Routes:
-        rule, bias = self._mixture, self._biases.get(layer)
-        return _engine.route(
-            logits, bias, rule.used, rule.groups, rule.groups_used, rule.sigmoid, rule.normalized, rule.scale
-        )
+    def _route(self, layer: int, logits: Floats) -> _engine.Routes:
+        return route(self._moe[layer], logits, self._biases.get(layer))
 
     def _find(self, layer: int, index: int) -> _engine.Expert:
-        prefix = architecture.expert_prefix(layer, index)
-        expert = _engine.expert(*(self._weights[prefix + name] for name in architecture.EXPERT_MATRICES))
+        expert = _engine.expert(*(self._weights[f"{expert_group(layer, index)}.{name}"] for name in EXPERT_MATRICES))
         self._in_place[layer, index] = expert
         return expert
+
+
+class ExpertCache(Experts):
+    """Runs them as they arrive in their slots."""
+
+    def __init__(self, graph: Graph, weights: ReadingPager, machine: _engine.Machine, size: int | None) -> None:
+        """`size` is in bytes. With none, every expert stays once it has been read."""
+        super().__init__(graph, weights, machine)
+        self.guesses = Guesses(graph, weights, machine, self._route)
+        self._extents = weights.source.extents
+        sizes = expert_sizes(self._extents)
+        self._evicts = size is not None and size < sum(sizes)
+        largest = max(sizes)
+        count = max(size // largest, 1) if size is not None and self._evicts else len(sizes)
+        # Where no slot is ever refilled, what a smaller expert leaves of its slot stays untouched and takes no room.
+        memory = allocate(count * largest, large_pages=self._evicts)
+        self._slots = ExpertSlots(graph, weights.readers, self._extents, memory.reshape(count, largest))
+        self.counts = self._slots.counts
+        self._views: dict[int, tuple[str, _engine.Expert]] = {}  # by slot, with the group that each was made for
+
+    def add(self, layer: int, states: Floats, inputs: Floats, router_logits: Floats, pause: Callable[[], None]) -> None:
+        routes, done = self._route(layer, router_logits), 0
+        self.guesses.settle(layer, routes.experts)
+        for run in self._slots.visit(layer, routes.experts, routes.counts, routes.tokens, pause):
+            self._machine.add_experts(routes, done, tuple(map(self._expert_in, run)), inputs, states)
+            done += len(run)
+        if self._evicts:
+            held, absent = self.guesses.make(layer + 1, states, partial(self._slots.holds, layer + 1))
+            if absent:
+                self._slots.read_early(layer + 1, held, absent)
+
+    def close(self) -> None:
+        """The pager must have stopped the readers."""
+        super().close()
+        self.guesses.close()
+        self._slots.close()
+        self._views = {}
+
+    def _expert_in(self, index: int) -> _engine.Expert:
+        slot = self._slots[index]
+        group = slot.holds
+        assert group
+        if index not in self._views or self._views[index][0] != group:
+            tensors = (self._weights.layout[f"{group}.{name}"] for name in EXPERT_MATRICES)
+            matrices = (weight_in(slot.buffer, self._extents[group], tensor) for tensor in tensors)
+            self._views[index] = group, _engine.expert(*matrices)
+        return self._views[index][1]

@@ -7,20 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import Graph
 from edge_rag.runtime.kv.cache import Bytes, Indices, KvCache, mean_rows, span
 from edge_rag.runtime.weights.memory import allocate
 
 GROWTH = 256  # rows; a head that has to move takes this many more than it needs
 
 
-def kv_bytes(config: ModelConfig, context: int, kv_type: str) -> int:
-    return config.layers * config.kv_heads * _engine.kv_bytes(kv_type, 1, config.head_size, context, config.value_size)
+def kv_bytes(graph: Graph, context: int, kv_type: str) -> int:
+    rows = graph.kv
+    return len(graph.layers) * rows.heads * _engine.kv_bytes(kv_type, 1, rows.key_size, context, rows.value_size)
 
 
 class CpuKvCache(KvCache):
-    def __init__(self, config: ModelConfig, context: int, kv_type: str, machine: _engine.Machine) -> None:
-        super().__init__(config, context, kv_type)
+    def __init__(self, graph: Graph, context: int, kv_type: str, machine: _engine.Machine) -> None:
+        super().__init__(graph, context, kv_type)
         self._machine = machine
         # Steps keep the memory that they were recorded on, so their owner must drop them before it is replaced.
         self.before_moving: Callable[[], None] = lambda: None
@@ -28,7 +29,7 @@ class CpuKvCache(KvCache):
 
     @cached_property
     def layers(self) -> list[_engine.KvCache]:
-        step = self.config.kv_heads
+        step = self.rows.heads
         return [_engine.joined_kv_cache(self._heads[first : first + step]) for first in range(0, self.count, step)]
 
     @property
@@ -46,7 +47,7 @@ class CpuKvCache(KvCache):
                 self._move(head, span(0, length), spare)
 
     def head_bytes(self, rows: int) -> int:
-        return _engine.kv_bytes(self.kv_type, 1, self.config.head_size, rows, self.config.value_size)
+        return _engine.kv_bytes(self.kv_type, 1, self.rows.key_size, rows, self.rows.value_size)
 
     def read(self, head: int, first: int, count: int) -> Bytes:
         stored = np.zeros(self.head_bytes(count), np.uint8)
@@ -57,7 +58,7 @@ class CpuKvCache(KvCache):
         _engine.copy_kv(self._head_in(stored, count), span(rows.start, rows.stop), self._heads[head], first)
 
     def floats(self, head: int, first: int, count: int) -> NDArray[np.float32]:
-        rows = np.empty((2, count, self.config.head_size), np.float32)
+        rows = np.empty((2, count, self.rows.key_size), np.float32)
         self._machine.read_kv(self._heads[head], first, rows[0], rows[1])
         return rows
 
@@ -90,7 +91,7 @@ class CpuKvCache(KvCache):
         return min(GROWTH, self.budget - rows) if rows >= 8 * GROWTH else 0
 
     def _head_in(self, memory: Bytes, rows: int) -> _engine.KvCache:
-        return _engine.kv_cache(self.kv_type, 1, self.config.head_size, rows, memory, self.config.value_size)
+        return _engine.kv_cache(self.kv_type, 1, self.rows.key_size, rows, memory, self.rows.value_size)
 
     def _new_head(self, rows: int, at_once: bool = False) -> _engine.KvCache:
         return self._head_in(allocate(self.head_bytes(rows), at_once=at_once), rows)

@@ -1,34 +1,30 @@
-"""The CUDA back end: a pass launches each layer's kernels in turn, and a short one replays them from graphs."""
+"""The CUDA back end: a pass launches each layer's kernels in turn, and a short one replays them from CUDA graphs."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.metadata import version
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.base import Attention, Floats, KvBackend
-from edge_rag.runtime.backends.cpu.head import HEAD_BATCH
+from edge_rag.runtime.backends.base import Backend, Embedding, Pass
 from edge_rag.runtime.backends.cuda.card import Card, Event
 from edge_rag.runtime.backends.cuda.experts import CardExperts
+from edge_rag.runtime.backends.cuda.fusion import fused
 from edge_rag.runtime.backends.cuda.head import ArcHead, DenseHead
-from edge_rag.runtime.backends.cuda.host_layer import HostLayer
-from edge_rag.runtime.backends.cuda.kernels import rowwise
 from edge_rag.runtime.backends.cuda.kv_cache import CudaKvCache
-from edge_rag.runtime.backends.cuda.layer import CardLayer, Pass
-from edge_rag.runtime.backends.cuda.plan import CudaPlan, Tier
+from edge_rag.runtime.backends.cuda.layer import CardLayer, OffloadedLayer, Shared
 from edge_rag.runtime.backends.cuda.scratch import Scratch, lasting
 from edge_rag.runtime.backends.cuda.weights import Weights
-from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.engine import Watch
+from edge_rag.runtime.graph import Floats, Graph, Layer, execute, layer_group
+from edge_rag.runtime.head.dense import HEAD_BATCH
 from edge_rag.runtime.head.factors import Factors
-from edge_rag.runtime.weights.layout import group_of, layer_group
+from edge_rag.runtime.plan import Plan
+from edge_rag.runtime.weights.layout import fixed_groups
 from edge_rag.runtime.weights.rows import TensorRows
 from edge_rag.runtime.weights.sources import Source
 
@@ -36,23 +32,21 @@ GRAPH_TOKENS = 16  # a token and its longest draft
 LAYERS_AHEAD = 2  # that are launched before they run, when a pass may be cancelled
 _WARM_TOKENS = (1, 2, 9, 33, 129, 2048)  # between them, they reach every kernel
 
-LayerAt = Callable[[int], CardLayer]
+Action = Callable[[], None]
 
 
-class Embedding(Protocol):
-    def read(self, rows: Sequence[int], output: Floats) -> None: ...
-
-
-class CudaBackend(KvBackend):
+class CudaBackend(Backend):
     """It closes `card` and `source`, even if it cannot be made. With `factors`, the head is compressed."""
 
     device = "cuda"
     cache: CudaKvCache
+    # Passes of up to so many tokens multiply by the overflow on the CPU, and leave the bus alone.
+    cpu_layer_tokens = cpu_expert_tokens = 0
 
     def __init__(
         self,
-        config: ModelConfig,
-        plan: CudaPlan,
+        graph: Graph,
+        plan: Plan,
         card: Card,
         source: Source,
         embedding: Embedding,
@@ -62,166 +56,162 @@ class CudaBackend(KvBackend):
         factors: Factors | None = None,
         exact_rows: TensorRows | None = None,
     ) -> None:
-        self.config, self.plan, self.card = config, plan, card
+        super().__init__(graph, embedding, exact_rows)
+        self.plan, self.card, self.machine = plan, card, machine
         self.kernels = "sm_{}{}".format(*card.capability) if any(card.capability) else "triton-interpreter"
         self.identity = f"triton {version('triton')}"
-        # Where the CPU serves short passes from memory, more tokens in one are not free.
-        self.streams = not plan.resident or (Tier.RAM in plan.layers and not plan.cpu_layer_tokens)
-        self._embedding, self._machine = embedding, machine
-        self._graphs: dict[tuple[range, int], list[Callable[[], None]]] = {}  # by layers and tokens
+        self.programs = list(map(fused, graph.layers))
+        self.captured: dict[tuple[range, int], tuple[Action, Action | None]] = {}  # by layers and tokens
         with ExitStack() as held:
             held.callback(card.close)
             held.callback(source.close)
+            held.callback(self.captured.clear)
             with card.active():
-                self._load(held, source, kv_type, factors, exact_rows)
+                self.scratch = Scratch(card, graph, plan.batch)
+                self._rotations = {rope: lasting(card, torch.float32, plan.batch, rope.size) for rope in graph.ropes}
+                self.cache = CudaKvCache(graph, plan.context, kv_type, card)
+                self.cache.before_moving = self.captured.clear
+                self.cache.reserve(0, 1)
+                arc, fixed = factors and ArcHead(card, factors), fixed_groups(graph, dense_head=not factors)
+                self.weights = weights = held.enter_context(closing(Weights(graph, card, source, plan, fixed)))
+                self.final_weights = weights.on_card[fixed[0]]
+                self.head = arc or DenseHead(weights.on_card[fixed[-1]].matrix(graph.head_weight))
+                self._experts = (
+                    CardExperts(graph, plan.round_experts, weights, self.scratch, machine) if graph.moe else None
+                )
                 if any(card.capability):
                     self.warm_up()
             self.resources = held.pop_all()
 
-    def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
-        count = len(tokens)
-        self.cache.reserve(position, count)
-        with self._pass(position, count, count <= self.plan.cpu_layer_tokens) as layer_at:
-            x = self._scratch.upload(self.embed(tokens))
-            # A watched pass is a prompt's or a streamed one, where launches are a small share of the time.
-            if count <= GRAPH_TOKENS and not watch:
-                for run in self._runs():
-                    self._replay(run, x, layer_at)
-            else:
-                self._launch_each(x, layer_at, watch)
-            self._read_out(x, logits)
+    @property
+    def streams(self) -> bool:
+        """Where the CPU serves short passes from memory, more tokens in one are not free."""
+        return not self.plan.resident or bool(self.plan.memory.layers and not self.cpu_layer_tokens)
 
-    def layers(self, position: int, count: int) -> Generator[CardLayer, None, None]:
-        with self._pass(position, count, on_cpu=False) as layer_at:
-            for index in range(self.config.layers):
-                yield (layer := layer_at(index))
-                layer.settle()
+    @property
+    def batch(self) -> int:
+        return self.plan.batch
 
-    def rehearse(
-        self, tokens: Sequence[int], position: int, see: Callable[[Attention], None], watch: Watch | None = None
-    ) -> None:
-        with self.card.active():  # for its translation of errors, which those of a generator's caller would miss
-            super().rehearse(tokens, position, see, watch)
+    @contextmanager
+    def start(self, layers: Sequence[Layer], states: Floats, position: int) -> Iterator[Pass]:
+        weights, count, plain = self.weights, len(states), layers is self.graph.layers
+        shared, on_cpu = self._shared(count), plain and count <= self.cpu_layer_tokens
+        absent = [name for name in map(layer_group, range(len(layers))) if name not in weights.on_card]
+        with self.card.active(), ExitStack() as ending:
+            ending.callback(weights.readers.abandon)
+            self.scratch.start_pass()
+            self.cache.point_at(position)
+            for rope, table in shared.rotations.items():
+                self.card.upload(table, rope.rotations(position + self.cache.shift, count))
+            on_host = ending.enter_context(closing(weights.layer_feed.host.each(absent if on_cpu else [])))
+            on_card = ending.enter_context(closing(weights.layer_feed.each([] if on_cpu else [[at] for at in absent])))
+
+            def layer_at(index: int) -> CardLayer:
+                """Layers that are not on the card must be asked for once each, in order."""
+                if (name := layer_group(index)) in weights.on_card:
+                    return CardLayer(shared, index, weights.on_card[name])
+                if on_cpu:
+                    return OffloadedLayer(shared, index, weights, next(on_host), self.machine)
+                return CardLayer(shared, index, weights.group(name, next(on_card).__getitem__))
+
+            yield _CudaPass(self, shared, None if plain else layers, layer_at, self.scratch.upload(states))
+            self.card.compute.synchronize()  # so that the pass's time and its errors are its own
 
     def warm_up(self) -> None:
         """Compile the kernels and start cuBLAS now, rather than in mid-answer. The cache must be empty.
 
         One layer of each kind will do. For one that is not on the card, so will whatever bytes a slot holds.
         """
-        config, weights, scratch = self.config, self._weights, self._scratch
-        kinds: dict[int, list[str]] = {}
+        graph, weights = self.graph, self.weights
+        types: dict[int, list[str]] = {}
         for name, tensor in weights.layout.items():
             if name.startswith("blk."):
-                kinds.setdefault(int(name.split(".")[1]), []).append(tensor.type)
+                types.setdefault(int(name.split(".")[1]), []).append(tensor.type)
+
+        def layer_at(index: int) -> CardLayer:
+            name = layer_group(index)
+            group = weights.on_card.get(name) or weights.group(name, weights.layer_feed.slots[0].__getitem__)
+            return CardLayer(shared, index, group)
+
         self.cache.point_at(0)
         for count in sorted({min(each, self.plan.batch, self.plan.context) for each in _WARM_TOKENS}):
-            run = Pass(config, scratch, self._rotations[:count], self._experts)
-            scratch.start_pass()
-            x = scratch.upload(zeros := np.zeros((count, config.width), np.float32))
-            for index in {tuple(types): index for index, types in kinds.items()}.values():
-                name = layer_group(index)
-                group = weights.on_card.get(name) or weights.group(name, weights.layer_feed.slots[0].__getitem__)
-                layer = CardLayer(run, index, self.cache.layers[index], group)
-                architecture.layer(layer, config, x, config.is_sparse(index))
-                layer.settle()
+            self.scratch.start_pass()
+            shared, x = self._shared(count), self.scratch.upload(zeros := np.zeros((count, graph.width), np.float32))
+            run = _CudaPass(self, shared, None, layer_at, x)
+            for index in {(graph.layers[index], *kinds): index for index, kinds in types.items()}.values():
+                run.run(range(index, index + 1), shared.tokens, count)
+                run.add_experts(index, 0, lambda: None)
             if count <= GRAPH_TOKENS:
                 self.card.upload(x, zeros)
-                self._read_out(x, np.empty((count, config.vocabulary), np.float32))
+                run.logits(run.final(shared.tokens), np.empty((count, graph.vocabulary), np.float32))
 
-    def embed(self, tokens: Sequence[int]) -> Floats:
-        states = np.empty((len(tokens), self.config.width), np.float32)
-        self._embedding.read(tokens, states)
-        return states
+    def _shared(self, count: int) -> Shared:
+        rotations, on_cpu = {rope: table[:count] for rope, table in self._rotations.items()}, self.cpu_expert_tokens
+        return Shared(range(count), self.scratch, rotations, self.cache.layers, self._experts, count <= on_cpu)
 
-    def close(self) -> None:
-        self._graphs.clear()
-        self.resources.close()
 
-    def _load(
-        self, held: ExitStack, source: Source, kv_type: str, factors: Factors | None, exact_rows: TensorRows | None
+class _CudaPass:
+    """A `Pass`, whose tokens are all run at once. `altered` layers take the place of the graph's."""
+
+    head_batch = HEAD_BATCH
+
+    def __init__(
+        self,
+        backend: CudaBackend,
+        shared: Shared,
+        altered: Sequence[Layer] | None,
+        layer_at: Callable[[int], CardLayer],
+        x: Tensor,
     ) -> None:
-        config, plan, card = self.config, self.plan, self.card
-        self._scratch = Scratch(card, config, plan.batch)
-        self._rotations = lasting(card, torch.float32, plan.batch, config.head_size)
-        self.cache = CudaKvCache(config, plan.context, kv_type, card)
-        self.cache.before_moving = self._graphs.clear
-        self.cache.reserve(0, 1)
-        arc = factors and ArcHead(card, factors, exact_rows)
-        norm, head = group_of(architecture.FINAL_NORM), group_of(architecture.head_weight(config))
-        self._weights = weights = Weights(config, card, source, plan, [norm] if arc else [norm, head])
-        held.callback(weights.close)
-        self._final_norm = weights.on_card[norm].vector("weight")
-        self._head = arc or DenseHead(weights.on_card[head].matrix("weight"))
-        self._experts = CardExperts(config, plan, weights, self._scratch, self._machine) if config.mixture else None
+        self._backend, self._shared, self._layer_at, self._x, self.batch = backend, shared, layer_at, x, len(x)
+        self._programs = list(map(fused, altered)) if altered else backend.programs
+        self._replaying = False
+        self._absent_experts: Action | None = None
 
-    @contextmanager
-    def _pass(self, position: int, count: int, on_cpu: bool) -> Iterator[LayerAt]:
-        """Layers that are not on the card must be asked for once each, in order."""
-        config, weights, caches = self.config, self._weights, self.cache.layers
-        run = Pass(config, self._scratch, self._rotations[:count], self._experts)
-        absent = [layer_group(index) for index, tier in enumerate(self.plan.layers) if tier is not Tier.CARD]
-        with self.card.active(), ExitStack() as ending:
-            ending.callback(weights.readers.abandon)
-            self._scratch.start_pass()
-            self.cache.point_at(position)
-            self.card.upload(run.rotations, architecture.rotations(config, position + self.cache.shift, count))
-            on_host = ending.enter_context(closing(weights.layer_feed.host.each(absent if on_cpu else [])))
-            on_card = ending.enter_context(
-                closing(weights.layer_feed.each([] if on_cpu else [[name] for name in absent]))
-            )
-
-            def layer_at(index: int) -> CardLayer:
-                if (name := layer_group(index)) in weights.on_card:
-                    return CardLayer(run, index, caches[index], weights.on_card[name])
-                if on_cpu:
-                    return HostLayer(run, index, caches[index], weights, next(on_host), self._machine)
-                return CardLayer(run, index, caches[index], weights.group(name, next(on_card).__getitem__))
-
-            yield layer_at
-
-    def _launch_each(self, x: Tensor, layer_at: LayerAt, watch: Watch | None) -> None:
-        launched = deque[Event]()
-        for index in range(self.config.layers):
-            if watch:
-                launched.append(self.card.compute.record_event())
+    def runs(self, watched: bool) -> Generator[range, None, None]:
+        """A CUDA graph has to end wherever the host is needed."""
+        backend, depth, launched, first = self._backend, len(self._programs), deque[Event](), 0
+        # A watched pass is a prompt's or a streamed one, where launches are a small share of the time.
+        self._replaying = self.batch <= GRAPH_TOKENS and not watched and self._programs is backend.programs
+        for index in range(depth):
+            if watched:
+                launched.append(backend.card.compute.record_event())
                 if len(launched) > LAYERS_AHEAD:
                     launched.popleft().synchronize()
-                watch(index / self.config.layers)
-            self._launch(range(index, index + 1), x, layer_at).settle()
-
-    def _launch(self, run: range, x: Tensor, layer_at: LayerAt) -> CardLayer:
-        """Returns the last layer, which is yet to be settled."""
-        for index in run:
-            architecture.layer(layer := layer_at(index), self.config, x, self.config.is_sparse(index))
-        return layer
-
-    def _runs(self) -> Iterator[range]:
-        """The layers that are launched together. A graph has to end wherever the host is needed."""
-        first, tiers = 0, self.plan.layers
-        for index in range(self.config.layers):
-            experts_absent = self.config.is_sparse(index) and index not in self._weights.expert_pools
-            if experts_absent or tiers[index : index + 2] != (Tier.CARD, Tier.CARD):
+            experts_absent = index in backend.graph.moe_layers and index not in backend.weights.expert_pools
+            if experts_absent or not (self._replaying and self._on_card(index) and self._on_card(index + 1)):
                 yield range(first, first := index + 1)
 
-    def _replay(self, run: range, x: Tensor, layer_at: LayerAt) -> None:
+    def run(self, layers: range, tokens: range, wanted: int) -> None:
         """The first pass of a length runs as it is, in case it has kernels to compile, and is then captured."""
-        if not (actions := self._graphs.get((run, len(x)))):
-            launch = partial(self._launch, run, x, layer_at)
-            actions = list(filter(None, [launch().absent_experts]))
-            if self.plan.layers[run.start] is Tier.CARD:
-                self._graphs[run, len(x)] = [self.card.capture(launch), *actions]
-        for action in actions:
-            action()
-
-    def _read_out(self, x: Tensor, logits: Floats) -> None:
-        states = x if self.observer else x[len(x) - len(logits) :]
-        if not len(states):
-            self.card.compute.synchronize()  # so that the pass's time and its errors are its own
+        captured, key = self._backend.captured, (layers, self.batch)
+        if self._replaying and key in captured:
+            replay, self._absent_experts = captured[key]
+            replay()
             return
-        rowwise.norm(states, self._final_norm, states, self.config.norm_epsilon)
-        if self.observer:
-            self.observer(self._scratch.download(states))
-        for start in range(0, len(logits), HEAD_BATCH):
-            self._scratch.rewind()
-            some = x[len(x) - len(logits) + start :][:HEAD_BATCH]
-            self._head.logits(some, logits[start : start + HEAD_BATCH], self._scratch)
+        self._absent_experts = self._launch(layers)
+        if self._replaying and self._on_card(layers.start):
+            captured[key] = self._backend.card.capture(partial(self._launch, layers)), self._absent_experts
+
+    def add_experts(self, layer: int, first: int, pause: Callable[[], None]) -> None:
+        """Those on the card have been launched with their layer."""
+        if self._absent_experts:
+            self._absent_experts()
+
+    def final(self, tokens: range) -> Tensor:
+        layer = CardLayer(self._shared, -1, self._backend.final_weights)
+        return execute(self._backend.graph.final.ops, layer, self._x[tokens.start : tokens.stop])
+
+    def logits(self, states: Tensor, output: Floats) -> None:
+        self._backend.head.logits(states, output, self._shared.scratch)
+
+    def download(self, rows: Tensor) -> Floats:
+        return self._shared.scratch.download(rows)
+
+    def _on_card(self, index: int) -> bool:
+        return layer_group(index) in self._backend.weights.on_card
+
+    def _launch(self, layers: range) -> Action | None:
+        for index in layers:
+            execute(self._programs[index], layer := self._layer_at(index), self._x)
+        return layer.absent_experts

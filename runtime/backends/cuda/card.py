@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.errors import TritonError
 
-from edge_rag.runtime.backends.cuda.faults import CardFull
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.errors import DeviceFull, ModelFault
 
 Event = torch.cuda.Event
 Stream = torch.cuda.Stream
@@ -128,6 +127,9 @@ def _translated() -> Iterator[None]:
         if isinstance(error, RuntimeError) and "CUDA" not in str(error):
             raise
         if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):  # the second is cuBLAS's
-            raise CardFull from error
+            raise DeviceFull(
+                "The GPU ran out of memory. Close other programs that use it, lower --gpu-memory so that more is left "
+                "free, lower --context, or use --device cpu."
+            ) from error
         cause = str(error).partition("\n")[0].rstrip(".:")
         raise ModelFault(f"The GPU failed: {cause}. Run again, or use --device cpu.") from error

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from edge_rag.runtime.devices import Unavailable
+from edge_rag.runtime.errors import Unavailable
 
 LEAST_CAPABILITY = (7, 5)
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime.architecture import EXPERT_MATRICES
+from edge_rag.runtime.backends.cpu.experts import route as route_on_cpu
 from edge_rag.runtime.backends.cuda.kernels import experts as kernels
 from edge_rag.runtime.backends.cuda.kernels.routing import route
-from edge_rag.runtime.backends.cuda.plan import CudaPlan
 from edge_rag.runtime.backends.cuda.scratch import Scratch, lasting
-from edge_rag.runtime.backends.cuda.sizes import expert_groups
 from edge_rag.runtime.backends.cuda.weights import Weights
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import EXPERT_MATRICES, Graph, expert_group
 from edge_rag.runtime.weights.layout import PackedTensor
 from edge_rag.runtime.weights.pager import weight_in
 
@@ -26,13 +24,11 @@ class CardExperts:
     """A layer's experts are all alike, so one's layout serves for them all."""
 
     def __init__(
-        self, config: ModelConfig, plan: CudaPlan, weights: Weights, scratch: Scratch, machine: _engine.Machine
+        self, graph: Graph, round_experts: int, weights: Weights, scratch: Scratch, machine: _engine.Machine
     ) -> None:
-        assert config.mixture
-        self._mixture, self._plan = config.mixture, plan
+        assert graph.moe
+        self._moe, self._round_experts, count = graph.moe_layers, round_experts, graph.moe.experts
         self._weights, self._scratch, self._machine = weights, scratch, machine
-        self._groups = {layer: expert_groups(config, layer) for layer in config.mixture.layers}
-        count = config.mixture.experts
         self._round_offsets, *offsets = lasting(
             scratch.card, torch.int64, 1 + len(weights.expert_pools), count
         ).unbind()
@@ -42,14 +38,14 @@ class CardExperts:
         }
 
     def add(
-        self, layer: int, x: Tensor, inputs: Tensor, logits: Tensor, bias: Tensor | None
+        self, layer: int, x: Tensor, inputs: Tensor, logits: Tensor, bias: Tensor | None, on_cpu: bool
     ) -> Callable[[], None] | None:
-        """`architecture`'s add_experts. For experts that are not on the card, it returns what has yet to be called."""
-        if layer not in self._in_place and len(x) <= self._plan.cpu_expert_tokens:
+        """`AddExperts`. For experts that are not on the card, it returns what has yet to be called."""
+        if layer not in self._in_place and on_cpu:
             return partial(self._add_on_cpu, layer, x, inputs, logits, bias)
-        chosen = self._scratch.array(len(x), self._mixture.used, dtype=torch.int32)
-        shares = self._scratch.array(len(x), self._mixture.used)
-        route(logits, bias, self._mixture, chosen, shares)
+        chosen = self._scratch.array(len(x), self._moe[layer].used, dtype=torch.int32)
+        shares = self._scratch.array(len(x), self._moe[layer].used)
+        route(logits, bias, self._moe[layer], chosen, shares)
         add = partial(kernels.add_experts, x, inputs, chosen, shares, workspace=self._scratch.workspace)
         if layer not in self._in_place:
             return partial(self._add_in_rounds, layer, chosen, add)
@@ -57,27 +53,19 @@ class CardExperts:
         return None
 
     def _add_in_rounds(self, layer: int, chosen: Tensor, add: Callable[[kernels.Experts], None]) -> None:
-        used, step = np.unique(self._scratch.download(chosen)).tolist(), self._plan.round_experts
+        used, step = np.unique(self._scratch.download(chosen)).tolist(), self._round_experts
         rounds = [used[first : first + step] for first in range(0, len(used), step)]
-        parcels = [[self._groups[layer][expert] for expert in experts] for experts in rounds]
+        parcels = [[expert_group(layer, expert) for expert in experts] for experts in rounds]
         with closing(self._weights.expert_feed.each(parcels)) as pools:
             for experts, pool in zip(rounds, pools, strict=True):
                 add(self._placed(layer, pool, self._round_offsets, experts))
 
     def _add_on_cpu(self, layer: int, x: Tensor, inputs: Tensor, logits: Tensor, bias: Tensor | None) -> None:
-        rule, download, weights = self._mixture, self._scratch.download, self._weights
-        biases = None if bias is None else _engine.vector(download(bias))
-        routes = _engine.route(
-            download(logits),
-            biases,
-            rule.used,
-            rule.groups,
-            rule.groups_used,
-            rule.sigmoid,
-            rule.normalized,
-            rule.scale,
+        download, weights = self._scratch.download, self._weights
+        routes = route_on_cpu(
+            self._moe[layer], download(logits), None if bias is None else _engine.vector(download(bias))
         )
-        groups, states, rows = [self._groups[layer][expert] for expert in routes.experts], download(x), download(inputs)
+        groups, states, rows = [expert_group(layer, each) for each in routes.experts], download(x), download(inputs)
         for place, (group, memory) in enumerate(zip(groups, weights.expert_feed.host.each(groups), strict=True)):
             expert = _engine.expert(*(weight_in(memory, weights.extents[group], each) for each in self._tensors(group)))
             self._machine.add_experts(routes, place, (expert,), rows, states)
@@ -85,7 +73,7 @@ class CardExperts:
 
     def _placed(self, layer: int, pool: Tensor, table: Tensor, experts: Sequence[int]) -> kernels.Experts:
         """`pool` starts with these experts. Their offsets go into `table`, after the kernels launched so far."""
-        group, offsets = self._groups[layer][0], np.full(self._mixture.experts, -1, np.int64)
+        group, offsets = expert_group(layer, 0), np.full(self._moe[layer].experts, -1, np.int64)
         offsets[experts] = np.arange(len(experts)) * self._weights.sizes[group]
         self._scratch.card.upload(table, offsets)
         start = self._weights.extents[group].start

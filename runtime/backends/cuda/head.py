@@ -1,18 +1,16 @@
-"""The output head on the card: the checkpoint's own, or a compressed one whose best logits the host rescores."""
+"""The output head on the card: the checkpoint's own, or a compressed one."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from edge_rag.runtime.backends.base import Floats
 from edge_rag.runtime.backends.cuda.card import Card
 from edge_rag.runtime.backends.cuda.kernels import products
 from edge_rag.runtime.backends.cuda.kernels.formats import Matrix
 from edge_rag.runtime.backends.cuda.scratch import Scratch
-from edge_rag.runtime.head.arc_head import rescore
+from edge_rag.runtime.graph import Floats
 from edge_rag.runtime.head.factors import RANK, Factors, padded_width, part_bytes
-from edge_rag.runtime.weights.rows import TensorRows
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,7 @@ class DenseHead:
 
 
 class ArcHead:
-    def __init__(self, card: Card, factors: Factors, rows: TensorRows | None) -> None:
-        self._rows = rows
+    def __init__(self, card: Card, factors: Factors) -> None:
         vocabulary, width = factors.vocabulary, factors.width
         card.upload(memory := card.allocate(factors.memory.nbytes), factors.memory)
         panels, projection, scales = torch.split(memory, part_bytes(vocabulary, width))
@@ -39,5 +36,3 @@ class ArcHead:
         logits = scratch.array(*output.shape)
         products.arc_logits(states, self._panels, self._projection, self._scales, logits, scratch.workspace)
         scratch.card.download(logits, output)
-        if self._rows:
-            rescore(self._rows, scratch.download(states), output)

@@ -1,7 +1,7 @@
 """Keys and values on the card.
 
 A layer has one pool of rows, in which its heads lie one after another. The kernels read each head's start and length
-from tables on the card, so a graph serves every position. A stored head is its rows of each array in turn.
+from tables on the card, so a graph serves every position.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,8 @@ from torch import Tensor
 from edge_rag.runtime.backends.cuda.card import Card
 from edge_rag.runtime.backends.cuda.kernels.cache import LayerCache
 from edge_rag.runtime.backends.cuda.scratch import lasting
-from edge_rag.runtime.backends.cuda.sizes import kv_parts
-from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.kv.cache import Bytes, Indices, KvCache, mean_rows, span
+from edge_rag.runtime.graph import Graph
+from edge_rag.runtime.kv.cache import Bytes, Indices, PartedKvCache, mean_rows, span
 
 
 @dataclass(frozen=True)
@@ -27,16 +26,15 @@ class _Pool:
     starts: NDArray[np.int64]  # of each head, and then the end
 
 
-class CudaKvCache(KvCache):
-    def __init__(self, config: ModelConfig, context: int, kv_type: str, card: Card) -> None:
-        super().__init__(config, context, kv_type)
+class CudaKvCache(PartedKvCache):
+    def __init__(self, graph: Graph, context: int, kv_type: str, card: Card) -> None:
+        super().__init__(graph, context, kv_type)
         self.before_moving: Callable[[], None] = lambda: None  # graphs hold the pools' addresses
         self._card = card
-        self._widths = kv_parts(config, kv_type)
-        self._starts = lasting(card, torch.int64, config.layers, config.kv_heads)
-        self._lengths = lasting(card, torch.int32, config.layers, config.kv_heads)
+        self._starts = lasting(card, torch.int64, self.depth, self.rows.heads)
+        self._lengths = lasting(card, torch.int32, self.depth, self.rows.heads)
         self._pools: dict[int, _Pool] = {}
-        self._capacities = np.zeros((config.layers, config.kv_heads), np.int64)
+        self._capacities = np.zeros((self.depth, self.rows.heads), np.int64)
         self.layers: dict[int, LayerCache] = {}
         self.clear()
 
@@ -57,26 +55,17 @@ class CudaKvCache(KvCache):
             rows = [span(0, length) for length in lengths.ravel().tolist()]
             self._move(rows, lengths + max(count, self.budget - mean_rows(lengths)))
 
-    def head_bytes(self, rows: int) -> int:
-        return rows * sum(self._widths)
-
     def read(self, head: int, first: int, count: int) -> Bytes:
         stored = np.empty(self.head_bytes(count), np.uint8)
         with self._card.active():
-            for held, part in zip(self._held(head, first, count), self._split(stored, count), strict=True):
+            for held, part in zip(self._held(head, first, count), self.split(stored, count), strict=True):
                 self._card.download(held, part)
         return stored
 
     def write(self, head: int, first: int, stored: Bytes, count: int, rows: range) -> None:
         with self._card.active():
-            for held, part in zip(self._held(head, first, len(rows)), self._split(stored, count), strict=True):
+            for held, part in zip(self._held(head, first, len(rows)), self.split(stored, count), strict=True):
                 self._card.upload(held, part[rows.start : rows.stop])
-
-    def floats(self, head: int, first: int, count: int) -> NDArray[np.float32]:
-        parts = self._split(self.read(head, first, count), count)
-        if self.kv_type == "q8":
-            return np.asarray(np.stack(parts[:2]).view(np.int8) * np.stack(parts[2:]).view(np.float32), np.float32)
-        return np.stack(parts).view(np.float16).astype(np.float32)
 
     def _allocate(self, rows: Indices) -> None:
         self.before_moving()
@@ -93,7 +82,7 @@ class CudaKvCache(KvCache):
     def _move(self, rows: Sequence[Indices], capacities: Indices) -> None:
         """Each layer gets a new pool, whose heads begin with these of their old rows, and then gives up its old one."""
         self.before_moving()
-        heads = self.config.kv_heads
+        heads = self.rows.heads
         with self._card.active():
             for layer, room in enumerate(capacities.reshape(-1, heads)):
                 old, new = self._pools.get(layer), self._new_pool(room)
@@ -111,11 +100,11 @@ class CudaKvCache(KvCache):
     def _new_pool(self, capacities: Indices) -> _Pool:
         starts = np.concatenate([[0], np.cumsum(capacities, dtype=np.int64)])
         rows = int(starts[-1])
-        edges = [rows * sum(self._widths[:index]) for index in range(len(self._widths) + 1)]
+        edges = [rows * sum(self.widths[:index]) for index in range(len(self.widths) + 1)]
         memory = self._card.allocate(edges[-1])
         parts = [
             memory[start : start + rows * width].view(rows, width)
-            for start, width in zip(edges, self._widths, strict=False)
+            for start, width in zip(edges, self.widths, strict=False)
         ]
         return _Pool(memory, parts, starts)
 
@@ -137,10 +126,6 @@ class CudaKvCache(KvCache):
         return LayerCache(keys, values, self._starts[layer], self._lengths[layer], *scales)
 
     def _held(self, head: int, first: int, count: int) -> list[Tensor]:
-        layer, index = divmod(head, self.config.kv_heads)
+        layer, index = divmod(head, self.rows.heads)
         start = int(self._pools[layer].starts[index]) + first
         return [part[start : start + count] for part in self._pools[layer].parts]
-
-    def _split(self, stored: Bytes, count: int) -> list[Bytes]:
-        parts = np.split(stored[: self.head_bytes(count)], count * np.cumsum(self._widths[:-1]))
-        return [part.reshape(count, width) for part, width in zip(parts, self._widths, strict=True)]

@@ -1,160 +1,157 @@
-"""The architecture's operations, as launches of the kernels."""
+"""A layer's operations, as launches of the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.base import Floats
+from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.backends.cuda.experts import CardExperts
+from edge_rag.runtime.backends.cuda.feeding import Bytes
+from edge_rag.runtime.backends.cuda.fusion import Append
 from edge_rag.runtime.backends.cuda.kernels import attention, products, rowwise, scoring
 from edge_rag.runtime.backends.cuda.kernels.cache import LayerCache, rotate_and_append
 from edge_rag.runtime.backends.cuda.scratch import Scratch
-from edge_rag.runtime.backends.cuda.weights import Group
-from edge_rag.runtime.config import ModelConfig
-
-_HEAD_NORMS = ("attn_q_norm.weight", "attn_k_norm.weight")
+from edge_rag.runtime.backends.cuda.weights import Group, Weights
+from edge_rag.runtime.graph import Attend, Floats, HeadLinear, Host, Norm, Op, Rope, Scale, layer_group
+from edge_rag.runtime.machine import multiply
+from edge_rag.runtime.weights.pager import weight_in
 
 
 @dataclass(frozen=True)
-class Pass:
-    """What the layers of one pass share."""
+class Shared:
+    """What the layers of one pass have in common."""
 
-    config: ModelConfig
+    tokens: range
     scratch: Scratch
-    rotations: Tensor
+    rotations: Mapping[Rope, Tensor]
+    caches: Mapping[int, LayerCache]
     experts: CardExperts | None
+    experts_on_cpu: bool = False  # those that are not on the card
 
 
 class CardLayer:
-    """See `Layer`. Launches are dear beside one token's work, so operations are put off where a later one can do them.
+    """It has a method for each of the operations that `fused` gives, and is a `Site`."""
 
-    A product waits to see whether it is only added to the states. Biases, the heads' norms and rotation are all left
-    to the kernel that appends to the cache.
-    """
-
-    def __init__(self, run: Pass, index: int, cache: LayerCache, weights: Group) -> None:
-        self._config, self._scratch, self._run = run.config, run.scratch, run
-        self._index, self._cache, self._weights = index, cache, weights
-        self._biased = self._normed = False
-        self._product: tuple[Tensor, str, Tensor] | None = None  # its input, weight and output
-        # Adds the experts that are not on the card. It needs the host, so it cannot be part of a graph.
+    def __init__(self, shared: Shared, index: int, weights: Group) -> None:
+        self.index, self.tokens = index, shared.tokens
+        self._shared, self._scratch, self._weights = shared, shared.scratch, weights
+        self._workspace = shared.scratch.workspace
+        # Adds the experts that are not on the card. It needs the host, so it cannot be part of a CUDA graph.
         self.absent_experts: Callable[[], None] | None = None
-        run.scratch.rewind()
+        shared.scratch.rewind()
 
-    def norm(self, x: Tensor, weight: str) -> Tensor:
-        if weight in _HEAD_NORMS:
-            self._normed = True
-            return x
-        return self._norm(x, weight, self._config.norm_epsilon)
+    def norm(self, op: Norm, x: Tensor) -> Tensor:
+        output = x if op.outputs == op.inputs else self._outputs(op, x)[0]
+        rowwise.norm(x, self._weights.vector(op.weights[0]), output, op.epsilon)
+        return output
 
-    def latent_norm(self, x: Tensor, weight: str) -> Tensor:
-        return self._norm(x, weight, architecture.LATENT_EPSILON)
-
-    def linear(self, x: Tensor, *weights: str) -> list[Tensor]:
-        matrices = [self._weights.matrix(weight) for weight in weights]
-        outputs = [self._output(x, matrix.rows) for matrix in matrices]
-        if len(weights) == 1:
-            self._product = x, weights[0], outputs[0]
-        else:
-            products.linear(x, matrices, outputs, self._scratch.workspace)
+    def linear(self, op: Op, x: Tensor) -> list[Tensor]:
+        products.linear(
+            x, list(map(self._weights.matrix, op.weights)), outputs := self._outputs(op, x), self._workspace
+        )
         return outputs
 
-    def gated_linear(self, x: Tensor, gate: str, up: str) -> Tensor:
-        gates, ups = self._weights.matrix(gate), self._weights.matrix(up)
-        products.gated_linear(x, gates, ups, output := self._output(x, gates.rows), self._scratch.workspace)
-        return output
-
-    def head_linear(self, x: Tensor, weight: str) -> Tensor:
-        matrix = self._weights.matrix(weight)
-        output = self._output(x, matrix.rows)
-        products.head_linear(x, matrix, output, self._config.heads, self._scratch.workspace)
-        return output
-
-    def bias(self, x: Tensor, weight: str) -> Tensor:
-        self._biased = True
+    def add_linear(self, op: Op, x: Tensor, inputs: Tensor) -> Tensor:
+        products.linear(inputs, [self._weights.matrix(op.weights[0])], [x], self._workspace, add=True)
         return x
 
-    def rope(self, x: Tensor) -> Tensor:
-        return x
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        output = self._output(queries, queries.shape[1])
-        self._append(queries, keys, values)
-        attention.attend(queries, self._cache, output, self._config.head_size**-0.5, self._scratch.workspace)
+    def gated_linear(self, op: Op, x: Tensor) -> Tensor:
+        gate, up = map(self._weights.matrix, op.weights)
+        products.gated_linear(x, gate, up, output := self._outputs(op, x)[0], self._workspace)
         return output
 
-    def attend_latent(self, queries: Tensor, keys: Tensor, latent_queries: Tensor, latents: Tensor) -> Tensor:
-        assert self._config.latent
-        output, scale = self._output(queries, latent_queries.shape[1]), self._config.latent.score_scale
-        self._append(queries, keys, latents)
-        attention.attend(queries, self._cache, output, scale, self._scratch.workspace, latent_queries)
+    def head_linear(self, op: HeadLinear, x: Tensor) -> Tensor:
+        output = self._outputs(op, x)[0]
+        products.head_linear(x, self._weights.matrix(op.weights[0]), output, op.heads, self._workspace)
         return output
 
-    def add(self, x: Tensor, other: Tensor) -> Tensor:
-        if self._product and self._product[2] is other:
-            self._multiply(added_to=x)
-        else:
-            self._multiply()
-            rowwise.add(x, other)
+    def bias(self, op: Op, x: Tensor) -> Tensor:
+        torch.add(x, self._weights.vector(op.weights[0]), out=x)
         return x
 
-    def add_experts(self, x: Tensor, inputs: Tensor, router_logits: Tensor) -> Tensor:
-        assert self._run.experts and self._config.mixture
-        self._multiply()
-        bias = self._weights.vector(architecture.ROUTER_BIAS) if self._config.mixture.biased else None
-        self.absent_experts = self._run.experts.add(self._index, x, inputs, router_logits, bias)
+    def add(self, op: Op, x: Tensor, other: Tensor) -> Tensor:
+        rowwise.add(x, other)
         return x
 
-    def settle(self) -> None:
-        """Do whatever was put off."""
-        self._multiply()
-        if add := self.absent_experts:
-            self.absent_experts = None
-            add()
+    def scale(self, op: Scale, x: Tensor) -> Tensor:
+        torch.mul(x, op.factor, out=x)
+        return x
 
-    def upload(self, rows: Floats) -> Tensor:
-        return self._scratch.upload(rows.astype(np.float32, copy=False))
+    def append(self, op: Append, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        vectors: list[Any] = [tuple(map(self._weights.vector, names)) or None for names in (op.biases, op.norms)]
+        turns, neighbours = (self._shared.rotations[op.rope], op.rope.neighbours) if op.rope else (None, True)
+        rotate_and_append(queries, keys, values, turns, neighbours, self._cache, vectors[0], vectors[1], op.epsilon)
+        return queries
 
-    def download(self, x: Tensor) -> Floats:
-        self.settle()
-        return self._scratch.download(x)
+    def attend(self, op: Attend, queries: Tensor, keys: Tensor, values: Tensor, latent: Tensor | None = None) -> Tensor:
+        self._queries, self._scale = queries, op.scale
+        attention.attend(
+            queries, self._cache, output := self._outputs(op, queries)[0], op.scale, self._workspace, latent
+        )
+        return output
+
+    attend_mla = attend
+
+    def add_experts(self, op: Op, x: Tensor, inputs: Tensor, router_logits: Tensor) -> Tensor:
+        shared, bias = self._shared, self._weights.vector(op.weights[0]) if op.weights else None
+        assert shared.experts
+        self.absent_experts = shared.experts.add(self.index, x, inputs, router_logits, bias, shared.experts_on_cpu)
+        return x
+
+    def host(self, op: Host, *inputs: Tensor) -> list[Tensor]:
+        return list(map(self._scratch.upload, op.function(self, *map(self._scratch.download, inputs))))
 
     def matrix(self, weight: str, rows: range) -> Floats:
         matrix = self._weights.matrix(weight)
         with self._scratch.borrowed():
             products.unpack(matrix, rows.start, values := self._scratch.array(len(rows), matrix.columns))
-            return self.download(values)
+            return self._scratch.download(values)
 
-    def score(
-        self, queries: Tensor, weights: Floats, sinks: int, window_back: int, own_back: int, scores: Floats
-    ) -> None:
+    def score(self, weights: Floats, sinks: int, window_back: int, own_back: int, scores: Floats) -> None:
         with self._scratch.borrowed():
-            on_card, workspace = self.upload(scores), self._scratch.workspace
-            scoring.score(queries, self._cache, self.upload(weights), sinks, window_back, own_back, on_card, workspace)
-            scores[:] = self.download(on_card)
+            on_card, shares = self._scratch.upload(scores), self._scratch.upload(weights)
+            rows = sinks, window_back, own_back
+            scoring.score(self._queries, self._cache, self._scale, shares, *rows, on_card, self._workspace)
+            scores[:] = self._scratch.download(on_card)
 
-    def _norm(self, x: Tensor, weight: str, epsilon: float) -> Tensor:
-        output = self._output(x, x.shape[1])
-        rowwise.norm(x, self._weights.vector(weight), output, epsilon)
-        return output
+    @property
+    def _cache(self) -> LayerCache:
+        return self._shared.caches[self.index]
 
-    def _append(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
-        config, vector = self._config, self._weights.vector
-        biases = (vector("attn_q.bias"), vector("attn_k.bias"), vector("attn_v.bias")) if self._biased else None
-        norms = (vector(_HEAD_NORMS[0]), vector(_HEAD_NORMS[1])) if self._normed else None
-        rotations, neighbours = self._run.rotations, config.rope_pairs_neighbours
-        rotate_and_append(queries, keys, values, rotations, neighbours, self._cache, biases, norms, config.norm_epsilon)
+    def _outputs(self, op: Op, x: Tensor) -> list[Tensor]:
+        return [self._scratch.array(len(x), value.width) for value in op.outputs]
 
-    def _output(self, x: Tensor, width: int) -> Tensor:
-        """For an operation that is about to be launched, and may need the product that was put off."""
-        self._multiply()
-        return self._scratch.array(len(x), width)
 
-    def _multiply(self, added_to: Tensor | None = None) -> None:
-        if self._product:
-            (x, weight, output), self._product = self._product, None
-            outputs, add = [output if added_to is None else added_to], added_to is not None
-            products.linear(x, [self._weights.matrix(weight)], outputs, self._scratch.workspace, add)
+class OffloadedLayer(CardLayer):
+    """One whose matrices stay in the host's `memory`, where the CPU multiplies by them.
+
+    Everything else still runs on the card, so the KV cache has one home, whoever serves the next pass.
+    """
+
+    def __init__(self, shared: Shared, index: int, weights: Weights, memory: Bytes, machine: _engine.Machine) -> None:
+        self._name, self._memory, self._machine = layer_group(index), memory, machine
+        self._layout, self._extent = weights.layout, weights.extents[self._name]
+        # Only its vectors are asked of this group.
+        super().__init__(shared, index, weights.group(self._name, lambda span: shared.scratch.upload(memory[span])))
+
+    def linear(self, op: Op, x: Tensor) -> list[Tensor]:
+        return self._on_cpu(_engine.Action.LINEAR, op, x)
+
+    def add_linear(self, op: Op, x: Tensor, inputs: Tensor) -> Tensor:
+        return self.add(op, x, *self.linear(op, inputs))
+
+    def gated_linear(self, op: Op, x: Tensor) -> Tensor:
+        return self._on_cpu(_engine.Action.GATED_LINEAR, op, x)[0]
+
+    def head_linear(self, op: HeadLinear, x: Tensor) -> Tensor:
+        return self._on_cpu(_engine.Action.HEAD_LINEAR, op, x)[0]
+
+    def _on_cpu(self, action: _engine.Action, op: Op, x: Tensor) -> list[Tensor]:
+        matrices = [weight_in(self._memory, self._extent, self._layout[f"{self._name}.{each}"]) for each in op.weights]
+        outputs = [np.empty((len(x), value.width), np.float32) for value in op.outputs]
+        multiply(self._machine, action, matrices, self._scratch.download(x), *outputs)
+        return list(map(self._scratch.upload, outputs))

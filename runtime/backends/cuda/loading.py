@@ -1,40 +1,26 @@
-"""Opens the card, and loads a model. If the card proves fuller than it seemed, it plans again."""
+"""Opens the card, and loads a model onto it."""
 
 import math
 import subprocess
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
-from functools import cache, partial
+from contextlib import closing
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
 
-from edge_rag.runtime import architecture, estimate, machine
-from edge_rag.runtime.backends.cpu import check_limits
-from edge_rag.runtime.backends.cpu.loading import from_pack
-from edge_rag.runtime.backends.cuda import driver
+from edge_rag.runtime import estimate, machine
+from edge_rag.runtime.backends.cuda import costs, driver
 from edge_rag.runtime.backends.cuda.backend import CudaBackend
 from edge_rag.runtime.backends.cuda.card import Card
-from edge_rag.runtime.backends.cuda.faults import CardFull
 from edge_rag.runtime.backends.cuda.overflow_speed import Speeds, most_tokens_for_cpu
-from edge_rag.runtime.backends.cuda.plan import CudaPlan
-from edge_rag.runtime.backends.cuda.planning import card_room, planner
 from edge_rag.runtime.backends.engine import NativeEngine
+from edge_rag.runtime.backends.loading import Loading, again_if_damaged
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.devices import DevicePlan, Unavailable, Unsupported
-from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
-from edge_rag.runtime.weights.layout import Layout
+from edge_rag.runtime.errors import Unavailable
 from edge_rag.runtime.weights.memory import allocate
-from edge_rag.runtime.weights.pack_file import Pack
-from edge_rag.runtime.weights.rows import TensorRows
-from edge_rag.runtime.weights.sources import GgufSource, PackSource
-
-REPLANS = 3
-RETREAT = 0.85  # of a plan that did not fit, for the next
 
 
 def open_card() -> Card:
@@ -75,80 +61,25 @@ def measured_speeds(threads: int) -> Speeds:
     return Speeds(bus_bytes_per_second(), estimate.memory_bytes_per_second(threads), operations)
 
 
-def with_cpu(plan: CudaPlan, config: ModelConfig, layout: Layout, threads: int) -> CudaPlan:
-    if plan.cpu_chosen or not plan.overflows:
-        return plan
-    layer_tokens, expert_tokens = most_tokens_for_cpu(config, layout, measured_speeds(threads))
-    return replace(plan, cpu_layer_tokens=layer_tokens, cpu_expert_tokens=expert_tokens, cpu_chosen=True)
+def load_engine(checkpoint: Checkpoint, cache_folder: Path, **options: Any) -> NativeEngine:
+    """It raises DeviceFull if the card proves fuller than it seemed, and can then be called with a smaller plan."""
+    with (job := Loading(checkpoint, cache_folder, **options)).resources:
+        factors, threads = job.head.factors if job.head else None, job.threads or machine.default_threads()
+        planning = {"quantize": job.quantize, "kv_type": job.kv_type, "head_bytes": factors and factors.memory.nbytes}
+        plan = job.plan or costs.planner(checkpoint, threads=threads, **planning).resident(job.context)
+        embedding, rows = job.tables()
 
+        def load() -> CudaBackend:
+            layout, packed = job.packed()
+            overflows = plan.gpu and plan.gpu.slots
+            cpu_tokens = most_tokens_for_cpu(job.graph, layout, measured_speeds(threads)) if overflows else (0, 0)
+            parts = job.graph, plan, open_card(), job.source(layout, packed), embedding, job.machine
+            backend = CudaBackend(*parts, kv_type=job.kv_type, factors=factors, exact_rows=rows)
+            backend.cpu_layer_tokens, backend.cpu_expert_tokens = cpu_tokens
+            return backend
 
-def load_engine(
-    checkpoint: Checkpoint,
-    cache_folder: Path,
-    *,
-    context: int,
-    plan: DevicePlan | None = None,
-    threads: int | None = None,
-    quantize: str = "q4",
-    kv_type: str = "f16",
-    pack: bool = True,
-    head: ArcWeights | None = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> NativeEngine:
-    check_limits(checkpoint, context, kv_type)
-    config, threads = checkpoint.config, threads or machine.default_threads()
-    kernels, factors = machine.start_machine(threads), head.take() if head else None
-    planner_for = partial(
-        planner,
-        checkpoint,
-        quantize=quantize,
-        kv_type=kv_type,
-        threads=threads,
-        head_bytes=factors.memory.nbytes if factors else None,
-    )
-    first = plan or planner_for(card_room(None), draft_bytes=lambda _: 0).within(1 << 62, context)
-    assert isinstance(first, CudaPlan)
-
-    def replanned(failed: CudaPlan) -> CudaPlan | None:
-        room = min(int(RETREAT * failed.card_bytes), card_room(None))
-        with suppress(Unsupported):
-            return planner_for(room, draft_bytes=lambda _: failed.draft_bytes).within(failed.host_room, context)
-        return None
-
-    with ExitStack() as files:
-        embedding = files.enter_context(closing(TensorRows(checkpoint.tensors[architecture.EMBEDDING], kernels)))
-        rows = files.enter_context(closing(exact_rows(checkpoint, kernels))) if head and head.rescoring else None
-
-        def load(plan: CudaPlan, layout: Layout, packed: Pack | None) -> CudaBackend:
-            plan = with_cpu(plan, config, layout, threads)
-            source = PackSource(layout, packed) if packed else GgufSource(layout, checkpoint)
-            return CudaBackend(
-                config, plan, open_card(), source, embedding, kernels, kv_type=kv_type, factors=factors, exact_rows=rows
-            )
-
-        def attempt(plan: CudaPlan, replans: int) -> CudaBackend:
-            with suppress(CardFull):
-                return from_pack(
-                    partial(load, plan),
-                    checkpoint,
-                    cache_folder,
-                    kernels,
-                    quantize=quantize,
-                    pack=pack,
-                    progress=progress,
-                )
-            if replans and (smaller := replanned(plan)):
-                backend = attempt(smaller, replans - 1)
-                backend.replanned = backend.plan
-                return backend
-            raise CardFull
-
-        backend = attempt(first, REPLANS)
-        backend.resources.enter_context(files.pop_all())
-    return engine_on(backend)
-
-
-def engine_on(backend: CudaBackend) -> NativeEngine:
-    engine = NativeEngine(backend.config, backend, backend.plan.context, backend.cache)
-    engine.batch = backend.plan.batch
-    return engine
+        backend = again_if_damaged(load)
+        backend.resources.enter_context(job.resources.pop_all())
+    if job.head:
+        job.head.take()
+    return NativeEngine(backend)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import Graph
 from edge_rag.runtime.weights.layout import Layout, is_expert
 
 MOST_CPU_TOKENS = 32
@@ -18,7 +18,7 @@ class Speeds:
     cpu_operations_per_s: float
 
 
-def most_tokens_for_cpu(config: ModelConfig, layout: Layout, speeds: Speeds) -> tuple[int, int]:
+def most_tokens_for_cpu(graph: Graph, layout: Layout, speeds: Speeds) -> tuple[int, int]:
     """The longest pass for which the CPU is expected to win, with a layer and with a layer's experts."""
 
     def totals(experts: bool, layers: int) -> tuple[float, float]:
@@ -35,8 +35,8 @@ def most_tokens_for_cpu(config: ModelConfig, layout: Layout, speeds: Speeds) -> 
                 return tokens - 1
         return MOST_CPU_TOKENS
 
-    layer_tokens = longest(*totals(False, config.layers), 1, LAYER_TRIPS)
-    if not (mixture := config.mixture):
+    layer_tokens = longest(*totals(False, len(graph.layers)), 1, LAYER_TRIPS)
+    if not (moe := graph.moe):
         return layer_tokens, 0
     # Sending experts takes a trip too, to learn which, so the CPU takes only one more.
-    return layer_tokens, longest(*totals(True, len(mixture.layers)), mixture.used / mixture.experts, 1)
+    return layer_tokens, longest(*totals(True, len(graph.moe_layers)), moe.used / moe.experts, 1)

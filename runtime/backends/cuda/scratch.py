@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from edge_rag.runtime.backends.cuda.card import Card
+from edge_rag.runtime.backends.cuda.costs import row_bytes
 from edge_rag.runtime.backends.cuda.kernels.launching import carve
 from edge_rag.runtime.backends.cuda.kernels.sizes import workspace_bytes
-from edge_rag.runtime.backends.cuda.sizes import row_bytes
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import Graph
 
 
 class Scratch:
     """Arrays are handed out one after another. A pass's first holds its states, and outlasts each `rewind`."""
 
-    def __init__(self, card: Card, config: ModelConfig, batch: int) -> None:
+    def __init__(self, card: Card, graph: Graph, batch: int) -> None:
         self.card = card
-        self.workspace = card.allocate(workspace_bytes(config, batch))
-        self._whole = self._free = card.allocate(row_bytes(config, batch))
+        self.workspace = card.allocate(workspace_bytes(graph, batch))
+        self._whole = self._free = card.allocate(row_bytes(graph, batch))
         self._after_states: Tensor | None = None
 
     def start_pass(self) -> None:

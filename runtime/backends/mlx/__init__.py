@@ -1,18 +1,17 @@
-"""The back end for Apple silicon, on MLX. See `Device` in runtime/devices.py."""
+"""Apple silicon, on MLX: a `Device`."""
 
 import importlib
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from edge_rag.runtime.devices import DevicePlan, DevicePlanner, Found, Unavailable
+from edge_rag.runtime.devices import Found
+from edge_rag.runtime.errors import Unavailable
 
 if TYPE_CHECKING:
     from edge_rag.runtime.backends.engine import NativeEngine
     from edge_rag.runtime.checkpoint import Checkpoint
-    from edge_rag.runtime.head.arc_head import ArcWeights
     from edge_rag.runtime.plan import Planner
 
 OLDEST_VERSION = (0, 32, 5)
@@ -35,59 +34,18 @@ def probe() -> Found:
     return Found(f"MLX {version} without Metal", f"no Metal, MLX {version}", automatic=False)
 
 
-def planner(
-    checkpoint: "Checkpoint",
-    *,
-    quantize: str = "q4",
-    kv_type: str = "f16",
-    threads: int = 1,
-    head_bytes: int | None = None,
-    draft: "Planner | None" = None,
-    gpu_memory: int | None = None,
-) -> DevicePlanner:
+def planner(checkpoint: "Checkpoint", **options: Any) -> "Planner":
     _imported()
-    from edge_rag.runtime.backends.mlx import loading, plan
+    from edge_rag.runtime.backends.mlx import backend, costs
 
-    return plan.MlxPlanner(
-        checkpoint, loading.hardware(), quantize=quantize, kv_type=kv_type, head_bytes=head_bytes, draft=draft
-    )
+    return costs.planner(checkpoint, backend.hardware(), **options)
 
 
-def load_engine(
-    checkpoint: "Checkpoint",
-    cache_folder: Path,
-    *,
-    context: int,
-    plan: DevicePlan | None = None,
-    threads: int | None = None,
-    quantize: str = "q4",
-    kv_type: str = "f16",
-    pack: bool = True,
-    head: "ArcWeights | None" = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> "NativeEngine":
-    """MLX cannot read a GGUF file as it is, so without `pack` it needs to have been converted already."""
+def load_engine(checkpoint: "Checkpoint", cache_folder: Path, **options: Any) -> "NativeEngine":
     _imported()
-    from edge_rag.runtime.backends import cpu
-    from edge_rag.runtime.backends.engine import NativeEngine
-    from edge_rag.runtime.backends.mlx.loading import load_backend
-    from edge_rag.runtime.plan import Plan
+    from edge_rag.runtime.backends.mlx import backend
 
-    assert plan is None or isinstance(plan, Plan)
-    cpu.check_limits(checkpoint, context, kv_type)
-    backend = load_backend(
-        checkpoint,
-        cache_folder,
-        context=context,
-        plan=plan,
-        threads=threads,
-        quantize=quantize,
-        kv_type=kv_type,
-        pack=pack,
-        head=head,
-        progress=progress,
-    )
-    return NativeEngine(checkpoint.config, backend, context, backend.cache)
+    return backend.load_engine(checkpoint, cache_folder, **options)
 
 
 def _imported() -> ModuleType:

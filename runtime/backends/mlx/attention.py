@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from edge_rag.runtime.backends.mlx.sizes import FEW_TOKENS, SCORE_FLOATS
+from edge_rag.runtime.backends.mlx.costs import FEW_TOKENS, SCORE_FLOATS
 
 _FUSED_HEADS = (64, 128)  # the sizes that both the kernel for prompts and the one for few tokens take
 _FEW_QUERIES = 32  # for each KV head, in the kernel for few tokens
@@ -35,18 +35,20 @@ def attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float)
     return mx.concatenate(results, axis=1)
 
 
-def largest_shares(queries: mx.array, weights: mx.array, keys: mx.array, rows: tuple[range, range, range]) -> mx.array:
+def largest_shares(
+    queries: mx.array, weights: mx.array, keys: mx.array, scale: float, rows: tuple[range, range, range]
+) -> mx.array:
     """For each of one KV head's query heads, the most attention that a token gives each row of a window.
 
     A token's share counts `weights` times. `rows` are the window, the sinks and the tokens' own: a token sees these up
     to its own, and the last token's is the last.
     """
-    (heads, count, size), window = queries.shape, rows[0]
+    (heads, count, _), window = queries.shape, rows[0]
     seen = mx.concatenate([keys[some.start : some.stop] for some in rows]).astype(mx.float32)
     step, largest = max(SCORE_FLOATS // (heads * len(seen)), 1), mx.zeros((heads, len(window)))
     for start in range(0, count, step):
         stop = min(start + step, count)
-        products = queries[:, start:stop].astype(mx.float32) @ seen.T * size**-0.5
+        products = queries[:, start:stop].astype(mx.float32) @ seen.T * scale
         visible = mx.arange(len(seen)) <= len(seen) - count + mx.arange(start, stop)[:, None]
         shares = mx.softmax(mx.where(visible, products, -mx.inf), axis=-1)[..., : len(window)]
         largest = mx.maximum(largest, (shares * weights[start:stop, None]).max(axis=1))

@@ -1,160 +1,165 @@
-"""The MLX back end: when each part of the graph is run."""
+"""The MLX back end: carrying out a plan, and when each part of MLX's graph is run."""
 
-from collections.abc import Generator, Sequence
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.base import Floats, KvBackend
-from edge_rag.runtime.backends.engine import BATCH
+from edge_rag.runtime.backends.base import Backend, Pass
+from edge_rag.runtime.backends.engine import NativeEngine
+from edge_rag.runtime.backends.loading import Loading, again_if_damaged, check_operations
+from edge_rag.runtime.backends.mlx import costs
+from edge_rag.runtime.backends.mlx.costs import FEW_TOKENS, Hardware
+from edge_rag.runtime.backends.mlx.experts import Experts
 from edge_rag.runtime.backends.mlx.head import ArcProduct
 from edge_rag.runtime.backends.mlx.kv_cache import MlxKvCache
-from edge_rag.runtime.backends.mlx.layer import MlxLayer, Shared
+from edge_rag.runtime.backends.mlx.layer import MlxLayer, MlxRows
+from edge_rag.runtime.backends.mlx.layout import Precision, mlx_layout, mlx_path
 from edge_rag.runtime.backends.mlx.lease import Lease
-from edge_rag.runtime.backends.mlx.matrices import Weight, download
-from edge_rag.runtime.backends.mlx.sizes import FEW_TOKENS
+from edge_rag.runtime.backends.mlx.matrices import download
 from edge_rag.runtime.backends.mlx.weights import MlxWeights
-from edge_rag.runtime.engine import Watch
-from edge_rag.runtime.head.arc_head import rescore
-from edge_rag.runtime.weights.rows import TensorRows
+from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.errors import Unsupported
+from edge_rag.runtime.graph import Floats, Layer, execute, layer_group
+from edge_rag.runtime.plan import BATCH
+from edge_rag.runtime.weights.pack_file import open_pack
+from edge_rag.runtime.weights.sources import PackSource
 
 
-class _Deferring(MlxLayer):
-    """Leaves its experts until the layer has seen every batch, so that each is read and run once."""
-
-    routed: tuple[mx.array, ...] = ()
-
-    def add_experts(self, x: mx.array, inputs: mx.array, router_logits: mx.array) -> mx.array:
-        self.routed = inputs, router_logits
-        return x
+def hardware() -> Hardware:
+    """MLX's CPU build computes float16 about seven times as slowly as float32."""
+    if mx.metal.is_available():
+        return Hardware("float16", costs.METAL_BYTES, int(mx.device_info()["max_recommended_working_set_size"]))
+    return Hardware("float32", costs.CPU_BUILD_BYTES)
 
 
-class _Eager(MlxLayer):
-    """A layer ends with one of these, so its result is computed while its weights are still in place."""
-
-    def add(self, x: mx.array, other: mx.array) -> mx.array:
-        mx.eval(x := super().add(x, other))
-        return x
-
-    def add_experts(self, x: mx.array, inputs: mx.array, router_logits: mx.array) -> mx.array:
-        mx.eval(x := super().add_experts(x, inputs, router_logits))
-        return x
+def load_engine(checkpoint: Checkpoint, cache_folder: Path, **options: Any) -> NativeEngine:
+    check_operations(checkpoint, "MLX", costs.OPERATIONS)
+    with (job := Loading(checkpoint, cache_folder, **options)).resources:
+        return NativeEngine(MlxBackend(job))
 
 
-class MlxBackend(KvBackend):
+class MlxBackend(Backend):
     device = "mlx"
     cache: MlxKvCache
 
-    def __init__(
-        self,
-        lease: Lease,
-        shared: Shared,
-        weights: MlxWeights,
-        cache: MlxKvCache,
-        embedding: TensorRows,
-        head: Weight | ArcProduct,
-        exact_rows: TensorRows | None,
-    ) -> None:
-        """With `exact_rows`, the head's best logits are computed again from them."""
-        self.config = shared.config
-        self.weights = weights
-        self.cache = cache
-        self.experts = shared.experts
-        self.streams = weights.streams
+    def __init__(self, job: Loading) -> None:
+        graph, found, keep = job.graph, hardware(), job.resources.enter_context
+        self.kind = getattr(mx, found.precision)
         self.kernels = "metal" if mx.metal.is_available() else "mlx-cpu"
-        self.identity = f"{mx.__version__} {shared.kind} {mx.device_info().get('architecture')}"
-        self._lease, self._shared = lease, shared
-        self._embedding, self._head, self._exact_rows = embedding, head, exact_rows
+        self.identity = f"{mx.__version__} {self.kind} {mx.device_info().get('architecture')}"
+        self._lease = keep(closing(Lease(costs.device_bytes(graph, job.plan, found) if job.plan else None)))
+        with self._lease.working(), np.errstate(divide="ignore"):
+            arc = ArcProduct(job.head.take(), found.precision, job.machine) if job.head else None
+            self.weights, self.experts = again_if_damaged(lambda: _read_weights(job, found.precision))
+            self.periods = {rope: mx.array((1 / np.array(rope.frequencies)).astype(np.float32)) for rope in graph.ropes}
+        self.head = arc or self.weights.views[graph.head_weight]
+        self.cache = keep(closing(MlxKvCache(graph, job.context, job.kv_type, self._lease)))
+        super().__init__(graph, *job.tables())
+        self.resources = job.resources.pop_all()
 
-    def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
-        self.cache.reserve(position, len(tokens))
-        wanted = len(tokens) if self.observer else len(logits)
+    @property
+    def streams(self) -> bool:
+        return self.weights.streams
+
+    @contextmanager
+    def start(self, layers: Sequence[Layer], states: Floats, position: int) -> Iterator[Pass]:
         with self._lease.working():
-            states = self._sweep(tokens, position, wanted, watch or (lambda share: None))
-            if not wanted:
-                return
-            states = self._shared.normed(states, architecture.FINAL_NORM, self.config.norm_epsilon)
-            if self.observer:
-                self.observer(download(states))
-            for start in range(0, len(logits), FEW_TOKENS):
-                some, output = states[wanted - len(logits) + start :][:FEW_TOKENS], logits[start : start + FEW_TOKENS]
-                output[:] = download(self._head.times(some))
-                if self._exact_rows:
-                    rescore(self._exact_rows, download(some), output)
-
-    def embed(self, tokens: Sequence[int]) -> Floats:
-        states = np.empty((len(tokens), self.config.width), np.float32)
-        self._embedding.read(tokens, states)
-        return states
-
-    def layers(self, position: int, count: int) -> Generator[MlxLayer, None, None]:
-        lengths = self.cache.lengths(position).tolist()
-        with self._lease.working(), closing(self._turns()) as turns:
-            for index in turns:
-                yield _Eager(self._shared, index, self.cache.layers[index], lengths[index], position + self.cache.shift)
-                mx.eval(self._cached(index))
+            yield _MlxPass(self, layers, states, position)
 
     def close(self) -> None:
-        self.weights.close()
-        self.cache.close()
-        if self.experts:
-            self.experts.close()
-        self._embedding.close()
-        if self._exact_rows:
-            self._exact_rows.close()
-        del self._shared, self._head
-        self._lease.close()
+        del self.head, self.periods
+        super().close()
 
-    def _sweep(self, tokens: Sequence[int], position: int, wanted: int, report: Watch) -> mx.array:
-        """The last layer's results for the last `wanted` tokens. A layer takes all the tokens before the next does.
 
-        A few tokens on weights that stay put are only sent off after each layer, so the GPU works while the next one's
-        graph is built. Otherwise each batch is waited for. That bounds the memory in flight, keeps `report` truthful,
-        and lets the pager reuse the layer's slot.
-        """
-        count, depth, lengths = len(tokens), self.config.layers, self.cache.lengths(position)
-        run = mx.async_eval if count <= FEW_TOKENS and not self.streams else mx.eval
-        batches = [mx.array(self.embed(tokens[start : start + BATCH])) for start in range(0, count, BATCH)]
-        with closing(self._turns()) as turns:
-            for index in turns:
-                blocks, sparse, routed = self.cache.layers[index], self.config.is_sparse(index), []
-                first_wanted = count - wanted if index == depth - 1 else 0
-                for batch, start in enumerate(range(0, count, BATCH)):
-                    report((index + start / count) / depth)
-                    rows = (lengths[index] + start).tolist()
-                    layer = _Deferring(self._shared, index, blocks, rows, position + self.cache.shift + start)
-                    batches[batch] = architecture.layer(layer, self.config, batches[batch], sparse)
-                    routed.append(layer.routed)
-                    needed = min(start + BATCH, count) > first_wanted
-                    run(self._cached(index), (batches[batch], layer.routed) if needed else ())
-                if first_wanted == count:
-                    batches = []
-                elif sparse or first_wanted:
-                    x = _joined(batches, first_wanted)
-                    if sparse and self.experts:
-                        inputs, logits = (_joined(part, first_wanted) for part in zip(*routed, strict=True))
-                        x = self.experts.add(index, x, inputs, logits, partial(report, (index + 1) / depth))
-                    batches = [x[start : start + BATCH] for start in range(0, len(x), BATCH)]
-                    run(batches)
-        return mx.concatenate(batches) if batches else mx.zeros(0)
+def _read_weights(job: Loading, precision: Precision) -> tuple[MlxWeights, Experts | None]:
+    """MLX cannot read a GGUF file as it is, so without `pack` it needs to have been converted already."""
+    checkpoint, graph, plan = job.checkpoint, job.graph, job.plan
+    layout = mlx_layout(checkpoint, job.quantize, precision)
+    path = mlx_path(checkpoint, job.cache_folder, job.quantize, precision)
+    if not (packed := open_pack(path, checkpoint, layout)):
+        if not job.pack and checkpoint.format == "gguf":
+            raise Unsupported(f"MLX needs its own copy of {checkpoint.name}. Leave out --no-pack, or use --device cpu.")
+        from edge_rag.runtime.backends.mlx.conversion import convert
 
-    def _turns(self) -> Generator[int, None, None]:
-        """The pager's sweep. If it is abandoned, no append is left waiting: the cache is read outside MLX too."""
-        with closing(self.weights.sweep()) as sweep:
+        packed = convert(path, checkpoint, layout, job.machine, job.progress)
+    with ExitStack() as undo:
+        source, slots = undo.enter_context(closing(PackSource(layout, packed))), plan.slots if plan else ()
+        weights = undo.enter_context(closing(MlxWeights(source, len(graph.layers), job.fixed_groups, slots)))
+        experts = Experts(graph, weights, plan.memory.expert_bytes if plan else None) if graph.moe else None
+        if not weights.streams:
+            list(weights.sweep())
+        if experts:
+            job.resources.callback(experts.close)  # after the pager, which stops the readers
+        job.resources.enter_context(undo.pop_all())
+    return weights, experts
+
+
+class _MlxPass:
+    """A `Pass`.
+
+    A few tokens on weights that stay put are only sent off after each layer, so the GPU works while the next one's
+    graph is built. Otherwise each batch is waited for. That bounds the memory in flight, keeps a watcher's figure true,
+    and lets the pager reuse the layer's slot.
+    """
+
+    batch, head_batch = BATCH, FEW_TOKENS
+
+    def __init__(self, backend: MlxBackend, layers: Sequence[Layer], states: Floats, position: int) -> None:
+        self._backend, self._layers = backend, layers
+        self._lengths, self._position = backend.cache.lengths(position), position + backend.cache.shift
+        self._evaluate = mx.async_eval if len(states) <= FEW_TOKENS and not backend.streams else mx.eval
+        # By their first tokens. Those that the last layer need not finish stay out of MLX's graph.
+        self._batches = {at: mx.array(states[at : at + self.batch]) for at in range(0, len(states), self.batch)}
+        self._routed: dict[int, tuple[mx.array, ...]] = {}
+
+    def runs(self, watched: bool) -> Generator[range, None, None]:
+        """If it is abandoned, no append is left waiting: the cache is read outside MLX too."""
+        with closing(self._backend.weights.sweep()) as sweep:
             for index in sweep:
                 try:
-                    yield index
+                    yield range(index, index + 1)
                 except BaseException:
                     mx.eval(self._cached(index))
                     raise
 
+    def run(self, layers: range, tokens: range, wanted: int) -> None:
+        backend, (index,), first = self._backend, layers, tokens.start
+        shared = backend.weights.views, f"{layer_group(index)}.", backend.kind, backend.periods
+        lengths = (self._lengths[index] + first).tolist()
+        layer = MlxLayer(*shared, index, tokens, self._position + first, backend.cache.layers[index], lengths)
+        x = self._batches[first] = execute(self._layers[index].ops, layer, self._batches[first])
+        self._routed[first] = layer.routed
+        self._evaluate(self._cached(index), (x, layer.routed) if wanted else ())
+
+    def add_experts(self, layer: int, first: int, pause: Callable[[], None]) -> None:
+        backend, op, starts = self._backend, self._layers[layer].ops[-1], self._starts(first)
+        assert backend.experts
+        bias = backend.weights.views[f"{layer_group(layer)}.{op.weights[0]}"].arrays[0] if op.weights else None
+        parts = zip(*((self._batches[at], *self._routed[at]) for at in starts), strict=True)
+        x, inputs, logits = (mx.concatenate(list(part))[first - starts[0] :] for part in parts)
+        x = backend.experts.add(layer, x, inputs, logits, bias, pause)
+        if first > starts[0]:
+            x = mx.concatenate([self._batches[starts[0]][: first - starts[0]], x])
+        self._batches |= {at: x[at - starts[0] :][: self.batch] for at in starts}
+        self._evaluate([self._batches[at] for at in starts])
+
+    def final(self, tokens: range) -> mx.array:
+        starts, backend = self._starts(tokens.start)[: 2 + len(tokens) // self.batch], self._backend
+        x = mx.concatenate([self._batches[at] for at in starts])[tokens.start - starts[0] :][: len(tokens)]
+        return execute(backend.graph.final.ops, MlxRows(backend.weights.views, "", mx.float32), x)
+
+    def logits(self, states: mx.array, output: Floats) -> None:
+        output[:] = download(self._backend.head.times(states))
+
+    def download(self, rows: mx.array) -> Floats:
+        return download(rows)
+
+    def _starts(self, first: int) -> list[int]:
+        return [at for at in self._batches if at + self.batch > first]
+
     def _cached(self, layer: int) -> list[list[mx.array]]:
-        return [block.arrays for block in self.cache.layers[layer]]
-
-
-def _joined(batches: Sequence[mx.array], first: int) -> mx.array:
-    """The rows from `first` on. Earlier batches stay out of the graph, so they are never computed."""
-    return mx.concatenate(list(batches[first // BATCH :]))[first % BATCH :]
+        return [block.arrays for block in self._backend.cache.layers[layer]]

@@ -11,7 +11,7 @@ from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.backends.mlx import affine
 from edge_rag.runtime.backends.mlx.layout import KEPT_BITS, MlxTensor
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.devices import Unsupported
+from edge_rag.runtime.errors import Unsupported
 from edge_rag.runtime.tensors import StoredTensor
 from edge_rag.runtime.weights import packing
 from edge_rag.runtime.weights.layout import LINE, ROW_MULTIPLE, Layout, PackedTensor

@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 import mlx.core as mx
 import numpy as np
 
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.engine import BATCH
+from edge_rag.runtime.backends.mlx.costs import FEW_TOKENS
 from edge_rag.runtime.backends.mlx.matrices import Buffers, Weight, download, gated, host_view, placed
-from edge_rag.runtime.backends.mlx.sizes import FEW_TOKENS
 from edge_rag.runtime.backends.mlx.weights import MlxWeights
-from edge_rag.runtime.config import Mixture, ModelConfig
+from edge_rag.runtime.graph import EXPERT_MATRICES, Graph, Moe, expert_group
+from edge_rag.runtime.plan import BATCH
 from edge_rag.runtime.weights.disk import PAGE, whole_pages
 from edge_rag.runtime.weights.expert_slots import ExpertSlots, expert_sizes
 from edge_rag.runtime.weights.readers import Slot
@@ -24,43 +23,43 @@ Pause = Callable[[], None]
 Run = list[tuple[int, int]]  # experts that are in memory together, each with its place in the stack
 
 
-def route(mixture: Mixture, logits: mx.array, bias: mx.array | None) -> tuple[mx.array, mx.array]:
-    """For each token, its experts and their weights. See `Mixture`."""
-    scores = mx.sigmoid(logits) if mixture.sigmoid else mx.softmax(logits, axis=-1)
+def route(moe: Moe, logits: mx.array, bias: mx.array | None) -> tuple[mx.array, mx.array]:
+    """For each token, its experts and their weights. See `Moe`."""
+    scores = mx.sigmoid(logits) if moe.sigmoid else mx.softmax(logits, axis=-1)
     ranked = scores if bias is None else scores + bias
-    if mixture.groups_used < mixture.groups:
-        groups = ranked.reshape(len(logits), mixture.groups, -1)
+    if moe.groups_used < moe.groups:
+        groups = ranked.reshape(len(logits), moe.groups, -1)
         group_scores = mx.sort(groups, axis=-1)[..., -1 if bias is None else -2 :].sum(axis=-1)
-        allowed = mx.argsort(mx.argsort(-group_scores, axis=-1), axis=-1) < mixture.groups_used
+        allowed = mx.argsort(mx.argsort(-group_scores, axis=-1), axis=-1) < moe.groups_used
         ranked = mx.where(allowed[..., None], groups, -mx.inf).reshape(logits.shape)
     # The bound holds for scores that are not numbers too: a gathered product does not check its indices.
-    chosen = mx.minimum(mx.argsort(-ranked, axis=-1)[:, : mixture.used], mixture.experts - 1)
+    chosen = mx.minimum(mx.argsort(-ranked, axis=-1)[:, : moe.used], moe.experts - 1)
     shares = mx.take_along_axis(scores, chosen, axis=-1)
-    if mixture.normalized:
+    if moe.normalized:
         shares = shares / (shares.sum(axis=-1, keepdims=True) + 1e-20)
-    return chosen, shares * mixture.scale
+    return chosen, shares * moe.scale
 
 
 class Experts:
     """`size` is the bytes that they may take. If all fit, they are read now, and a token is routed without the host."""
 
-    def __init__(self, config: ModelConfig, weights: MlxWeights, size: int | None) -> None:
-        assert config.mixture
-        self._mixture, self._weights = config.mixture, weights
+    def __init__(self, graph: Graph, weights: MlxWeights, size: int | None) -> None:
+        self._moe, self._weights = graph.moe_layers, weights
         self.slots: ExpertSlots | None = None
         sizes = expert_sizes(weights.source.extents)
         if size is None or size >= sum(sizes):
-            self._stacks = {layer: self._read_layer(layer) for layer in self._mixture.layers}
+            self._stacks = {layer: self._read_layer(layer) for layer in self._moe}
         else:
             size = min(size, int(mx.device_info().get("max_buffer_length", size)))
             pool = Buffers(max(size // (max(sizes) + PAGE), 1), max(sizes))
-            self.slots = ExpertSlots(config, weights.readers, weights.source.extents, pool.bytes)
-            self._stacks = {layer: self._stack(layer, pool) for layer in self._mixture.layers}
+            self.slots = ExpertSlots(graph, weights.readers, weights.source.extents, pool.bytes)
+            self._stacks = {layer: self._stack(layer, pool) for layer in self._moe}
 
-    def add(self, layer: int, x: mx.array, inputs: mx.array, router_logits: mx.array, pause: Pause) -> mx.array:
-        """`architecture`'s add_experts, for a layer whose other weights are in place. `pause` may raise to stop it."""
-        bias = self._weights.views.get(architecture.layer_prefix(layer) + architecture.ROUTER_BIAS)
-        chosen, shares = route(self._mixture, router_logits, bias.arrays[0] if bias else None)
+    def add(
+        self, layer: int, x: mx.array, inputs: mx.array, router_logits: mx.array, bias: mx.array | None, pause: Pause
+    ) -> mx.array:
+        """`AddExperts`, for a layer whose other weights are in place. `pause` may raise to stop it."""
+        chosen, shares = route(self._moe[layer], router_logits, bias)
         if len(x) > FEW_TOKENS:
             return self._add_each(layer, x, inputs, chosen, shares, pause)
         return x + (self._gathered(layer, inputs, chosen, pause) * shares[..., None]).sum(axis=1)
@@ -76,7 +75,7 @@ class Experts:
             return _feed_forward(stack, inputs, chosen).squeeze(2)
         wanted, results = np.array(host_view(chosen)), mx.zeros(())
         for run in self._runs(layer, wanted, pause):
-            places = np.full(self._mixture.experts, -1, np.int32)
+            places = np.full(self._moe[layer].experts, -1, np.int32)
             places[[expert for expert, _ in run]] = [place for _, place in run]
             here = places[wanted] >= 0
             found = _feed_forward(stack, inputs, mx.array(np.where(here, places[wanted], run[0][1]).astype(np.uint32)))
@@ -115,7 +114,10 @@ class Experts:
             yield [(next(remaining), place) for place in places]
 
     def _read_layer(self, layer: int) -> list[Weight]:
-        readers, groups = self._weights.readers, [_group(layer, expert) for expert in range(self._mixture.experts)]
+        readers, groups = (
+            self._weights.readers,
+            [expert_group(layer, expert) for expert in range(self._moe[layer].experts)],
+        )
         buffers = Buffers(len(groups), whole_pages(len(self._weights.source.extents[groups[0]])))
         slots = [Slot(buffer) for buffer in buffers.bytes]
         for slot, group in zip(slots, groups, strict=True):
@@ -126,13 +128,9 @@ class Experts:
 
     def _stack(self, layer: int, buffers: Buffers) -> list[Weight]:
         """A layer's experts all have the first one's layout: see `mlx_layout`."""
-        source, group = self._weights.source, _group(layer, 0)
-        tensors = (source.layout[f"{group}.{name}"] for name in architecture.EXPERT_MATRICES)
+        source, group = self._weights.source, expert_group(layer, 0)
+        tensors = (source.layout[f"{group}.{name}"] for name in EXPERT_MATRICES)
         return [buffers.stack(*placed(tensor, source.extents[group])) for tensor in tensors]
-
-
-def _group(layer: int, expert: int) -> str:
-    return architecture.expert_prefix(layer, expert).removesuffix(".")
 
 
 def _feed_forward(matrices: Sequence[Weight], x: mx.array, chosen: mx.array | None = None) -> mx.array:

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 
 from edge_rag.runtime.backends.mlx.lease import Lease
 from edge_rag.runtime.backends.mlx.matrices import host_view
-from edge_rag.runtime.backends.mlx.sizes import kv_parts, kv_row_bytes
-from edge_rag.runtime.config import ModelConfig
-from edge_rag.runtime.kv.cache import Bytes, Indices, KvCache
+from edge_rag.runtime.graph import Graph
+from edge_rag.runtime.kv.cache import Bytes, Indices, PartedKvCache
 
 GROWTH = 256  # rows; a block that has to move takes this many more than it needs
 
@@ -49,15 +48,11 @@ class Block:
         return [host_view(array)[head - self.heads.start] for array in self.arrays]
 
 
-class MlxKvCache(KvCache):
-    """A head is stored as each of its parts in turn."""
-
-    def __init__(self, config: ModelConfig, context: int, kv_type: str, lease: Lease) -> None:
-        super().__init__(config, context, kv_type)
+class MlxKvCache(PartedKvCache):
+    def __init__(self, graph: Graph, context: int, kv_type: str, lease: Lease) -> None:
+        super().__init__(graph, context, kv_type)
         self.layers: list[list[Block]] = []
         self._lease = lease
-        self._parts = kv_parts(config, kv_type)
-        self._row_bytes = kv_row_bytes(config, kv_type)
         self._planned_rows = context
         self.clear()
 
@@ -72,24 +67,16 @@ class MlxKvCache(KvCache):
             for index, block in enumerate(blocks):
                 if (length := lengths[block.heads.start]) + count > block.capacity:
                     with self._lease.working():
-                        blocks[index] = Block(block.heads, length + count + spare, self._parts)
+                        blocks[index] = Block(block.heads, length + count + spare, self.parts)
                     for old, new in zip(block.arrays, blocks[index].arrays, strict=True):
                         host_view(new)[:, :length] = host_view(old)[:, :length]
-
-    def head_bytes(self, rows: int) -> int:
-        return rows * self._row_bytes
 
     def read(self, head: int, first: int, count: int) -> Bytes:
         return np.concatenate([view[first : first + count].ravel().view(np.uint8) for view in self._views(head)])
 
     def write(self, head: int, first: int, stored: Bytes, count: int, rows: range) -> None:
-        for view in self._views(head):
-            part, stored = np.split(stored, [count * view[0].nbytes])
-            view[first : first + len(rows)] = part.view(view.dtype).reshape(count, -1)[rows.start : rows.stop]
-
-    def floats(self, head: int, first: int, count: int) -> NDArray[np.float32]:
-        parts = [view[first : first + count].astype(np.float32) for view in self._views(head)]
-        return np.stack(parts[:2]) * np.stack(parts[2:]) if parts[2:] else np.stack(parts)
+        for view, part in zip(self._views(head), self.split(stored, count), strict=True):
+            view[first : first + len(rows)] = part[rows.start : rows.stop].view(view.dtype)
 
     def close(self) -> None:
         self.layers = []
@@ -97,12 +84,12 @@ class MlxKvCache(KvCache):
     def _allocate(self, rows: Indices) -> None:
         self.layers = []
         mx.clear_cache()
-        self.layers = [self._new_layer(lengths) for lengths in rows.reshape(self.config.layers, -1).tolist()]
+        self.layers = [self._new_layer(lengths) for lengths in rows.reshape(self.depth, -1).tolist()]
 
     def _keep(self, rows: Sequence[Indices]) -> None:
         """A layer at a time, and each is freed before the next is made."""
-        heads = self.config.kv_heads
-        for layer in range(self.config.layers):
+        heads = self.rows.heads
+        for layer in range(self.depth):
             kept = rows[layer * heads : (layer + 1) * heads]
             blocks = self._new_layer(list(map(len, kept)))
             for head, some in enumerate(kept):
@@ -113,11 +100,11 @@ class MlxKvCache(KvCache):
     def _new_layer(self, lengths: Sequence[int]) -> list[Block]:
         with self._lease.working():
             if len(set(lengths)) == 1:
-                return [Block(range(len(lengths)), lengths[0], self._parts)]
-            return [Block(range(head, head + 1), length, self._parts) for head, length in enumerate(lengths)]
+                return [Block(range(len(lengths)), lengths[0], self.parts)]
+            return [Block(range(head, head + 1), length, self.parts) for head, length in enumerate(lengths)]
 
     def _views(self, head: int) -> list[NDArray[np.generic]]:
-        layer, head = divmod(head, self.config.kv_heads)
+        layer, head = divmod(head, self.rows.heads)
         return _block_of(self.layers[layer], head).views(head)
 
 

@@ -1,4 +1,4 @@
-"""The architecture's operations in MLX. They build a graph, which runs when a result is asked for."""
+"""A layer's operations in MLX. They build MLX's own graph, which runs when a result is asked for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,133 +6,111 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from edge_rag.runtime import architecture
-from edge_rag.runtime.backends.base import Floats
 from edge_rag.runtime.backends.mlx.attention import attention, largest_shares
-from edge_rag.runtime.backends.mlx.experts import Experts
 from edge_rag.runtime.backends.mlx.kv_cache import Block
 from edge_rag.runtime.backends.mlx.matrices import Weight, download, gated
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import Attend, Floats, HeadLinear, Host, Norm, Op, Rope, Scale
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What all of a model's layers use."""
+@dataclass
+class MlxRows:
+    """The operations that keep no state. The residual stream is float32, as it outgrows float16 in many models."""
 
-    config: ModelConfig
-    kind: mx.Dtype  # of products' inputs
     weights: Mapping[str, Weight]
-    periods: mx.array  # positions for each radian, of each rotated pair
-    experts: Experts | None
+    prefix: str
+    kind: mx.Dtype  # of products' inputs
 
-    def normed(self, x: mx.array, weight: str, epsilon: float) -> mx.array:
-        """In float32, which the weight has."""
-        (scale,) = self.weights[weight].arrays
-        return mx.fast.rms_norm(x.reshape(len(x), -1, len(scale)), scale, epsilon).reshape(x.shape)
+    def norm(self, op: Norm, x: mx.array) -> mx.array:
+        """It is worked out in float32, which the weight has."""
+        (scale,) = self._weight(op.weights[0]).arrays
+        return mx.fast.rms_norm(x.reshape(len(x), -1, len(scale)), scale, op.epsilon).reshape(x.shape).astype(self.kind)
 
+    def linear(self, op: Op, x: mx.array) -> list[mx.array]:
+        return [self._weight(weight).times(x) for weight in op.weights]
 
-class MlxLayer:
-    """See `Layer`. The residual rows are float32, as they outgrow float16 in many models.
+    def gated_linear(self, op: Op, x: mx.array) -> mx.array:
+        return gated(*self.linear(op, x))
 
-    Rows are [token][column], except that `rope` leaves them as [head][token][dimension], as attention wants them.
-    """
+    def head_linear(self, op: HeadLinear, x: mx.array) -> mx.array:
+        return _by_token(self._weight(op.weights[0]).split(op.heads).times(_by_head(x, op.heads)))
 
-    def __init__(
-        self, shared: Shared, index: int, blocks: Sequence[Block], lengths: Sequence[int], position: int
-    ) -> None:
-        """`lengths` are the heads' before these tokens, and `position` is the first token's."""
-        self._shared, self._config = shared, shared.config
-        self._index, self._prefix = index, architecture.layer_prefix(index)
-        self._blocks, self._lengths, self._position = blocks, lengths, position
+    def bias(self, op: Op, x: mx.array) -> mx.array:
+        return (x + self._weight(op.weights[0]).arrays[0]).astype(x.dtype)
 
-    def norm(self, x: mx.array, weight: str) -> mx.array:
-        return self._shared.normed(x, self._prefix + weight, self._config.norm_epsilon).astype(self._shared.kind)
-
-    def latent_norm(self, x: mx.array, weight: str) -> mx.array:
-        return self._shared.normed(x, self._prefix + weight, architecture.LATENT_EPSILON).astype(self._shared.kind)
-
-    def linear(self, x: mx.array, *weights: str) -> list[mx.array]:
-        return [self._weight(weight).times(x) for weight in weights]
-
-    def head_linear(self, x: mx.array, weight: str) -> mx.array:
-        heads = self._config.heads
-        return _by_token(self._weight(weight).split(heads).times(_by_head(x, heads)))
-
-    def gated_linear(self, x: mx.array, gate: str, up: str) -> mx.array:
-        return gated(*self.linear(x, gate, up))
-
-    def bias(self, x: mx.array, weight: str) -> mx.array:
-        return (x + self._weight(weight).arrays[0]).astype(x.dtype)
-
-    def add(self, x: mx.array, other: mx.array) -> mx.array:
+    def add(self, op: Op, x: mx.array, other: mx.array) -> mx.array:
         return x + other
 
-    def rope(self, x: mx.array) -> mx.array:
-        config = self._config
-        turned = mx.fast.rope(
-            _by_head(x, x.shape[1] // config.head_size).astype(self._shared.kind)[None],
-            config.head_size,
-            traditional=config.rope_pairs_neighbours,
-            base=None,
-            scale=1.0,
-            offset=self._position,
-            freqs=self._shared.periods,
-        ).squeeze(0)
-        return turned if config.rope_magnitude == 1 else turned * config.rope_magnitude
+    def scale(self, op: Scale, x: mx.array) -> mx.array:
+        return x.astype(mx.float32) * op.factor
 
-    def attend(self, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        config, count = self._config, len(values)
-        values, group, results = _by_head(values, config.kv_heads), config.heads // config.kv_heads, []
-        for block in self._blocks:
-            first, stop, length = block.heads.start, block.heads.stop, self._lengths[block.heads.start]
+    def _weight(self, name: str) -> Weight:
+        return self.weights[self.prefix + name]
+
+
+@dataclass
+class MlxLayer(MlxRows):
+    """It has a method for each operation, and is a `Site`."""
+
+    periods: Mapping[Rope, mx.array]  # positions for each radian, of each rotated pair
+    index: int
+    tokens: range
+    position: int  # of the first token
+    blocks: Sequence[Block]
+    lengths: Sequence[int]  # of the heads, before these tokens
+    routed: tuple[mx.array, ...] = ()  # the experts' input, and the router's logits
+
+    def attend(self, op: Attend, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+        count, group, results = len(values), op.heads // op.state.heads, []
+        self._queries, self._scale = self._rotated(op, queries, op.heads), op.scale
+        keys, values = self._rotated(op, keys, op.state.heads), _by_head(values, op.state.heads)
+        for block in self.blocks:
+            first, stop, length = block.heads.start, block.heads.stop, self.lengths[block.heads.start]
             block.append(length, keys[first:stop], values[first:stop])
-            own, (cached_keys, cached_values) = queries[first * group : stop * group], block.rows(length + count)
-            results.append(attention(own, cached_keys, cached_values, config.head_size**-0.5))
+            own, (cached_keys, cached_values) = self._queries[first * group : stop * group], block.rows(length + count)
+            results.append(attention(own, cached_keys, cached_values, op.scale))
         return _by_token(mx.concatenate(results))
 
-    def attend_latent(self, queries: mx.array, keys: mx.array, latent_queries: mx.array, latents: mx.array) -> mx.array:
-        assert self._config.latent
-        (block,), (length,) = self._blocks, self._lengths
-        block.append(length, keys, latents[None])
+    def attend_mla(self, op: Attend, queries: mx.array, keys: mx.array, latents: mx.array, more: mx.array) -> mx.array:
+        (block,), (length,) = self.blocks, self.lengths
+        block.append(length, self._rotated(op, keys, 1), latents[None])
         cached = block.rows(length + len(latents))
-        queries = mx.concatenate([queries, _by_head(latent_queries, self._config.heads)], axis=-1)
-        return _by_token(
-            attention(queries, mx.concatenate(cached, axis=-1), cached[1], self._config.latent.score_scale)
-        )
+        queries = mx.concatenate([self._rotated(op, queries, op.heads), _by_head(more, op.heads)], axis=-1)
+        return _by_token(attention(queries, mx.concatenate(cached, axis=-1), cached[1], op.scale))
 
-    def add_experts(self, x: mx.array, inputs: mx.array, router_logits: mx.array) -> mx.array:
-        assert self._shared.experts
-        return self._shared.experts.add(self._index, x, inputs, router_logits, lambda: None)
+    def add_experts(self, op: Op, x: mx.array, *routed: mx.array) -> mx.array:
+        """They are left until the layer has seen every batch, so that each is read and run once."""
+        self.routed = routed
+        return x
 
-    def upload(self, rows: Floats) -> mx.array:
-        return mx.array(rows)
-
-    def download(self, x: mx.array) -> Floats:
-        return download(_by_token(x) if x.ndim == 3 else x)
+    def host(self, op: Host, *inputs: mx.array) -> list[mx.array]:
+        return list(map(mx.array, op.function(self, *map(download, inputs))))
 
     def matrix(self, weight: str, rows: range) -> Floats:
         return download(self._weight(weight).rows(rows).floats())
 
-    def score(
-        self, queries: mx.array, weights: Floats, sinks: int, window_back: int, own_back: int, scores: Floats
-    ) -> None:
-        count, group = queries.shape[1], self._config.heads // self._config.kv_heads
-        for block in self._blocks:
-            length = self._lengths[block.heads.start]
+    def score(self, weights: Floats, sinks: int, window_back: int, own_back: int, scores: Floats) -> None:
+        count, group = len(self.tokens), len(self._queries) // len(self.lengths)
+        for block in self.blocks:
+            length = self.lengths[block.heads.start]
             first = length - window_back
             rows = (
                 range(first, first + scores.shape[1]),
                 range(min(sinks, first)),
                 range(length - own_back, length + count),
             )
-            all_keys = block.rows(length + count)[0]
-            for head, keys in zip(block.heads, mx.unstack(all_keys), strict=True):
+            for head, keys in zip(block.heads, mx.unstack(block.rows(length + count)[0]), strict=True):
                 own = slice(head * group, (head + 1) * group)
-                shares = largest_shares(queries[own], mx.array(weights[:count]), keys, rows)
+                shares = largest_shares(self._queries[own], mx.array(weights), keys, self._scale, rows)
                 np.maximum(scores[own], download(shares), out=scores[own])
 
-    def _weight(self, name: str) -> Weight:
-        return self._shared.weights[self._prefix + name]
+    def _rotated(self, op: Attend, x: mx.array, heads: int) -> mx.array:
+        """As [head][token][dimension], which attention wants."""
+        x, rope = _by_head(x, heads).astype(self.kind), op.rope
+        if not rope:
+            return x
+        turning = {"traditional": rope.neighbours, "base": None, "scale": 1.0, "freqs": self.periods[rope]}
+        turned = mx.fast.rope(x[None], rope.size, offset=self.position, **turning).squeeze(0)
+        return turned if rope.magnitude == 1 else turned * rope.magnitude
 
 
 def _by_head(x: mx.array, heads: int) -> mx.array:

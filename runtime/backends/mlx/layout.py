@@ -6,19 +6,18 @@ computed in, or MLX would convert them again for every token.
 """
 
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from edge_rag.runtime import architecture
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.devices import Unsupported
+from edge_rag.runtime.errors import Unsupported
+from edge_rag.runtime.graph import EMBEDDING, ROUTER
 from edge_rag.runtime.head import factors
 from edge_rag.runtime.weights.disk import PAGE
-from edge_rag.runtime.weights.layout import LINE, Layout, PackedTensor, group_of, plan_layout
+from edge_rag.runtime.weights.layout import LINE, Layout, PackedTensor, experts_alike, group_of, plan_layout
 from edge_rag.runtime.weights.pack_file import packed_path
 
 Precision = Literal["float16", "float32"]
@@ -28,7 +27,6 @@ GROUP = 32  # the fewest columns that MLX lets share a scale
 KEPT_BITS = {"Q4_0": 4, "Q4_1": 4, "Q4_K": 4, "Q5_0": 5, "Q5_1": 5, "Q5_K": 5, "Q8_0": 8, "IQ4_NL": 8, "IQ4_XS": 8}
 # These have a scale for every 16 columns, so they are rounded again, with two bits more.
 WIDENED_BITS = {"Q2_K": 4, "Q3_K": 5, "Q6_K": 8}
-_EXPERT_NUMBER = re.compile(r"(?<=exp\.)\d+")
 
 
 @dataclass(frozen=True)
@@ -78,13 +76,12 @@ def mlx_layout(checkpoint: Checkpoint, quantize: str, precision: Precision) -> L
     """The weights are those that the CPU runs. Input rows are read from the checkpoint, so their table is left out."""
     layout: Layout = {}
     offset, previous_group = PAGE, ""
-    first_forms: dict[str, Form] = {}
-    for name, tensor in plan_layout(checkpoint, quantize).items():
-        if name == architecture.EMBEDDING and not checkpoint.config.tied_head:
+    if not experts_alike(source := plan_layout(checkpoint, quantize)):
+        raise Unsupported("MLX needs a layer's experts in one type, and this model's differ. Use --device cpu.")
+    for name, tensor in source.items():
+        if name == EMBEDDING != checkpoint.graph.head_weight:
             continue
         form = _form_of(name, tensor, precision)
-        if first_forms.setdefault(_EXPERT_NUMBER.sub("", name), form) != form:
-            raise Unsupported(f"MLX needs a layer's experts in one type, and {name} differs. Use --device cpu.")
         if (group := group_of(name)) != previous_group:
             offset += -offset % PAGE
         layout[name] = MlxTensor(tensor.type, tensor.shape, offset, form.size, form)
@@ -93,7 +90,7 @@ def mlx_layout(checkpoint: Checkpoint, quantize: str, precision: Precision) -> L
 
 
 def _form_of(name: str, tensor: PackedTensor, precision: Precision) -> Form:
-    if len(tensor.shape) == 1 or name.endswith(architecture.ROUTER):
+    if len(tensor.shape) == 1 or name.endswith(ROUTER):
         return Form(tensor.shape, "float32")
     return Form(tensor.shape, precision, (KEPT_BITS | WIDENED_BITS).get(tensor.type, 0))
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.runtime.backends.mlx.layout import Form, MlxTensor, whole_lines
-from edge_rag.runtime.devices import Unsupported
+from edge_rag.runtime.errors import Unsupported
 from edge_rag.runtime.weights.disk import PAGE
 from edge_rag.runtime.weights.layout import PackedTensor
 

@@ -69,7 +69,7 @@ def train_adapter(
     assert isinstance(setup, NativeSetup)
     checkpoint, context = setup.checkpoint, setup.place("cpu").plan.context
     quantize, progress = setup.options.quantize, setup.options.progress
-    if checkpoint.config.mixture or checkpoint.config.latent:
+    if checkpoint.graph.moe or checkpoint.graph.mla:
         raise ModelFault(f"{setup.name} is not a dense model, and only those take an adapter. Choose another.")
     tokenizer = load_tokenizer(checkpoint)
     wording = Wording(tokenizer, ChatTemplate(tokenizer))
@@ -90,7 +90,7 @@ def train_adapter(
     except Timeout as error:
         raise ModelFault(f"Another process is training an adapter for {setup.name}. Wait for it to end.") from error
     options = {"context": context, "threads": setup.threads, "quantize": quantize, "progress": preparing}
-    with lock, closing(cpu.load_engine(checkpoint, setup.host.packed_folder, **options)) as engine:  # type: ignore[arg-type]
+    with lock, closing(cpu.load_engine(checkpoint, setup.host.packed_folder, **options)) as engine:
         backend = engine.backend
         assert isinstance(backend, CpuBackend)
         files = [work / f"{_digest(wording.opening(each.text), each.questions)}.example" for each in contexts]

@@ -5,7 +5,7 @@ rows and the restore tokens' own. A layer takes them all at once. The weights ar
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime import architecture
 from edge_rag.runtime.backends.cpu.backend import CpuBackend
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.config import ModelConfig
+from edge_rag.runtime.graph import EMBEDDING, Attend, Norm, Op, Rope, Scale, execute, layer_group
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.training.examples import Example, Question
+from edge_rag.runtime.machine import multiply
 from edge_rag.runtime.weights.packing import unpacked
 
 Product = Callable[[Tensor], Tensor]
@@ -47,25 +47,24 @@ class _KernelProduct(torch.autograd.Function):
 
 
 def _on_kernels(machine: _engine.Machine, matrix: _engine.Weight, outputs: int) -> Product:
-    def multiply(x: Tensor) -> Tensor:
+    def product(x: Tensor) -> Tensor:
         result = np.empty((len(x), outputs), np.float32)
-        product = _engine.operation(_engine.Action.LINEAR, [x.detach().contiguous().numpy(), result], [0])
-        machine.run((_engine.step([product], [matrix]),), len(x), np.empty(0, np.int32), len(x))
+        multiply(machine, _engine.Action.LINEAR, [matrix], x.detach().contiguous().numpy(), result)
         return torch.from_numpy(result)
 
-    return multiply
+    return product
 
 
 class Student:
     def __init__(self, checkpoint: Checkpoint, backend: CpuBackend, device: str, on_kernels: bool) -> None:
-        self.backend = backend
+        self.backend, self.graph = backend, backend.graph
         self.device = device
         self.vectors: dict[str, Tensor] = {}
         self.products: dict[str, Product] = {}
         for name, tensor in backend.weights.layout.items():
             if len(tensor.shape) == 1:
                 self.vectors[name] = self.tensor(unpacked(checkpoint.tensors[name], backend.machine))
-            elif name != architecture.EMBEDDING or backend.config.tied_head:
+            elif name != EMBEDDING or name == backend.graph.head_weight:
                 self.products[name] = self._product(name, tensor.shape[0], tensor.shape[1], on_kernels)
 
     def tensor(self, values: NDArray[Any]) -> Tensor:
@@ -99,11 +98,23 @@ class Student:
         ops = Pass(self, example, kept, questions, learned)
         x, ends = ops.run(), ops.restoring + np.cumsum([len(question.tokens) for question in questions])
         answers = torch.cat([x[end - len(each.likeliest) : end] for end, each in zip(ends, questions, strict=True)])
-        config, norm = self.backend.config, self.vectors[architecture.FINAL_NORM]
-        return self.products[architecture.head_weight(config)](_normed(config, answers, norm))
+        ops.prefix = ""
+        return self.products[self.graph.head_weight](execute(self.graph.final.ops, ops, answers))
+
+    def turns(self, layer: int, start: int, count: int, scaled: bool = True) -> Tensor:
+        """As `Rope.rotations`, and none at all for a layer without RoPE."""
+        rope = self.graph.layers[layer].attention.rope or Rope((0.0,) * (self.graph.kv.key_size // 2), 1.0, False)
+        return self.tensor((rope if scaled else replace(rope, magnitude=1)).rotations(start, count))
+
+    def rotated(self, heads: Tensor, turns: Tensor) -> Tensor:
+        """The last dimension of `turns` is as `Rope.rotations` has it, and the others broadcast."""
+        neighbours, (cosines, sines) = any(rope.neighbours for rope in self.graph.ropes), turns.chunk(2, -1)
+        first, second = (heads[..., 0::2], heads[..., 1::2]) if neighbours else heads.chunk(2, -1)
+        turned = [first * cosines - second * sines, second * cosines + first * sines]
+        return torch.stack(turned, -1 if neighbours else -2).flatten(-2)
 
     def output_order(self, name: str) -> Tensor:
-        return self.tensor(adapter.output_order(self.backend.config, name, self.backend.weights.layout[name].shape[0]))
+        return self.tensor(adapter.output_order(self.graph, name, self.backend.weights.layout[name].shape[0]))
 
     def _product(self, name: str, outputs: int, inputs: int, on_kernels: bool) -> Product:
         machine, matrix = self.backend.machine, self.backend.weights[name]
@@ -122,7 +133,7 @@ class Student:
 
 
 class Pass:
-    """The architecture's operations. The first `restoring` rows are the restore tokens."""
+    """A dense graph's operations. The first `restoring` rows are the restore tokens."""
 
     def __init__(
         self,
@@ -132,58 +143,64 @@ class Pass:
         questions: Sequence[Question],
         learned: Learned | None,
     ) -> None:
-        self.student, self.config, self.layer = student, student.backend.config, 0
+        self.student, self.kv, self.layer, self.prefix = student, student.graph.kv, 0, ""
         self.rows = student.tensor(example.rows)
         self.restoring = len(learned.embeddings) if learned else 0
         self._kept, self._questions, self._learned = kept, questions, learned
 
         start, counts = example.rows.shape[2], [self.restoring, *(len(question.tokens) for question in questions)]
-        turns = [
-            architecture.rotations(self.config, start + self.restoring * (number > 0), count)
-            for number, count in enumerate(counts)
-        ]
-        self._turns = student.tensor(np.concatenate(turns))[:, None]
+        self._spans = [(start + self.restoring * (number > 0), count) for number, count in enumerate(counts)]
         owner = np.repeat(range(len(counts)), counts)
         self.unseen = student.tensor(_bias(np.tril((owner[:, None] == owner) | (owner == 0))))
 
     @property
     def heads(self) -> slice:
         """The layer's, among those of all layers."""
-        return slice(self.layer * self.config.kv_heads, (self.layer + 1) * self.config.kv_heads)
+        return slice(self.layer * self.kv.heads, (self.layer + 1) * self.kv.heads)
 
     def run(self) -> Tensor:
         tokens = np.concatenate([question.tokens for question in self._questions]).tolist()
         x = self.student.tensor(self.student.backend.embed(tokens))
         if self._learned:
-            x = torch.cat([self._learned.embeddings, x])
-        for layer in range(self.config.layers):
-            self.layer = layer
-            x = self.through_layer(x)
+            x = torch.cat([self._learned.embeddings * self.student.graph.embedding_scale, x])
+        for layer in range(len(self.student.graph.layers)):
+            x = self.through(layer, x)
         return x
 
-    def through_layer(self, x: Tensor) -> Tensor:
-        return architecture.layer(self, self.config, x)  # type: ignore[arg-type]  # a dense model needs no more
+    def through(self, layer: int, x: Tensor, stop: int | None = None) -> Tensor:
+        """The result of a layer's operations, or of the first few."""
+        self.layer, self.prefix = layer, f"{layer_group(layer)}."
+        return execute(self.student.graph.layers[layer].ops[:stop], self, x)
 
-    def norm(self, x: Tensor, weight: str) -> Tensor:
-        return _normed(self.config, x, self.student.vectors[architecture.layer_prefix(self.layer) + weight])
+    def norm(self, op: Norm, x: Tensor) -> Tensor:
+        weight = self.student.vectors[self.prefix + op.weights[0]]
+        return functional.rms_norm(x.view(len(x), -1, len(weight)), [len(weight)], weight, op.epsilon).view_as(x)
 
-    def linear(self, x: Tensor, *weights: str) -> list[Tensor]:
-        return [self._adapted(architecture.layer_prefix(self.layer) + weight, x) for weight in weights]
+    def linear(self, op: Op, x: Tensor) -> list[Tensor]:
+        return [self._adapted(self.prefix + weight, x) for weight in op.weights]
 
-    def gated_linear(self, x: Tensor, gate: str, up: str) -> Tensor:
-        gates, ups = self.linear(x, gate, up)
+    def gated_linear(self, op: Op, x: Tensor) -> Tensor:
+        gates, ups = self.linear(op, x)
         return functional.silu(gates) * ups
 
-    def bias(self, x: Tensor, weight: str) -> Tensor:
-        return x + self.student.vectors[architecture.layer_prefix(self.layer) + weight]
+    def bias(self, op: Op, x: Tensor) -> Tensor:
+        return x + self.student.vectors[self.prefix + op.weights[0]]
 
-    def add(self, x: Tensor, other: Tensor) -> Tensor:
+    def add(self, op: Op, x: Tensor, other: Tensor) -> Tensor:
         return x + other
 
-    def rope(self, x: Tensor) -> Tensor:
-        return rotated(self.config, x.view(len(x), -1, self.config.head_size), self._turns).view_as(x)
+    def scale(self, op: Scale, x: Tensor) -> Tensor:
+        return x * op.factor
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, op: Attend, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        turns = torch.cat([self.student.turns(self.layer, *span) for span in self._spans])[:, None]
+        queries, keys = (
+            self.student.rotated(x.view(len(x), -1, self.kv.key_size), turns).view_as(x) for x in (queries, keys)
+        )
+        return self.read(queries * op.scale, keys, values)
+
+    def read(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attention, for queries that are rotated and scaled."""
         rows, split, results = self.rows[self.heads], self.restoring, []
         grouped, own = self.by_head(queries, keys, values)
         restorers, askers = grouped.split_with_sizes([split, len(queries) - split], 2)
@@ -201,7 +218,7 @@ class Pass:
 
     def by_head(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """[KV head, member of its group, token, dimension], and [KV head, keys or values, token, dimension]."""
-        heads, size = self.config.kv_heads, self.config.head_size
+        heads, size = self.kv.heads, self.kv.key_size
         grouped = queries.view(len(queries), heads, -1, size).permute(1, 2, 0, 3)
         return grouped, torch.stack([keys, values]).view(2, len(keys), heads, size).permute(2, 0, 1, 3)
 
@@ -214,18 +231,6 @@ class Pass:
         return torch.addmm(result, low, up[self.student.output_order(name)].T)
 
 
-def rotated(config: ModelConfig, heads: Tensor, turns: Tensor) -> Tensor:
-    """The last dimension of `turns` is as `architecture.rotations` has it, and the others broadcast."""
-    neighbours, (cosines, sines) = config.rope_pairs_neighbours, turns.chunk(2, -1)
-    first, second = (heads[..., 0::2], heads[..., 1::2]) if neighbours else heads.chunk(2, -1)
-    turned = [first * cosines - second * sines, second * cosines + first * sines]
-    return torch.stack(turned, -1 if neighbours else -2).flatten(-2)
-
-
-def _normed(config: ModelConfig, x: Tensor, weight: Tensor) -> Tensor:
-    return functional.rms_norm(x.view(len(x), -1, len(weight)), [len(weight)], weight, config.norm_epsilon).view_as(x)
-
-
 def _bias(visible: NDArray[np.bool_]) -> NDArray[np.float32]:
     return np.where(visible, 0, -1e30).astype(np.float32)
 
@@ -233,7 +238,7 @@ def _bias(visible: NDArray[np.bool_]) -> NDArray[np.float32]:
 def _read(queries: Tensor, cached: Tensor, cached_bias: Tensor | int, own: Tensor, own_bias: Tensor) -> Tensor:
     """Attention over cached rows and the pass's own, multiplied apart since only the latter need gradients."""
     heads, group, count, size = queries.shape
-    flat = (queries * size**-0.5).reshape(heads, group * count, size)
+    flat = queries.reshape(heads, group * count, size)
     far = flat @ cached[:, 0].transpose(1, 2) + cached_bias
     near = flat @ own[:, 0].transpose(1, 2) + own_bias.repeat(group, 1)
     far, near = torch.cat([far, near], 2).softmax(2).split_with_sizes([far.shape[2], near.shape[2]], 2)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from edge_rag.runtime import architecture
 from edge_rag.runtime.files import atomic_write
+from edge_rag.runtime.graph import layer_group
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.scoring import best_rows
 from edge_rag.runtime.kv.training import warm_start
@@ -38,15 +38,15 @@ class Trainer:
         self._student, self._seed = student, seed
         self.done = 0
         self.losses: list[float] = []
-        config, layout = student.backend.config, student.backend.weights.layout
+        graph, layout = student.graph, student.backend.weights.layout
 
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, device=student.device, requires_grad=True)
 
-        names = [architecture.layer_prefix(layer) + each for layer in range(config.layers) for each in ADAPTED]
+        names = [f"{layer_group(layer)}.{each}" for layer in range(len(graph.layers)) for each in ADAPTED]
         rank = RESTORE_TOKENS
         pairs = {name: (zeros(rank, layout[name].shape[1]), zeros(layout[name].shape[0], rank)) for name in names}
-        embeddings = EMBEDDING_SIZE * np.random.default_rng(seed).standard_normal((rank, config.width), np.float32)
+        embeddings = EMBEDDING_SIZE * np.random.default_rng(seed).standard_normal((rank, graph.width), np.float32)
         self.learned = Learned(student.tensor(embeddings).requires_grad_(), pairs, ALPHA / rank)
         groups = [[self.learned.embeddings], *map(list, zip(*pairs.values(), strict=True))]
         self._parameters = [each for group in groups for each in group]

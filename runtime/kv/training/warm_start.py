@@ -6,15 +6,14 @@ layer, to make the restore tokens leave those rows. From LoRA's usual start, a C
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edge_rag.runtime import architecture
+from edge_rag.runtime.graph import Norm, layer_group
 from edge_rag.runtime.kv.training.examples import Example, Question
-from edge_rag.runtime.kv.training.student import Learned, Pass, Student, rotated
+from edge_rag.runtime.kv.training.student import Learned, Pass, Student
 
 Kept = Sequence[np.typing.NDArray[np.int32]]
 
@@ -39,21 +38,19 @@ class Observing(Pass):
     ) -> None:
         super().__init__(student, example, (), questions, None)
         self._evictions, self._samples, self._generator = evictions, samples, generator
-        # Queries are noted as if the context ended at position 0, and the restore tokens came before the question.
-        turn = architecture.rotations(replace(self.config, rope_magnitude=1), RESTORE_TOKENS - example.rows.shape[2], 1)
-        self._turn = student.tensor(turn)
         # For each layer: [head, sample, the query + its output after eviction + before + the log of the kept weights].
         self.notes: list[Tensor] = []
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def read(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         grouped, own = self.by_head(queries, keys, values)
         rows = torch.cat([self.rows[self.heads].float(), own], 2)
-        flat = grouped.flatten(1, 2) * self.config.head_size**-0.5
+        flat = grouped.flatten(1, 2)
         products = flat @ rows[:, 0].transpose(1, 2)
         products[:, :, -len(keys) :] += self.unseen.repeat(grouped.shape[1], 1)
         outputs: Tensor = products.softmax(2) @ rows[:, 1]
 
-        notes = []
+        # Queries are noted as if the context ended at position 0, and the restore tokens came before the question.
+        notes, turn = [], self.student.turns(self.layer, RESTORE_TOKENS - self.rows.shape[2], 1, scaled=False)
         for kept in self._evictions:
             bias = np.full((len(rows), 1, rows.shape[2]), -1e30, np.float32)
             bias[:, :, -len(keys) :] = 0
@@ -61,7 +58,7 @@ class Observing(Pass):
                 bias[head, 0, some] = 0
             sample = torch.randperm(flat.shape[1], generator=self._generator)[: self._samples].to(flat.device)
             left = products[:, sample] + self.student.tensor(bias)
-            query = rotated(self.config, flat[:, sample], self._turn)
+            query = self.student.rotated(flat[:, sample], turn)
             notes.append(
                 torch.cat([query, left.softmax(2) @ rows[:, 1], outputs[:, sample], left.logsumexp(2, True)], 2)
             )
@@ -73,23 +70,26 @@ def fit_rows(
     student: Student, notes: Tensor, generator: torch.Generator, progress: Callable[[int], None]
 ) -> tuple[Tensor, Tensor]:
     """For each head, the restore tokens' keys, as they are before their norm and rotation, and their values."""
-    config, count = student.backend.config, RESTORE_TOKENS
-    size, turns = config.head_size, student.tensor(architecture.rotations(config, 0, count))
+    graph, count, size = student.graph, RESTORE_TOKENS, student.graph.kv.key_size
+    layers = range(len(graph.layers))
+
+    def for_heads(of_layers: list[Tensor]) -> Tensor:
+        return torch.stack(of_layers).repeat_interleave(graph.kv.heads, 0)
+
+    turns = for_heads([student.turns(layer, 0, count) for layer in layers])
     queries, evicted, full, sums = notes.split_with_sizes([size, size, size, 1], 2)
-    key_norms = None
-    if config.qk_norm:
-        names = [architecture.layer_prefix(layer) + "attn_k_norm.weight" for layer in range(config.layers)]
-        key_norms = torch.stack([student.vectors[name] for name in names]).repeat_interleave(config.kv_heads, 0)[
-            :, None
-        ]
+    first = graph.layers[0]
+    if norm := next(
+        (op for op in first.ops if isinstance(op, Norm) and op.outputs[0] == first.attention.inputs[1]), None
+    ):
+        key_norms = for_heads([student.vectors[f"{layer_group(layer)}.{norm.weights[0]}"] for layer in layers])[:, None]
 
     # The keys start along the mean query, with a third as much attention as the kept rows get.
     mean = queries.mean(1, keepdim=True)
     keys = mean / (mean.square().sum(2, keepdim=True) + 1e-6) * (sums.mean(1, keepdim=True) - np.log(3 * count))
     keys = keys + 0.1 * torch.randn(len(notes), count, size, generator=generator).to(notes.device)
-    keys = rotated(
-        config, keys, turns * student.tensor(np.repeat(np.array([1, -1], np.float32), size // 2))
-    ).requires_grad_()
+    keys = student.rotated(keys, turns * student.tensor(np.repeat(np.array([1, -1], np.float32), size // 2)))
+    keys = keys.requires_grad_()
     unit = 2 * full.std((1, 2), keepdim=True) + 1e-6  # so that one rate suits the values of every head
     values = ((4 * full - 3 * evicted).mean(1, keepdim=True) / unit).repeat(1, count, 1).requires_grad_()
     optimizer = torch.optim.Adam([keys, values], betas=(0.9, 0.98), eps=1e-12)
@@ -97,8 +97,8 @@ def fit_rows(
         progress(step)
         batch = notes[:, torch.randint(notes.shape[1], (_BATCH,), generator=generator).to(notes.device)]
         queries, evicted, full, sums = batch.split_with_sizes([size, size, size, 1], 2)
-        normed = keys if key_norms is None else key_norms * torch.rms_norm(keys, [size], eps=config.norm_epsilon)
-        weights = torch.cat([sums, queries @ rotated(config, normed, turns).transpose(1, 2)], 2).softmax(2)
+        normed = key_norms * torch.rms_norm(keys, [size], eps=norm.epsilon) if norm else keys
+        weights = torch.cat([sums, queries @ student.rotated(normed, turns).transpose(1, 2)], 2).softmax(2)
         mended = weights[..., :1] * evicted + weights[..., 1:] @ (values * unit)
         optimizer.zero_grad()
         ((mended - full) / unit).square().sum().backward()  # type: ignore[no-untyped-call]
@@ -110,20 +110,18 @@ def fit_rows(
 @torch.no_grad()
 def solve_lora(student: Student, learned: Learned, examples: Sequence[Example], keys: Tensor, values: Tensor) -> None:
     """A comes to tell the restore tokens apart in any context, and B holds what each lacks of its rows."""
-    config, count = student.backend.config, len(learned.embeddings)
+    count = len(learned.embeddings)
     passes = [Pass(student, example, (), (), learned) for example in examples]
-    states = [learned.embeddings] * len(passes)
+    states = [learned.embeddings * student.graph.embedding_scale] * len(passes)
     which = torch.eye(count, dtype=torch.float64, device=student.device).repeat(len(passes), 1)
-    for layer in range(config.layers):
-        for ops in passes:
-            ops.layer = layer
-        inputs = torch.cat([ops.norm(x, "attn_norm.weight") for ops, x in zip(passes, states, strict=True)])
+    for layer in range(len(student.graph.layers)):
+        inputs = torch.cat([ops.through(layer, x, stop=1) for ops, x in zip(passes, states, strict=True)])
         products = inputs.double() @ inputs.double().T
         products.diagonal().add_(_RIDGE * len(passes) * products.diagonal().mean())
         down = (torch.linalg.solve(products, which).T @ inputs.double()).float()
         told = (inputs @ down.T).view(len(passes), count, count).mean(0) * learned.scale
 
-        prefix = architecture.layer_prefix(layer)
+        prefix = f"{layer_group(layer)}."
         learned.pairs[prefix + "attn_q.weight"][0].copy_(down)
         for matrix, rows in (("attn_k", keys), ("attn_v", values)):
             name = f"{prefix}{matrix}.weight"
@@ -131,4 +129,4 @@ def solve_lora(student: Student, learned: Learned, examples: Sequence[Example], 
             wanted = rows[passes[0].heads].transpose(0, 1).flatten(1) - student.vectors.get(f"{prefix}{matrix}.bias", 0)
             learned.pairs[name][0].copy_(down)
             learned.pairs[name][1][student.output_order(name)] = (torch.linalg.pinv(told) @ (wanted - plain)).T
-        states = [ops.through_layer(x) for ops, x in zip(passes, states, strict=True)]
+        states = [ops.through(layer, x) for ops, x in zip(passes, states, strict=True)]

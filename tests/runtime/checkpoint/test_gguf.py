@@ -42,7 +42,6 @@ def test_fused_attention_is_three_ranges_of_rows(tmp_path):
         changes |= {f"blk.{layer}.attn_{letter}.weight": None for letter in "qkv"}
         changes |= {f"blk.{layer}.attn_qkv.weight": (weights, Q4_K), f"blk.{layer}.attn_qkv.bias": bias}
     checkpoint = open_checkpoint(write_small_qwen3(tmp_path / "fused.gguf", tensors=changes))
-    assert checkpoint.config.attention_bias
     for letter, rows in ("q", slice(256)), ("k", slice(256, 384)), ("v", slice(384, 512)):
         assert contents(checkpoint.tensors[f"blk.1.attn_{letter}.weight"]) == weights[rows].tobytes()
         assert contents(checkpoint.tensors[f"blk.1.attn_{letter}.bias"]) == bias[rows].tobytes()
@@ -50,7 +49,7 @@ def test_fused_attention_is_three_ranges_of_rows(tmp_path):
 
 def test_a_sliding_window_bounds_the_context(tmp_path):
     path = write_small_qwen3(tmp_path / "m.gguf", metadata={"qwen3.attention.sliding_window": 100})
-    assert open_checkpoint(path).config.max_context == 100
+    assert open_checkpoint(path).graph.max_context == 100
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,7 @@ def test_a_sliding_window_bounds_the_context(tmp_path):
         ({"qwen3.rope.dimension_sections": [1, 2]}, "dimension_sections"),
         ({"qwen3.rope.freq_base": float("nan")}, "freq_base"),
         ({"qwen3.block_count": None}, "'block_count' is missing"),
-        ({"qwen3.block_count": 2**31 - 1}, "blk.2.attn_norm.weight is missing"),
+        ({"qwen3.block_count": 2**31 - 1}, "the tensors of layer 2 are missing"),
         ({"qwen3.block_count": 1}, "the tensor 'blk.1."),
         ({"qwen3.feed_forward_length": 256}, r"ffn_gate.weight has the shape \(512, 256\)"),
         ({"qwen3.attention.head_count_kv": 3}, "cannot share 3 KV heads"),
@@ -178,13 +177,13 @@ def test_a_damaged_header_is_refused_or_usable(tmp_path, sound, random, damages)
     try:
         checkpoint = open_checkpoint(tmp_path / "m.gguf")
         tokenizer = load_tokenizer(checkpoint)
-        tokenizer.decode(range(checkpoint.config.vocabulary))
+        tokenizer.decode(range(checkpoint.graph.vocabulary))
         tokens = ChatTemplate(tokenizer).encode([Message("user", "Is the rent due? 図")])
     except ModelFault as fault:
         assert "m.gguf" in str(fault)
         assert str(fault).isprintable()
     else:
-        assert all(0 <= token < checkpoint.config.vocabulary for token in tokens)
+        assert all(0 <= token < checkpoint.graph.vocabulary for token in tokens)
         assert sum(len(contents(tensor)) for tensor in checkpoint.tensors.values()) < len(data)
     finally:
         peak = tracemalloc.get_traced_memory()[1]

@@ -39,10 +39,10 @@ def test_the_older_spelling_of_rope_settings(folder):
     scaling = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
     change_json(folder / "config.json", {"rope_parameters": None, "rope_theta": 500, "rope_scaling": scaling})
     ours, expected = (
-        open_checkpoint(folder).config,
-        open_checkpoint(random_model("qwen2-yarn", "safetensors").path).config,
+        open_checkpoint(folder).graph,
+        open_checkpoint(random_model("qwen2-yarn", "safetensors").path).graph,
     )
-    assert (ours.rope_frequencies, ours.rope_magnitude) == (expected.rope_frequencies, expected.rope_magnitude)
+    assert ours.ropes == expected.ropes
 
 
 @pytest.mark.parametrize(
@@ -58,16 +58,16 @@ def test_the_older_spelling_of_rope_settings(folder):
 )
 def test_a_sliding_window_in_use_bounds_the_context(folder, changes, context):
     change_json(folder / "config.json", changes)
-    assert open_checkpoint(folder).config.max_context == context
+    assert open_checkpoint(folder).graph.max_context == context
 
 
 def test_a_tied_head_is_dropped_only_if_it_is_a_copy(folder):
     change_json(folder / "config.json", {"tie_word_embeddings": True})
-    assert not open_checkpoint(folder).config.tied_head
+    assert open_checkpoint(folder).graph.head_weight == "output.weight"
     change_tensors(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
-    assert open_checkpoint(folder).config.tied_head
+    assert open_checkpoint(folder).graph.head_weight == "token_embd.weight"
     change_tensors(folder, {"model.embed_tokens.weight": None})
-    assert open_checkpoint(folder).config.tied_head
+    assert open_checkpoint(folder).graph.head_weight == "token_embd.weight"
 
 
 def test_the_fingerprint_covers_the_configuration(folder):
@@ -163,11 +163,11 @@ def test_a_folder_with_any_odd_value_is_refused_or_usable(folder, name, random, 
         checkpoint = open_checkpoint(folder)
         tokenizer = load_tokenizer(checkpoint)
         tokens = tokenizer.encode_raw("Is the rent due?</s> ☃")
-        tokenizer.decode(range(checkpoint.config.vocabulary))
+        tokenizer.decode(range(checkpoint.graph.vocabulary))
     except ModelFault as fault:
         assert str(folder) in str(fault)
     else:
-        assert all(0 <= token < checkpoint.config.vocabulary for token in tokens)
-        assert np.isfinite(checkpoint.config.rope_frequencies).all()
+        assert all(0 <= token < checkpoint.graph.vocabulary for token in tokens)
+        assert all(np.isfinite(rope.frequencies).all() for rope in checkpoint.graph.ropes)
     finally:
         (folder / name).write_bytes(original)

@@ -96,7 +96,7 @@ def test_a_latent_that_the_kernels_cannot_take_is_refused(tmp_path):
         folder, narrower | {name: values[:, :40].copy() for name, values in tensors.items() if "q_b" in name}
     )
     change_json(folder / "config.json", {"q_lora_rank": 40})
-    with pytest.raises(ModelFault, match="query latents of 40"):
+    with pytest.raises(ModelFault, match="latent of 40"):
         check_shape(open_checkpoint(folder))
 
 
@@ -121,7 +121,7 @@ def test_a_gguf_file_may_hold_the_further_layer_and_be_silent_on_scoring(tmp_pat
         tensors["blk.3.nextn.enorm.weight"] = tensors["blk.3.attn_norm.weight"] = tensors["output_norm.weight"]
 
     path = changed_gguf(tmp_path, {"block_count": 4, "nextn_predict_layers": 1, "expert_gating_func": None}, add_layer)
-    assert open_checkpoint(path).config == open_checkpoint(mixture_model("deepseek-v3", "gguf").path).config
+    assert open_checkpoint(path).graph == open_checkpoint(mixture_model("deepseek-v3", "gguf").path).graph
 
 
 def test_quantized_keys_are_turned_as_the_converter_turns_them():
@@ -151,9 +151,9 @@ def test_a_folder_with_any_odd_setting_is_refused_or_usable(tmp_path, name, rand
     original = json.loads((source / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(with_one_value_replaced(original, random, replacement)))
     try:
-        config = open_checkpoint(folder).config
+        graph = open_checkpoint(folder).graph
     except ModelFault as fault:
         assert str(folder) in str(fault)
     else:
-        assert 1 <= config.mixture.used <= config.mixture.experts
-        assert np.isfinite([config.mixture.scale, config.latent.score_scale if config.latent else 1]).all()
+        assert 1 <= graph.moe.used <= graph.moe.experts
+        assert np.isfinite([graph.moe.scale, graph.layers[0].attention.scale]).all()

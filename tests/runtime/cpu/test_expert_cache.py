@@ -10,13 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.backends.cpu.expert_guesses import Guesses
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.weights.layout import is_expert
 from tests.support.mixture_models import mixture_model
+from tests.support.plans import caching, streaming
 
 CONTEXT = 320
 TOKENS = np.random.default_rng(0).integers(448, size=300).tolist()  # more than one batch
@@ -28,17 +29,16 @@ class Subject:
         self.checkpoint, self._folder = open_checkpoint(mixture_model(name, form).path), folder
         with closing(load_engine(self.checkpoint, folder / "resident", context=CONTEXT, threads=1)) as engine:
             self.logits = engine.extend(TOKENS, len(TOKENS))
-        self.mixture = self.checkpoint.config.mixture
-        self.experts = len(self.mixture.layers) * self.mixture.experts
+        self.moe, self.layers = self.checkpoint.graph.moe, len(self.checkpoint.graph.moe_layers)
+        self.experts = self.layers * self.moe.experts
 
     def open(self, slots, threads=1, stream_layers=False):
         """A GGUF file is read as it is, and a folder through its packed copy."""
-        planner = Planner(self.checkpoint)
+        planner = cpu.planner(self.checkpoint)
         whole = planner.resident(CONTEXT)
-        size = whole.expert_bytes * slots // self.experts
-        plan = replace(whole, expert_bytes=size, absent_expert_bytes=whole.expert_bytes - size)
+        plan = caching(whole, whole.memory.expert_bytes * slots // self.experts)
         if stream_layers:
-            plan = replace(plan, slots=((0, 2), (1,)))
+            plan = streaming(plan, range(3))
         return closing(
             load_engine(self.checkpoint, self._folder, context=CONTEXT, plan=plan, threads=threads, pack=False)
         )
@@ -97,14 +97,14 @@ def test_only_routed_experts_that_are_missing_are_read(subject):
         counts, source = engine.backend.experts.counts, engine.backend.weights.source
         before, bytes_before, reads = replace(counts), source.bytes_read, watch_reads(engine)
         step_through(engine, TOKENS[1:21])
-        routed = 20 * len(subject.mixture.layers) * subject.mixture.used
+        routed = 20 * subject.layers * subject.moe.used
         assert 0 < reads.total() == counts.missed - before.missed < counts.routed - before.routed == routed
         assert source.bytes_read - bytes_before == counts.missed_bytes - before.missed_bytes
 
 
 def test_popular_experts_outlast_a_run_of_others(subject):
     """The first token of a context always takes the same route."""
-    with subject.open(len(subject.mixture.layers) * subject.mixture.used + 4) as engine:
+    with subject.open(subject.layers * subject.moe.used + 4) as engine:
         for token in [TOKENS[0]] * 12 + TOKENS[1:6]:
             engine.truncate(0)
             engine.extend([token])
@@ -136,7 +136,7 @@ def test_guesses_are_read_only_while_they_prove_right(subject):
 
         assert worth_reading(5, range(12)) == []
         likely = worth_reading(round(3 / (1 - Guesses.certainty)), range(12))
-        assert len(likely) == subject.mixture.used
+        assert len(likely) == subject.moe.used
         assert worth_reading(4, likely[:1]) == likely[:1]
 
 
@@ -167,11 +167,11 @@ def test_a_failed_read_is_reported_and_leaves_nothing_wrong_behind(subject, monk
 
 def test_a_plan_gives_up_experts_before_layers(tmp_path):
     checkpoint = open_checkpoint(mixture_model("qwen3-moe", "gguf").path)
-    planner = Planner(checkpoint)
+    planner = cpu.planner(checkpoint)
     whole = planner.resident(CONTEXT)
-    shortage = whole.expert_bytes // 9  # four experts
+    shortage = whole.memory.expert_bytes // 9  # four experts
     plan = planner.within(whole.total_bytes - shortage, CONTEXT)
-    assert (plan.slots, plan.absent_expert_bytes, plan.routed_share) == ((), shortage, 3 / 12)
+    assert (plan.slots, plan.disk.expert_bytes) == ([], shortage)
     with closing(load_engine(checkpoint, tmp_path, context=CONTEXT, plan=plan)) as engine:
         for _ in range(2):
             engine.truncate(0)

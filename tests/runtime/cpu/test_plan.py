@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.plan import Planner
 from tests.support.small_gguf import write_small_qwen3
 
 LAYERS = 12
@@ -19,7 +19,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def planner(checkpoint):
-    return Planner(checkpoint)
+    return cpu.planner(checkpoint)
 
 
 @given(extra=st.integers(-(10**6), 12 * 10**6), context=CONTEXTS)
@@ -30,13 +30,13 @@ def test_a_plan_exists_from_the_smallest_budget_on_and_stays_within_it(planner, 
     if plan:
         shared = [layer for turns in plan.slots for layer in turns]
         assert plan.total_bytes <= room and plan.context == (context or plan.context)
-        assert len(set(shared)) == len(shared) == LAYERS - plan.pinned_layers
+        assert len(set(shared)) == len(shared) == LAYERS - len(plan.memory.layers)
 
 
 @given(extra=st.integers(0, 8 * 10**6), more=st.integers(0, 10**6))
 def test_more_memory_never_means_more_reading(planner, extra, more):
     room = planner.smallest(64).total_bytes + extra
-    assert planner.within(room + more, 64).streamed_bytes <= planner.within(room, 64).streamed_bytes
+    assert planner.within(room + more, 64).disk.layer_bytes <= planner.within(room, 64).disk.layer_bytes
 
 
 def test_the_context_gives_way_before_a_layer_does_but_holds_a_prompt_and_its_answer(planner):
@@ -59,5 +59,5 @@ def test_more_memory_never_means_a_more_cramped_context(planner, extra, more):
 
 def test_a_draft_model_and_another_head_are_counted(checkpoint, planner):
     alone = planner.resident(100)
-    assert Planner(checkpoint, draft=planner).resident(100).total_bytes == 2 * alone.total_bytes
-    assert Planner(checkpoint, head_bytes=0).resident(100).head_bytes < alone.head_bytes / 10
+    assert cpu.planner(checkpoint, draft=planner).resident(100).total_bytes == 2 * alone.total_bytes
+    assert cpu.planner(checkpoint, head_bytes=0).resident(100).head_bytes < alone.head_bytes / 10

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from contextlib import closing
-from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import psutil
@@ -14,13 +14,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.plan import Planner
 from edge_rag.runtime.weights import pack_file, sources
 from edge_rag.runtime.weights.disk import DiskFile
 from edge_rag.runtime.weights.pack_file import packed_path
+from tests.support.plans import streaming
 from tests.support.small_gguf import VOCABULARY, write_small_qwen3
 
 LAYERS = 7
@@ -39,7 +40,7 @@ class Rig:
             self.expected = resident.extend(TOKENS, len(TOKENS))
 
     def load(self, slots=ALL_STREAMED, pack=True):
-        plan = replace(Planner(self.checkpoint).resident(len(TOKENS)), slots=slots)
+        plan = streaming(cpu.planner(self.checkpoint).resident(len(TOKENS)), sorted(chain(*slots)), len(slots))
         folder = self.folder if pack else self.folder / "empty"
         return closing(load_engine(self.checkpoint, folder, context=len(TOKENS), plan=plan, pack=pack, threads=2))
 

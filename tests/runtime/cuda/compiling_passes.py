@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_rag.runtime.backends.cuda import loading, planning
-from edge_rag.runtime.backends.cuda.card import Card
+from edge_rag.runtime.backends.cuda import driver
 from tests.runtime.cuda import tiny_models as tiny
 from tests.runtime.cuda.kernels.compiling import compile_instead_of_launching
 from tests.support.cuda_stand_in import StandIn
@@ -20,7 +19,7 @@ from tests.support.cuda_stand_in import StandIn
 def main():
     launched, cuda = compile_instead_of_launching(86), StandIn()
     cuda.get_device_capability = lambda device: (8, 6)
-    loading.open_card, planning.card_room = lambda: Card(cuda, 0), lambda budget: 1 << 30
+    driver.emulation = cuda
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = tiny.make(Path(folder), tiny.QWEN, layers=3)
         with closing(tiny.load(checkpoint, tiny.placed(checkpoint, "crc"))) as engine:

@@ -28,7 +28,7 @@ def agrees(checkpoint, plan=None, passes=PASSES, **options):
         return error(run(engine, *passes), tiny.expected_logits(checkpoint, TOKENS[: sum(passes)]))
 
 
-@pytest.mark.parametrize("name", ["LLAMA", "QWEN", "QWEN_MIXTURE", "DEEPSEEK"])
+@pytest.mark.parametrize("name", ["LLAMA", "QWEN", "QWEN_MIXTURE", "DEEPSEEK", "SMOLLM3"])
 def test_each_architecture_gives_the_reference_logits(tmp_path, name):
     assert agrees(make(tmp_path, getattr(tiny, name))) < CLOSE
 
@@ -66,8 +66,8 @@ def test_experts_stream_in_rounds(tmp_path, any_timing, layers, experts, slots):
 )
 def test_short_passes_leave_the_overflow_to_the_cpu(tmp_path, monkeypatch, name, layers, experts):
     checkpoint = make(tmp_path, getattr(tiny, name), layers=len(layers))
-    plan = placed(checkpoint, layers, experts, 1, round_experts=2, cpu_layer_tokens=2, cpu_expert_tokens=2)
-    with closing(load(checkpoint, plan)) as engine:
+    plan = placed(checkpoint, layers, experts, 1, round_experts=2)
+    with closing(load(checkpoint, plan, cpu_tokens=2)) as engine:
         found = [run(engine, 3)]
         with monkeypatch.context() as patch:
             patch.setattr(engine.backend.card, "send", lambda *_: pytest.fail("weights crossed the bus"))
@@ -130,7 +130,7 @@ def test_scoring_restoring_and_uneven_eviction_match_the_cpu(tmp_path, kv_type, 
 
     def results(engine):
         with closing(engine):
-            backend, cache = engine.kv_backend, engine.kv_backend.cache
+            backend, cache = engine.backend, engine.backend.cache
             run(engine, 19, 1)  # so that there is a graph to go stale
             yield from scoring.kvzip_scores(backend, TOKENS[:20], 0, lambda _, at: TOKENS[: at.stop], 20, ["kvzip+"])
             yield scoring.key_scores(backend, 0, 20)
@@ -145,8 +145,8 @@ def test_scoring_restoring_and_uneven_eviction_match_the_cpu(tmp_path, kv_type, 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8"])
 def test_stored_rows_come_back_bit_for_bit(tmp_path, kv_type):
-    with closing(load(make(tmp_path, tiny.DEEPSEEK, mixture=None), kv_type=kv_type)) as engine:
-        cache = engine.kv_backend.cache
+    with closing(load(make(tmp_path, tiny.DEEPSEEK, first_k_dense_replace=2), kv_type=kv_type)) as engine:
+        cache = engine.backend.cache
         run(engine, 8)
         stored, expected = [cache.read(head, 0, 8) for head in range(cache.count)], run(engine, 1)
         cache.clear()

@@ -9,17 +9,13 @@ import subprocess
 import sys
 import weakref
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from edge_rag.runtime.backends.cuda import sizes
-from edge_rag.runtime.backends.cuda.faults import CardFull
-from edge_rag.runtime.backends.cuda.overflow_speed import Speeds
-from edge_rag.runtime.backends.cuda.plan import Tier
-from edge_rag.runtime.errors import ModelFault
+from edge_rag.runtime.backends.cuda import costs
+from edge_rag.runtime.errors import DeviceFull, ModelFault
 from edge_rag.runtime.kv.cache import span
 from tests.runtime.cuda import tiny_models as tiny
 from tests.runtime.cuda.tiny_models import TOKENS, error, load, make, placed, run
@@ -96,7 +92,7 @@ def test_it_refuses_what_a_card_would(card):
     import torch
 
     from edge_rag.runtime.backends.cuda.kernels import rowwise
-    from edge_rag.runtime.backends.cuda.stand_in import Misuse
+    from tests.support.cuda_stand_in import Misuse
 
     rows, host = card.allocate(64).view(torch.float32).view(1, 16), np.zeros((1, 16), np.float32)
     in_capture = [
@@ -135,15 +131,13 @@ def test_decoding_replays_one_graph_and_launches_only_the_head(tmp_path, stand_i
 def test_a_plan_fits_its_budget_and_closing_frees_everything(tmp_path, stand_in, name, share):
     checkpoint = make(tmp_path, getattr(tiny, name), layers=8)
     whole = tiny.planner(checkpoint).within(1 << 40, tiny.CONTEXT)
-    room = whole.card_bytes - int(share * 0.6 * whole.card_weight_bytes)
-    plan = tiny.planner(checkpoint, gpu_memory=room + sizes.CONTEXT_BYTES).smallest(tiny.CONTEXT)
-    plan = replace(plan, cpu_chosen=True)
-    assert plan.overflows == bool(share)
-    stand_in.memory_bytes = plan.card_bytes
+    budget = whole.bytes_in("gpu") - int(share * 0.6 * whole.gpu.weight_bytes)
+    plan = tiny.planner(checkpoint, gpu_memory=budget).smallest(tiny.CONTEXT)
+    assert bool(plan.gpu.slots) == bool(share)
+    stand_in.memory_bytes = plan.bytes_in("gpu") - costs.CONTEXT_BYTES
     engine = load(checkpoint, plan)
-    cache, backend = engine.kv_backend.cache, weakref.ref(engine.backend)
-    assert not backend().replanned
-    assert sum(stand_in.pinned.values()) == plan.ram_bytes + plan.host_slot_bytes
+    cache, backend = engine.backend.cache, weakref.ref(engine.backend)
+    assert sum(stand_in.pinned.values()) == plan.memory.weight_bytes + plan.memory.slot_bytes
     cache.evict([span(0, 100 - head) for head in range(cache.count)], 100, 0)
     cache.reserve(100, 1)
     gc.disable()
@@ -154,32 +148,26 @@ def test_a_plan_fits_its_budget_and_closing_frees_everything(tmp_path, stand_in,
         gc.enable()
 
 
-def test_a_card_that_fills_up_after_planning_gets_a_smaller_plan(tmp_path, stand_in, monkeypatch):
-    from edge_rag.runtime.backends.cuda import loading
-
-    monkeypatch.setattr(sizes, "HEADROOM_BYTES", 0)
-    checkpoint = make(tmp_path, tiny.LLAMA, layers=6, feed_forward=4096, width=256)
+def test_a_card_that_fills_up_after_planning_says_so_and_takes_a_smaller_plan(tmp_path, stand_in):
+    checkpoint = make(tmp_path, tiny.LLAMA, layers=6, intermediate_size=4096, hidden_size=256)
     plan = tiny.planner(checkpoint).within(1 << 40, tiny.CONTEXT)
-    monkeypatch.setattr(loading, "measured_speeds", lambda threads: Speeds(1e9, 1e9, 1e9))
-    stand_in.memory_bytes = plan.card_bytes - plan.card_weight_bytes // 3
-    with closing(load(checkpoint, plan)) as engine:
-        assert Tier.RAM in engine.backend.replanned.layers
-        assert engine.backend.plan.card_bytes <= stand_in.memory_bytes
-
-    stand_in.memory_bytes = plan.scratch_bytes
-    with pytest.raises(CardFull, match="--gpu-memory"):
+    budget = plan.bytes_in("gpu") - plan.gpu.weight_bytes // 3
+    smaller = tiny.planner(checkpoint, gpu_memory=budget).within(1 << 40, tiny.CONTEXT)
+    stand_in.memory_bytes = budget - costs.CONTEXT_BYTES
+    with pytest.raises(DeviceFull, match="--gpu-memory"):
         load(checkpoint, plan)
     assert (stand_in.used_bytes, stand_in.pinned) == (0, {})
+    load(checkpoint, smaller).close()
 
 
 def test_running_out_of_memory_later_is_a_clear_error_that_can_be_survived(tmp_path, stand_in):
     checkpoint = make(tmp_path, tiny.LLAMA)
     with closing(load(checkpoint)) as engine:
-        cache = engine.kv_backend.cache
+        cache = engine.backend.cache
         stand_in.memory_bytes = stand_in.used_bytes + cache.allocated_bytes // 2
         cache.budget = 3 * tiny.CONTEXT  # as for a document; the first of the two layers then takes all there is
         cache.clear()
-        with pytest.raises(CardFull):
+        with pytest.raises(DeviceFull):
             run(engine, 2)
         cache.budget = tiny.CONTEXT
         assert error(run(engine, 2), tiny.expected_logits(checkpoint, TOKENS[:2])) < 5e-3

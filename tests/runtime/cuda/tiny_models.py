@@ -1,48 +1,32 @@
 """Random models that need no package beyond the runtime's own, and plans that place them as a test wishes."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
 from edge_rag.runtime.backends import cuda
-from edge_rag.runtime.backends.cuda.plan import Tier
-from edge_rag.runtime.config import Latent, Mixture, ModelConfig
+from edge_rag.runtime.plan import Tier
 from edge_rag.runtime.self_check import random_model
 from tests.support.numpy_backend import reference_engine
 
 CONTEXT = 128
-LLAMA = ModelConfig(
-    architecture="llama",
-    vocabulary=96,
-    width=64,
-    layers=2,
-    heads=4,
-    kv_heads=2,
-    head_size=16,
-    feed_forward=96,
-    max_context=4096,
-    norm_epsilon=1e-5,
-    rope_frequencies=tuple(100 ** (-pair / 8) for pair in range(8)),
-    rope_magnitude=1.0,
-    rope_pairs_neighbours=True,
-    attention_bias=False,
-    qk_norm=False,
-    tied_head=True,
-)
-QWEN = replace(LLAMA, rope_pairs_neighbours=False, attention_bias=True, qk_norm=True, tied_head=False)
-QWEN_MIXTURE = replace(QWEN, attention_bias=False, mixture=Mixture((0, 1), 6, 2, 32, normalized=True))
-DEEPSEEK = replace(
-    LLAMA,
-    kv_heads=1,
-    mixture=Mixture((1,), 8, 2, 32, 32, sigmoid=True, biased=True, groups=4, groups_used=2, scale=2.0),
-    latent=Latent(rank=32, query_rank=32, key_size=16, value_size=16, score_scale=32**-0.5),
-)
+LLAMA = {"model_type": "llama", "vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 4096}
+LLAMA |= {"rope_theta": 100, "tie_word_embeddings": True}
+QWEN = LLAMA | {"model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": False}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN_MIXTURE = QWEN | _EXPERTS | {"model_type": "qwen3_moe", "attention_bias": False, "num_experts": 6}
+QWEN_MIXTURE |= {"norm_topk_prob": True}
+DEEPSEEK = LLAMA | _EXPERTS | {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "n_routed_experts": 8}
+DEEPSEEK |= {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "routed_scaling_factor": 2.0}
+DEEPSEEK |= {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+SMOLLM3 = LLAMA | {"model_type": "smollm3", "no_rope_layer_interval": 2}
 TOKENS = np.random.default_rng(0).integers(96, size=CONTEXT).tolist()
-_TIERS = {"c": Tier.CARD, "r": Tier.RAM, "d": Tier.DISK}
 
 
-def make(folder, config, **changes):
-    return random_model(folder / "model", replace(config, **changes))
+def make(folder, settings, layers=2, **changes):
+    return random_model(folder / "model", settings | {"num_hidden_layers": layers} | changes)
 
 
 def expected_logits(checkpoint, tokens):
@@ -56,14 +40,22 @@ def planner(checkpoint, quantize="none", kv_type="f16", gpu_memory=None):
 
 def placed(checkpoint, layers, experts="", slots=2, **changes):
     """A letter for each layer, and for each one's experts: on the card, in RAM or on the disk."""
-    layers, experts = (tuple(_TIERS[letter] for letter in letters) for letters in (layers, experts))
-    plan = planner(checkpoint).within(1 << 40, CONTEXT)
-    return replace(plan, layers=layers, experts=experts, card_slots=slots, host_slots=slots, cpu_chosen=True, **changes)
+    plan, sparse = planner(checkpoint).resident(CONTEXT), checkpoint.graph.moe_layers
+
+    def tier(letter, slots=slots):
+        own = tuple(index for index, each in zip(sparse, experts, strict=True) if each == letter)
+        return Tier(tuple(index for index, each in enumerate(layers) if each == letter), 0, own, len(own), slots)
+
+    return replace(plan, gpu=tier("c"), memory=tier("r"), disk=tier("d", 0), **changes)
 
 
-def load(checkpoint, plan=None, **options):
+def load(checkpoint, plan=None, cpu_tokens=0, **options):
+    """Passes of up to `cpu_tokens` leave the overflow to the CPU."""
+    from edge_rag.runtime.backends.cuda import loading
+
     options = {"context": CONTEXT, "threads": 1, "quantize": "none"} | options
-    return cuda.load_engine(checkpoint, checkpoint.files[0].parent, plan=plan, **options)
+    with patch.multiple(loading, measured_speeds=lambda _: None, most_tokens_for_cpu=lambda *_: (cpu_tokens,) * 2):
+        return cuda.load_engine(checkpoint, checkpoint.files[0].parent, plan=plan, **options)
 
 
 def run(engine, *counts):

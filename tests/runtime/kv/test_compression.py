@@ -7,14 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.backends.cpu.kv_cache import kv_bytes
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ContextOverflow
 from edge_rag.runtime.kv import compression
 from edge_rag.runtime.kv.adapter import Adapter
 from edge_rag.runtime.kv.scoring import SINKS, best_rows, key_scores
-from edge_rag.runtime.plan import Planner
 from tests.support.kv_models import document, open_session, random_tokens, write_adapter
+from tests.support.plans import streaming
 from tests.support.small_gguf import write_small_qwen3
 
 
@@ -47,19 +48,19 @@ def test_no_plan_ever_needs_more_rows_than_its_budget(tokens, keep, budget):
 @pytest.mark.parametrize("scorer", compression.SCORERS)
 def test_a_long_document_stays_within_the_budget_throughout(random_model, tmp_path, scorer):
     session, tokens, sizes = open_session(random_model, tmp_path, context=400), random_tokens(1500), []
-    cache, config = session.backend.cache, session.backend.config
+    cache, graph = session.backend.cache, session.backend.graph
     held = document(tokens, 1, 400, scorer)
     session.hold(held, lambda done, total: sizes.append((cache.allocated_bytes, done, total)))
     assert len(held.recipe.ends) > 5
-    assert max(size for size, _, _ in sizes) <= 1.05 * kv_bytes(config, 400, "f16")
+    assert max(size for size, _, _ in sizes) <= 1.05 * kv_bytes(graph, 400, "f16")
     assert [done for _, done, _ in sizes] == sorted(done for _, done, _ in sizes) and sizes[-1][1] == sizes[-1][2]
     assert cache.lengths(1500).sum() == held.recipe.rows * cache.count
     assert (np.ptp(cache.lengths(1500)) > 0) == (scorer != "recent")
 
     room = session.engine.context - 1500
-    assert session.engine.context == held.longest(config.max_context) and room == 400 - held.recipe.rows
+    assert session.engine.context == held.longest(graph.max_context) and room == 400 - held.recipe.rows
     session.engine.extend(random_tokens(room), 0)
-    assert cache.allocated_bytes <= 1.05 * kv_bytes(config, 400, "f16")
+    assert cache.allocated_bytes <= 1.05 * kv_bytes(graph, 400, "f16")
     with pytest.raises(ContextOverflow):
         session.engine.extend([1])
 
@@ -67,8 +68,11 @@ def test_a_long_document_stays_within_the_budget_throughout(random_model, tmp_pa
 def test_a_tenth_in_eight_bits_takes_a_sixteenth_of_the_bytes(random_model, tmp_path):
     session = open_session(random_model, tmp_path, context=4096, kv_type="q8")
     session.hold(document(random_tokens(2000), 0.1, 4096, "keys"))
-    config = session.backend.config
-    assert session.backend.cache.allocated_bytes <= 0.06 * 2000 * config.layers * config.kv_heads * 4 * config.head_size
+    graph = session.backend.graph
+    assert (
+        session.backend.cache.allocated_bytes
+        <= 0.06 * 2000 * len(graph.layers) * graph.kv.heads * 4 * graph.kv.key_size
+    )
 
 
 def test_key_scores_are_the_distance_from_the_mean_direction(random_model, tmp_path):
@@ -99,7 +103,7 @@ def test_streamed_weights_compress_to_the_same_bits_and_restore_rows_count_again
     checkpoint = open_checkpoint(path)
     write_adapter(tmp_path / "adapter", checkpoint)
     held, logits = document(tokens, 0.1, adapters=[Adapter(tmp_path / "adapter", checkpoint)]), []
-    streamed = Planner(checkpoint)._plan(600, ((0, 2), (1, 3)), 0)
+    streamed = streaming(cpu.planner(checkpoint).resident(600), range(4))
     for plan in (None, streamed):
         session = open_session(path, tmp_path, plan=plan)
         session.hold(held)

@@ -19,6 +19,7 @@ from tests.support.kv_models import open_session, random_tokens, repetition, wri
 
 TOKENS, QUESTION = random_tokens(90), random_tokens(7, 1)
 MODELS = [("llama", "safetensors"), ("llama", "gguf"), ("qwen2", "safetensors"), ("qwen3-tuned-yarn", "gguf")]
+MODELS += [("smollm3-tuned", "gguf"), ("granite", "safetensors")]
 
 
 def load(name, form, folder):
@@ -51,8 +52,8 @@ def test_kvzip_scores_are_those_of_transformers_attention(tmp_path, name, form):
     _, session = load(name, form, tmp_path)
     found = scoring.kvzip_scores(session.backend, TOKENS, 0, repetition, 30, ["kvzip", "kvzip+"])
 
-    model, config = oracle(name), session.backend.config
-    expected = np.zeros((2, config.layers, config.kv_heads, 90))
+    model, config = oracle(name), session.backend.graph
+    expected = np.zeros((2, len(config.layers), config.kv.heads, 90))
     for start in (0, 30, 60):
         result = model(
             torch.tensor([TOKENS + repetition(TOKENS, range(start, start + 30))]),
@@ -65,10 +66,10 @@ def test_kvzip_scores_are_those_of_transformers_attention(tmp_path, name, form):
             weights = attention[..., start : start + 30] / attention[..., shared].sum(2, keepdim=True)
             values = result.past_key_values.layers[index].values[0, :, start : start + 30]
             projection = layer.self_attn.o_proj.weight.view(config.width, config.heads, -1).permute(1, 2, 0)
-            written = (values.repeat_interleave(config.heads // config.kv_heads, 0) @ projection).norm(dim=2)
+            written = (values.repeat_interleave(config.heads // config.kv.heads, 0) @ projection).norm(dim=2)
             hidden = layer.input_layernorm(result.hidden_states[index][0, 90:]).norm(dim=1)
             for kind, each in enumerate([weights, weights / hidden[:, None] * written[:, None]]):
-                expected[kind, index, :, start : start + 30] = each.reshape(config.kv_heads, -1, 30).amax(1)
+                expected[kind, index, :, start : start + 30] = each.reshape(config.kv.heads, -1, 30).amax(1)
     np.testing.assert_allclose(found, expected.reshape(2, -1, 90), rtol=0.02)
 
 
@@ -76,7 +77,7 @@ def test_kvzip_scores_are_those_of_transformers_attention(tmp_path, name, form):
 @torch.no_grad()
 def test_answers_after_restoring_and_evicting_are_those_of_transformers_and_of_training(tmp_path, name, form):
     checkpoint, session = load(name, form, tmp_path)
-    backend, config, rng = session.backend, checkpoint.config, np.random.default_rng(0)
+    backend, config, rng = session.backend, checkpoint.graph, np.random.default_rng(0)
     embeddings, pairs = write_adapter(tmp_path / "adapter", checkpoint)
     rows = np.stack([backend.cache.floats(head, 0, 90) for head in range(backend.cache.count)])
     kept = [np.flatnonzero(rng.random(90) < rng.random()).astype(np.int32) for _ in rows]
@@ -89,10 +90,10 @@ def test_answers_after_restoring_and_evicting_are_those_of_transformers_and_of_t
     with merged(model, pairs):
         model(inputs_embeds=torch.tensor(embeddings)[None], past_key_values=cache)
     for index, layer in enumerate(model.model.layers):
-        mask = torch.full((config.kv_heads, 7, 105), -torch.inf).triu(99)
-        for head in range(config.kv_heads):
-            mask[head, :, np.setdiff1d(range(90), kept[index * config.kv_heads + head])] = -torch.inf
-        mask = mask.repeat_interleave(config.heads // config.kv_heads, 0)[None]
+        mask = torch.full((config.kv.heads, 7, 105), -torch.inf).triu(99)
+        for head in range(config.kv.heads):
+            mask[head, :, np.setdiff1d(range(90), kept[index * config.kv.heads + head])] = -torch.inf
+        mask = mask.repeat_interleave(config.heads // config.kv.heads, 0)[None]
         layer.self_attn.register_forward_pre_hook(
             lambda _, given, named, mask=mask: (given, named | {"attention_mask": mask}), with_kwargs=True
         )

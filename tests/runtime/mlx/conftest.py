@@ -9,7 +9,7 @@ def mx():
 @pytest.fixture(params=["float32", "float16"])
 def precision(request, mx, monkeypatch):
     """Metal computes in float16 and the CPU build in float32, but either can run both."""
-    from edge_rag.runtime.backends.mlx import loading, plan
+    from edge_rag.runtime.backends.mlx import backend, costs
 
-    monkeypatch.setattr(loading, "hardware", lambda: plan.Hardware(request.param, plan.CPU_BUILD_BYTES))
+    monkeypatch.setattr(backend, "hardware", lambda: costs.Hardware(request.param, costs.CPU_BUILD_BYTES))
     return request.param

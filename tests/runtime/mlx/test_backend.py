@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ import pytest
 from edge_rag.runtime import self_check
 from edge_rag.runtime.backends import mlx
 from edge_rag.runtime.checkpoint import open_checkpoint
-from edge_rag.runtime.devices import Unsupported
-from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
+from edge_rag.runtime.errors import Unsupported
+from edge_rag.runtime.head.arc_head import ArcHead, ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
 from edge_rag.runtime.kv.cache import span
 from edge_rag.runtime.machine import start_machine
@@ -19,6 +18,7 @@ from tests.runtime.test_against_transformers import FLOAT16_ROUNDING
 from tests.support.kv_models import random_tokens
 from tests.support.mixture_models import MIXTURES, mixture_model
 from tests.support.numpy_backend import reference_engine
+from tests.support.plans import caching
 from tests.support.reference_models import RANDOM_MODELS, random_model
 from tests.support.small_gguf import write_small_qwen3
 
@@ -71,19 +71,17 @@ def test_quantized_experts_give_the_same_however_few_are_held(name, precision, t
     # Rounding sends a few tokens to other experts, so this holds the typical token. A wrong one is off by 1.
     for some in slice(-4), slice(-4, None):
         assert np.median((resident - expected.logits[:24])[some].std(axis=1)) < 0.15 * expected.logits.std()
-    for plan in replace(planner.resident(64), expert_bytes=1), replace(planner.smallest(64), expert_bytes=300_000):
+    for plan in caching(planner.resident(64), 1), caching(planner.smallest(64), 300_000):
         with opened(expected.path, tmp_path, quantize="q8", plan=plan) as engine:
             np.testing.assert_array_equal(prompt_and_tokens(engine, tokens), resident)
-            assert engine.backend.experts.slots.counts.missed > 12 * len(
-                engine.backend.config.mixture.layers
-            )  # some twice
+            assert engine.backend.experts.slots.counts.missed > 12 * len(engine.backend.graph.moe_layers)  # some twice
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v2-lite"])
 def test_a_pass_of_several_batches(name, tmp_path, monkeypatch):
     from edge_rag.runtime.backends.mlx import backend, experts
 
-    monkeypatch.setattr(backend, "BATCH", 16)
+    monkeypatch.setattr(backend._MlxPass, "batch", 16)
     monkeypatch.setattr(experts, "BATCH", 5)
     expected = mixture_model(name, "safetensors")
     with opened(expected.path, tmp_path, quantize="none") as engine:
@@ -110,11 +108,14 @@ def test_the_compressed_head_keeps_its_codes(precision, rescoring, tmp_path):
     with closing(exact_rows(checkpoint, machine)) as rows:
         factors = fit(rows, np.random.default_rng(0).standard_normal((256, 128), np.float32), machine)
     head, states = ArcWeights(factors, checkpoint, rescoring), []
-    expected = np.empty((10, checkpoint.config.vocabulary), np.float32)
-    with closing(head(machine)) as oracle, opened(checkpoint.files[0].parent, tmp_path, head=head) as engine:
+    expected = np.empty((10, checkpoint.graph.vocabulary), np.float32)
+    with (
+        closing(exact_rows(checkpoint, machine)) as rows,
+        opened(checkpoint.files[0].parent, tmp_path, head=head) as engine,
+    ):
         engine.backend.observer = states.append
         logits = engine.extend(random_tokens(12), 10)
-        oracle.logits(np.vstack(states)[2:], expected)
+        ArcHead(factors, machine, rows if rescoring else None).logits(np.vstack(states)[2:], expected)
     # The CPU rounds the states to 8 bits. Rounding the head afresh would give 0.1.
     assert (logits - expected).std() < 0.025 * expected.std()
     best = expected.argmax(axis=1)[:, None]
@@ -131,7 +132,7 @@ def test_memory_is_within_the_plan_and_is_given_back(mx, small, streamed, tmp_pa
     plan = planner.smallest(300) if streamed else planner.resident(300)
     mx.reset_peak_memory()
     with opened(small, tmp_path, 300, plan=plan) as engine:
-        weights = plan.head_bytes + plan.pinned_bytes + plan.slot_bytes
+        weights = plan.head_bytes + plan.memory.layer_bytes + plan.memory.slot_bytes
         assert weights <= mx.get_active_memory() - before < weights + 200_000
         engine.extend(random_tokens(280))
         assert mx.get_peak_memory() - before < mx.get_memory_limit() < plan.total_bytes
@@ -195,13 +196,13 @@ def test_weights_are_converted_once_and_again_if_damaged(small, tmp_path):
 
 
 def test_a_plan_stays_within_what_macos_gives_the_gpu(small):
-    from edge_rag.runtime.backends.mlx.plan import Hardware, MlxPlanner
+    from edge_rag.runtime.backends.mlx import costs
 
     def planner(working_set):
-        return MlxPlanner(open_checkpoint(small), Hardware("float16", 0, working_set))
+        return costs.planner(open_checkpoint(small), costs.Hardware("float16", 0, working_set))
 
     whole = planner(None).resident(256).total_bytes
     assert planner(whole).within(10 * whole, 256).resident
     assert planner(whole - 1).within(10 * whole, 256).total_bytes < whole
-    with pytest.raises(Unsupported, match="macOS"):
+    with pytest.raises(Unsupported, match="gives the GPU"):
         planner(1000).within(10 * whole, 256)

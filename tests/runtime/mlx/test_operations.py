@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edge_rag.runtime.config import Mixture
+from edge_rag.runtime.graph import Moe
 from tests.support import numpy_backend
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,7 @@ def test_rows_beyond_float16_go_through_a_float16_product(mx):
 def test_routing(mx, rule, biased):
     from edge_rag.runtime.backends.mlx.experts import route
 
-    random, mixture = np.random.default_rng(0), Mixture((0,), 16, 3, 32, **rule)
+    random, mixture = np.random.default_rng(0), Moe(16, 3, 32, **rule)
     logits, bias = random.standard_normal((50, 16), np.float32), random.random(16, np.float32) / 8 if biased else None
     logits[0] = 0  # of equals, the first is chosen
     chosen, shares = route(mixture, mx.array(logits), mx.array(bias) if biased else None)

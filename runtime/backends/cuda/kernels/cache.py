@@ -28,7 +28,7 @@ def rotate_and_append(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    rotations: Tensor,
+    rotations: Tensor | None,
     neighbours: bool,
     cache: LayerCache,
     biases: tuple[Tensor, Tensor, Tensor] | None = None,
@@ -37,7 +37,8 @@ def rotate_and_append(
 ) -> None:
     """Add the biases, norm each head of the queries and keys, rotate those, and store the keys and values.
 
-    Only the queries change in place. `rotations` has a row for each token, as `architecture.rotations` gives them.
+    Only the queries change in place. `rotations` has a row for each token, as `Rope.rotations` gives them. Without,
+    nothing is rotated.
     """
     tile, size, value_size = current_tiles().append, cache.keys.shape[1], cache.values.shape[1]
     heads = queries.shape[1] // size
@@ -49,7 +50,7 @@ def rotate_and_append(
         values,
         values.stride(0),
         rotations,
-        rotations.stride(0),
+        0 if rotations is None else rotations.stride(0),
         *(biases or [None] * 3),
         *(norms or [None] * 2),
         epsilon,
@@ -87,7 +88,9 @@ def _biased(x, bias, column, inside):
 
 
 @triton.jit
-def _rotated(x, bias, norm, epsilon, turns, head, present, SIZE: tl.constexpr, PADDED: tl.constexpr, NEIGHBOURS):
+def _rotated(
+    x, bias, norm, epsilon, rotations, turns, head, present, SIZE: tl.constexpr, PADDED: tl.constexpr, NEIGHBOURS
+):
     """The pairs' first and second members [heads, pairs, 2], their columns, and which exist."""
     pair, member = tl.arange(0, PADDED // 2)[None, :, None], tl.arange(0, 2)[None, None, :]
     column = 2 * pair + member if NEIGHBOURS else pair + SIZE // 2 * member
@@ -96,9 +99,11 @@ def _rotated(x, bias, norm, epsilon, turns, head, present, SIZE: tl.constexpr, P
     if norm is not None:
         squares = tl.sum(tl.sum(values * values, 2, keep_dims=True), 1, keep_dims=True)
         values *= tl.rsqrt(squares / SIZE + epsilon) * tl.load(norm + column, pair < SIZE // 2, other=0.0)
-    first, second = tl.split(values)
-    cosines, sines = tl.split(tl.load(turns + pair + SIZE // 2 * member, inside, other=0.0))
-    return tl.join(first * cosines - second * sines, second * cosines + first * sines), column, inside
+    if rotations is not None:
+        first, second = tl.split(values)
+        cosines, sines = tl.split(tl.load(rotations + turns + pair + SIZE // 2 * member, inside, other=0.0))
+        values = tl.join(first * cosines - second * sines, second * cosines + first * sines)
+    return values, column, inside
 
 
 @triton.jit
@@ -150,18 +155,18 @@ def _rotate_and_append(
     index = first + tl.arange(0, ROWS)[:, None, None]
     if part == 0:
         token, head, present = (index // HEADS).to(tl.int64), index % HEADS, index < tokens * HEADS
-        x, turns = queries + token * query_stride, rotations + token * rotation_stride
+        x, turns = queries + token * query_stride, token * rotation_stride
         pairs, column, inside = _rotated(
-            x, query_bias, query_norm, epsilon, turns, head, present, SIZE, PADDED, NEIGHBOURS
+            x, query_bias, query_norm, epsilon, rotations, turns, head, present, SIZE, PADDED, NEIGHBOURS
         )
         tl.store(x + head * SIZE + column, pairs, inside)
     elif first < tokens * KV_HEADS:
         token, head, present = (index // KV_HEADS).to(tl.int64), index % KV_HEADS, index < tokens * KV_HEADS
         row = token + tl.load(starts + head) + tl.load(lengths + head)
         if part == 1:
-            x, turns = keys + token * key_stride, rotations + token * rotation_stride
+            x, turns = keys + token * key_stride, token * rotation_stride
             pairs, column, inside = _rotated(
-                x, key_bias, key_norm, epsilon, turns, head, present, SIZE, PADDED, NEIGHBOURS
+                x, key_bias, key_norm, epsilon, rotations, turns, head, present, SIZE, PADDED, NEIGHBOURS
             )
             _store(key_pool, key_scales, row, present, pairs, column, inside, SIZE)
         else:

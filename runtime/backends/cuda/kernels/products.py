@@ -1,4 +1,4 @@
-"""The architecture's products, each by the kernel that suits its number of tokens."""
+"""A graph's products, each by the kernel that suits its number of tokens."""
 
 from collections.abc import Sequence
 

@@ -1,16 +1,16 @@
-"""Chooses each token's experts, by the rule that `Mixture` describes."""
+"""Chooses each token's experts, by the rule that `Moe` describes."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from edge_rag.runtime.backends.cuda.kernels.launching import current_tiles, parts, power_of_two
-from edge_rag.runtime.config import Mixture
+from edge_rag.runtime.graph import Moe
 
 _WORST = tl.constexpr(-1e30)
 
 
-def route(logits: Tensor, bias: Tensor | None, mixture: Mixture, chosen: Tensor, shares: Tensor) -> None:
+def route(logits: Tensor, bias: Tensor | None, moe: Moe, chosen: Tensor, shares: Tensor) -> None:
     """Fill `chosen` (int32) and `shares`, both contiguous [tokens, used], best first. Of equals, the first wins.
 
     A token's experts exist and differ even if its logits are not numbers.
@@ -23,15 +23,15 @@ def route(logits: Tensor, bias: Tensor | None, mixture: Mixture, chosen: Tensor,
         chosen,
         shares,
         len(logits),
-        float(mixture.scale),
-        mixture.experts,
-        power_of_two(mixture.experts),
-        mixture.groups,
-        mixture.groups_used,
-        mixture.used,
-        power_of_two(mixture.used),
-        mixture.sigmoid,
-        mixture.normalized,
+        float(moe.scale),
+        moe.experts,
+        power_of_two(moe.experts),
+        moe.groups,
+        moe.groups_used,
+        moe.used,
+        power_of_two(moe.used),
+        moe.sigmoid,
+        moe.normalized,
         tile.tokens,
         num_warps=tile.warps,
     )

@@ -13,6 +13,7 @@ from edge_rag.runtime.backends.cuda.kernels.launching import carve, current_tile
 def score(
     queries: Tensor,
     cache: LayerCache,
+    scale: float,
     weights: Tensor,
     sinks: int,
     window_back: int,
@@ -28,7 +29,7 @@ def score(
     tile, size, tokens, (heads, window) = current_tiles().scoring, cache.keys.shape[1], len(weights), scores.shape
     logs, _ = carve(workspace, torch.float32, heads, tokens)
     operands = queries, queries.stride(0), cache.keys, cache.key_scales, cache.starts, cache.lengths, logs
-    counts = size**-0.5 * LOG2_E, tokens, window_back, window
+    counts = scale * LOG2_E, tokens, window_back, window
     shape = heads // len(cache.starts), size, min(power_of_two(size), tile.columns), tile.tokens, tile.rows
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     _log_totals[parts(tokens, tile.tokens), heads](*operands, *counts, sinks, own_back, *shape, **options)

@@ -30,7 +30,7 @@ from edge_rag.runtime.backends.cuda.kernels import (
     rowwise,
     scoring,
 )
-from edge_rag.runtime.config import Mixture
+from edge_rag.runtime.graph import Moe
 from edge_rag.runtime.weights.layout import PackedTensor
 
 
@@ -88,6 +88,7 @@ def attend(heads, kv_heads, size, rank=0, dtype=torch.float16, neighbours=False,
     q, k, v = empty(1, heads * size), empty(1, kv_heads * size), empty(1, kv_heads * value_size)
     extras = {} if neighbours else {"biases": (q[0], k[0], v[0]), "norms": (empty(size), empty(size))}
     cache.rotate_and_append(q, k, v, empty(1, size), neighbours, held, **extras)
+    cache.rotate_and_append(q, k, v, None, neighbours, held, **extras)
     for tokens in counts:
         output = empty(tokens, heads * value_size)
         attention.attend(empty(tokens, heads * size), held, output, 0.1, WORKSPACE, output if rank else None)
@@ -95,11 +96,11 @@ def attend(heads, kv_heads, size, rank=0, dtype=torch.float16, neighbours=False,
 
 def score():
     held = layer_cache(8, 128, 128, torch.float16)
-    scoring.score(empty(512, 4096), held, empty(512), 4, 2000, 0, empty(32, 500), WORKSPACE)
+    scoring.score(empty(512, 4096), held, 0.1, empty(512), 4, 2000, 0, empty(32, 500), WORKSPACE)
 
 
-def route(mixture):
-    chosen, bias = empty(1, mixture.used, dtype=torch.int32), empty(mixture.experts) if mixture.biased else None
+def route(mixture, biased=False):
+    chosen, bias = empty(1, mixture.used, dtype=torch.int32), empty(mixture.experts) if biased else None
     routing.route(empty(1, mixture.experts), bias, mixture, chosen, empty(1, mixture.used))
 
 
@@ -128,9 +129,9 @@ CASES = {
     "attention int8": partial(attend, 15, 5, 64, dtype=torch.int8, neighbours=True),
     "attention latent": partial(attend, 16, 1, 64, rank=512, neighbours=True),
     "score": score,
-    "route": partial(route, Mixture((), 128, 8, 768, normalized=True)),
-    "route groups": partial(route, Mixture((), 256, 8, 2048, sigmoid=True, biased=True, groups=8, groups_used=4)),
-    "route few": partial(route, Mixture((), 5, 2, 64, sigmoid=True, biased=True, groups=5, groups_used=2)),
+    "route": partial(route, Moe(128, 8, 768, normalized=True)),
+    "route groups": partial(route, Moe(256, 8, 2048, sigmoid=True, groups=8, groups_used=4), True),
+    "route few": partial(route, Moe(5, 2, 64, sigmoid=True, groups=5, groups_used=2), True),
     "experts decode": partial(run_experts, 1),
     "experts prefill": partial(run_experts, 2048),
     **{f"type {kind}": partial(one_type, kind) for kind in formats.FORMATS if kind != "ARC"},

@@ -135,7 +135,7 @@ def test_scores_are_the_most_attention_that_a_row_gets(kernels, kind, tokens, ow
     expected = rng.uniform(0, 0.004, (6, window))
     scores, rows = kernels.rows(expected), kernels.rows(queries.reshape(tokens, -1))
     kernels.scoring.score(
-        rows, cache.layer, kernels.put(weights), sinks, window_back, own_back, scores, kernels.workspace()
+        rows, cache.layer, size**-0.5, kernels.put(weights), sinks, window_back, own_back, scores, kernels.workspace()
     )
 
     keys, _ = cache.floats()

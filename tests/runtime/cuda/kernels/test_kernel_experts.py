@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from edge_rag.runtime.config import Mixture
+from edge_rag.runtime.graph import Moe
 from edge_rag.runtime.weights.layout import PackedTensor
 from tests.kernels_cpu.harness import random_rows
 from tests.support import numpy_backend
@@ -13,11 +13,11 @@ pytestmark = pytest.mark.slow
 every_rule = pytest.mark.parametrize(
     "mixture",
     [
-        Mixture((), 1, 1, 0),
-        Mixture((), 60, 4, 0, normalized=True),
-        Mixture((), 30, 6, 0, groups=5, groups_used=2, scale=16),
-        Mixture((), 36, 5, 0, sigmoid=True, biased=True, groups=6, groups_used=3, normalized=True, scale=2.5),
-        Mixture((), 5, 2, 0, sigmoid=True, biased=True, groups=5, groups_used=2),
+        Moe(1, 1, 0),
+        Moe(60, 4, 0, normalized=True),
+        Moe(30, 6, 0, groups=5, groups_used=2, scale=16),
+        Moe(36, 5, 0, sigmoid=True, groups=6, groups_used=3, normalized=True, scale=2.5),
+        Moe(5, 2, 0, sigmoid=True, groups=5, groups_used=2),
     ],
 )
 
@@ -33,7 +33,7 @@ def test_routing_follows_the_reference(kernels, mixture):
     rng = np.random.default_rng(0)
     logits = rng.standard_normal((131, mixture.experts), np.float32)
     logits[0], logits[1] = 0, logits[1].round()  # ties
-    bias = rng.normal(-1, 0.2, mixture.experts).astype(np.float32) if mixture.biased else None
+    bias = rng.normal(-1, 0.2, mixture.experts).astype(np.float32) if mixture.sigmoid else None
     weights = np.zeros_like(logits)
     np.put_along_axis(weights, *route(kernels, mixture, logits, bias), axis=1)
     np.testing.assert_allclose(weights, numpy_backend.route(mixture, logits, bias), rtol=1e-5)
@@ -43,7 +43,7 @@ def test_routing_follows_the_reference(kernels, mixture):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_damaged_logits_still_choose_experts_that_exist(kernels, mixture):
     logits = np.repeat([[np.nan], [np.inf], [-np.inf]], mixture.experts, axis=1)
-    chosen, _ = route(kernels, mixture, logits, np.zeros(mixture.experts, np.float32) if mixture.biased else None)
+    chosen, _ = route(kernels, mixture, logits, np.zeros(mixture.experts, np.float32) if mixture.sigmoid else None)
     assert all(len(set(each) & set(range(mixture.experts))) == mixture.used for each in chosen)
 
 

@@ -1,38 +1,30 @@
 """Real models' sizes: the workspace that they are promised, and offsets that 32 bits cannot hold."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
+from benchmarks.experts_shapes import DEEPSEEK_V3
+from benchmarks.gpu_models import SHAPES
 from edge_rag.runtime.backends.cuda.kernels.sizes import workspace_bytes
 from edge_rag.runtime.backends.cuda.kernels.tiles import TABLE
-from edge_rag.runtime.config import Latent, Mixture, ModelConfig
+from edge_rag.runtime.families import graph_of
 from edge_rag.runtime.weights.layout import PackedTensor
 from tests.kernels_cpu.harness import random_rows
 
 pytestmark = pytest.mark.slow
 
-DENSE = ModelConfig("llama", 151936, 8192, 1, 64, 8, 128, 28672, 4096, 1e-6, (), 1.0, True, False, False, False)
+TINY = {"vocab_size": 300, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 MODELS = {
-    "70B": DENSE,
-    "tiny": replace(DENSE, vocabulary=300, width=64, heads=4, kv_heads=2, head_size=16, feed_forward=96),
-    "mixture": replace(DENSE, width=2048, heads=32, feed_forward=768, mixture=Mixture((0,), 128, 8, 768)),
-    "latent": replace(
-        DENSE,
-        width=7168,
-        heads=128,
-        kv_heads=1,
-        head_size=64,
-        mixture=Mixture((0,), 256, 8, 2048, 2048),
-        latent=Latent(512, 1536, 128, 128, 0.1),
-    ),
+    "70B": SHAPES["70B"],
+    "tiny": SHAPES["70B"] | TINY | {"intermediate_size": 96},
+    "mixture": SHAPES["8B"] | {"model_type": "qwen3_moe", "hidden_size": 2048},
+    "latent": DEEPSEEK_V3,
 }
 
 
 @pytest.mark.parametrize("capability", TABLE)
-@pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)
-def test_the_promised_workspace_is_enough_and_grids_are_legal(kernels, monkeypatch, config, capability):
+@pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
+def test_the_promised_workspace_is_enough_and_grids_are_legal(kernels, monkeypatch, settings, capability):
     from triton.runtime.jit import KernelInterface
 
     from tests.runtime.cuda.kernels.compiling import empty, layer_cache, matrix, torch
@@ -40,20 +32,21 @@ def test_the_promised_workspace_is_enough_and_grids_are_legal(kernels, monkeypat
     grids = []
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *a, **k: grids.append(grid))
     monkeypatch.setattr(kernels.launching, "capability", lambda: capability)
-    width, heads, attended = config.width, config.heads, config.heads * config.value_size
-    cache = layer_cache(config.kv_heads, config.head_size, config.value_size, torch.float16)
+    graph = graph_of(settings)
+    width, heads, attended, kv = graph.width, graph.heads, graph.heads * graph.kv.value_size, graph.kv
+    cache = layer_cache(kv.heads, kv.key_size, kv.value_size, torch.float16)
     for tokens in (1, 8, 9, 32, 100, 2048):
-        workspace, x = empty(workspace_bytes(config, tokens), dtype=torch.uint8), empty(tokens, width)
-        shapes = [(config.feed_forward, width), (width, config.feed_forward), (width, attended)]
-        for rows, columns in [*shapes, (config.vocabulary, width)]:
+        workspace, x = empty(workspace_bytes(graph, tokens), dtype=torch.uint8), empty(tokens, width)
+        shapes = {shape for layer in graph.layers for _, shape in layer.weights if len(shape) == 2}
+        for rows, columns in [*shapes, (graph.vocabulary, width)]:
             operands = empty(tokens, columns), [matrix("Q8_0", rows, columns)], [empty(tokens, rows)]
             kernels.products.linear(*operands, workspace)
-        head = matrix("ARC", config.vocabulary, width + 32), matrix("F16", 32, width), empty(width + 32)
-        kernels.products.arc_logits(x, *head, empty(tokens, config.vocabulary), workspace)
-        queries = empty(tokens, heads * config.head_size)
+        head = matrix("ARC", graph.vocabulary, width + 32), matrix("F16", 32, width), empty(width + 32)
+        kernels.products.arc_logits(x, *head, empty(tokens, graph.vocabulary), workspace)
+        queries = empty(tokens, heads * kv.key_size)
         kernels.attention.attend(queries, cache, empty(tokens, attended), 1.0, workspace)
-        kernels.scoring.score(queries, cache, empty(tokens), 4, 9, 0, empty(heads, 9), workspace)
-        if mixture := config.mixture:
+        kernels.scoring.score(queries, cache, 1.0, empty(tokens), 4, 9, 0, empty(heads, 9), workspace)
+        if mixture := graph.moe:
             up, down = (PackedTensor("Q8_0", (mixture.feed_forward, width)[::order], 0, 0) for order in (1, -1))
             experts = kernels.experts.Experts(workspace, empty(mixture.experts), up, up, down)
             kernels.experts.add_experts(x, x, *[empty(tokens, mixture.used)] * 2, experts, workspace)

@@ -1,13 +1,11 @@
-"""The output head: from a token's final state to its logits."""
+"""The output head on the CPU: from a token's final state to its logits."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime.config import ModelConfig
 from edge_rag.runtime.weights.memory import allocate_rows
 
 HEAD_BATCH = 32  # tokens whose logits are computed at once
@@ -16,11 +14,6 @@ HEAD_BATCH = 32  # tokens whose logits are computed at once
 class Head(Protocol):
     def logits(self, states: NDArray[np.float32], output: NDArray[np.float32]) -> None:
         """Up to HEAD_BATCH states, after the final norm. A row's result does not depend on the other rows."""
-
-    def close(self) -> None: ...
-
-
-HeadMaker = Callable[[_engine.Machine], Head]
 
 
 class Product:
@@ -40,11 +33,8 @@ class Product:
 
 
 class DenseHead:
-    def __init__(self, config: ModelConfig, weight: _engine.Weight, machine: _engine.Machine) -> None:
-        self._product = Product(weight, config.vocabulary, config.width, machine)
+    def __init__(self, weight: _engine.Weight, vocabulary: int, width: int, machine: _engine.Machine) -> None:
+        self._product = Product(weight, vocabulary, width, machine)
 
     def logits(self, states: NDArray[np.float32], output: NDArray[np.float32]) -> None:
         output[:] = self._product.of(states)
-
-    def close(self) -> None:
-        pass

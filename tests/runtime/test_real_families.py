@@ -1,0 +1,106 @@
+"""SmolLM3 and Granite with their real weights: as safetensors against transformers, and as GGUF against llama.cpp.
+
+It downloads 9 GB, and takes 8 GB of memory. `pytest -s` shows the errors.
+"""
+
+import re
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from benchmarks import llama_cpp_peer
+from benchmarks.engine_models import checkpoint_folder, model_file
+from benchmarks.engine_runners import peer_engines
+from benchmarks.llama_cpp_binding import import_llama_cpp
+from edge_rag.runtime.backends.cpu import load_engine
+from edge_rag.runtime.checkpoint import open_checkpoint
+from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer
+from tests.support.small_gguf import TRAINING_TEXT
+from tests.support.vocabularies import expected_ids
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"]),
+]
+
+SYSTEM, QUESTION, ANSWER = "Be brief.", "How may the tenant end the lease?", "By giving 3 months of notice in writing."
+CONVERSATIONS = [
+    [Message("user", QUESTION)],
+    [Message("system", SYSTEM), Message("user", QUESTION)],
+    [Message("user", QUESTION), Message("assistant", ANSWER), Message("user", "Und während der Probezeit? 図書館")],
+]
+TOKENS = 96
+
+
+def texts():
+    return [TRAINING_TEXT, *(text for text, _ in expected_ids("llama-bpe"))]
+
+
+def tokens_and_our_logits(path, folder):
+    checkpoint = open_checkpoint(path)
+    tokenizer = load_tokenizer(checkpoint)
+    tokens = tokenizer.encode(TRAINING_TEXT)[:TOKENS]
+    with closing(load_engine(checkpoint, folder, context=TOKENS, quantize="none", pack=False)) as engine:
+        logits = np.vstack([engine.extend(tokens[:-4], TOKENS - 4), *(engine.extend([each]) for each in tokens[-4:])])
+    for pack in folder.glob("*.pack"):
+        pack.unlink()
+    return tokens, logits
+
+
+def assert_same_logits(ours, theirs, most):
+    """Rounding may send a token to another expert, so the typical token is held more tightly than the worst."""
+    errors = (ours - theirs).std(axis=1) / theirs.std(axis=1)
+    agreed = np.mean(ours.argmax(axis=1) == theirs.argmax(axis=1))
+    print(f"Median error {np.median(errors):.5f}, largest {errors.max():.5f}; the same best token for {agreed:.1%}")
+    assert np.median(errors) < most and errors.max() < 10 * most and agreed > 0.95
+
+
+def test_logits_are_those_of_transformers(name, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    tokens, ours = tokens_and_our_logits(checkpoint_folder(name), tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint_folder(name), dtype=torch.bfloat16)
+    # It computes in float32, but holds only one layer in that type at a time.
+    for module in model.model.embed_tokens, model.model.norm, model.lm_head:
+        module.float()
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(lambda module, _: module.float() and None)
+        layer.register_forward_hook(lambda module, *_: module.to("meta") and None)
+    with torch.no_grad():
+        assert_same_logits(ours, model(torch.tensor([tokens])).logits[0].numpy(), 0.005)
+
+
+def test_logits_are_those_of_llama_cpp(name, tmp_path):
+    tokens, ours = tokens_and_our_logits(model_file("F16", name), tmp_path)
+    with peer_engines(model_file("F16", name), 256, 2, ["llama.cpp"]) as peers:
+        assert_same_logits(ours, peers["llama.cpp"].extend(tokens, TOKENS), 0.005)
+
+
+def test_ids_and_prompts_are_those_of_transformers(name):
+    from transformers import AutoTokenizer
+
+    ours = load_tokenizer(open_checkpoint(checkpoint_folder(name)))
+    theirs = AutoTokenizer.from_pretrained(checkpoint_folder(name))
+    for text in texts():
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False), text
+    for thinking in False, True:
+        for messages in CONVERSATIONS:
+            plain = [{"role": each.role, "content": each.content} for each in messages]
+            expected = theirs.apply_chat_template(plain, add_generation_prompt=True, enable_thinking=thinking)
+            assert ChatTemplate(ours).encode(messages, thinking) == expected["input_ids"]
+
+
+def test_ids_and_prompts_are_those_of_llama_cpp(name):
+    path = model_file("F16", name)
+    ours = load_tokenizer(open_checkpoint(path))
+    with closing(import_llama_cpp().Llama(str(path), vocab_only=True, verbose=False)) as theirs:
+        for text in texts():
+            assert ours.encode(text) == theirs.tokenize(text.encode(), add_bos=False), text
+    command = [llama_cpp_peer.tools_folder() / "llama-completion", "-m", path, "-sys", SYSTEM, "-p", QUESTION]
+    command += ["--jinja", "-cnv", "-st", "-n", "0", "-c", "512", "--verbose-prompt", "--no-warmup"]
+    log = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stderr
+    expected = list(map(int, re.findall(r" (\d+) -> '", log)))
+    assert ChatTemplate(ours).encode(CONVERSATIONS[1], thinking=True) == expected  # which is its default
