@@ -8,6 +8,7 @@ from typing import Any
 
 from edge_rag.runtime import memory
 from edge_rag.runtime.device_choice import GPU_MEMORY_UNUSED
+from edge_rag.runtime.devices import DevicePlanner
 from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.errors import ModelFault, Unavailable, Unsupported, require
 from edge_rag.runtime.llama import library
@@ -17,7 +18,7 @@ from edge_rag.runtime.llama.plan import LlamaPlan, LlamaPlanner
 from edge_rag.runtime.llama.prefix_cache import LlamaPrefixCache
 from edge_rag.runtime.options import Host, Options
 from edge_rag.runtime.placement import INTERPRETER_BYTES, Loaded, Placement, Setup
-from edge_rag.runtime.plan import COMFORTABLE_CONTEXT, DevicePlanner, contexts_to_try
+from edge_rag.runtime.plan import COMFORTABLE_CONTEXT, contexts_to_try
 from edge_rag.runtime.progress import counter, notify
 
 _HEAD_REASON = "llama.cpp uses the file's own."
