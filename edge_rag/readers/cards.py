@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from edge_rag.readers.cleaning import clean
 from edge_rag.readers.decoding import decode
 from edge_rag.readers.source import Source
 
@@ -81,17 +82,38 @@ def _properties(source: Source) -> Iterator[Property]:
     data = source.whole()
     data = decode(data).encode() if b"\0" in data[:4] else data
     # A line may be folded in the middle of a character, so it is unfolded before it is decoded.
-    lines = iter(decode(_FOLD.sub(b"", data), source.charset).split("\n"))
-    for line in lines:
+    for line in _lines(clean(decode(_FOLD.sub(b"", data), source.charset))):
         if not (match := _LINE.match(line)):
             continue
         parameters: dict[str, str] = {}
         for name, value in _PARAMETER.findall(match[3])[:100]:
             name = name.upper() or "TYPE"  # In the oldest cards, as in TEL;CELL.
             parameters[name] = ",".join(filter(None, [parameters.get(name), value.replace('"', "")]))
-        pieces = [match[4]]
+        value = match[4]
         if "QUOTED-PRINTABLE" in match[3].upper():
-            while pieces[-1].endswith("="):
-                pieces[-1:] = [pieces[-1][:-1], next(lines, "")]
-            pieces = [decode(binascii.a2b_qp("".join(pieces).encode()), parameters.get("CHARSET"))]
-        yield Property(match[2].upper(), parameters, pieces[0], (match[1] or "").lower())
+            value = decode(binascii.a2b_qp(value.encode()), parameters.get("CHARSET"))
+        yield Property(match[2].upper(), parameters, value, (match[1] or "").lower())
+
+
+def _lines(text: str) -> Iterator[str]:
+    """A line for each property. Some programs break a text's lines without folding them."""
+    pieces: list[str] = []
+    is_text = is_quoted = False
+    for line in text.split("\n"):
+        match = _LINE.match(line)
+        is_broken = is_quoted and pieces[-1].endswith("=")
+        if pieces and (
+            is_broken
+            or (
+                is_text
+                and not (match and (match[2].isupper() or match[2].startswith("X-")))
+                and line[:4].upper() != "END:"
+            )
+        ):
+            pieces.append(line)
+            continue
+        yield "\n".join(pieces)
+        pieces = [line]
+        is_text = bool(match and match[2] in ("DESCRIPTION", "SUMMARY", "LOCATION", "NOTE"))
+        is_quoted = bool(match and "QUOTED-PRINTABLE" in match[3].upper())
+    yield "\n".join(pieces)

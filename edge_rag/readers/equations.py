@@ -78,6 +78,8 @@ def _office(element: Element) -> str:
     match name:
         case "t":
             return element.text or ""
+        case "r" if (text := part("t"))[1:].isalpha() and attribute(element.find("{*}rPr/{*}sty"), "val") == "p":
+            return f"{_GAP}{text}{_GAP}"  # An upright word, such as "sin".
         case "f" if setting("type", "") == "noBar":
             return f"{part('num')}; {part('den')}"
         case "f":
@@ -127,7 +129,7 @@ def _mathml(element: Element) -> str:
             return f"{first}; {second}"
         case "mfrac":
             return _fraction(first, second)
-        case "mover" if element.get("accent") == "true":
+        case "mover" if element.get("accent") == "true" or (len(second) == 1 and not second.isalnum()):
             return _term(first) + second
         case "msup" | "mover":
             return first.rstrip(_GAP) + _scripts(upper=second)

@@ -54,10 +54,10 @@ class Runs:
             links = groupby(alike, lambda run: run[1].link)
             text = "".join(inline.linked(_shifted(list(linked)), link) for link, linked in links)
             if is_struck and text.strip():
-                before, text = pieces.pop().rstrip(" ") if pieces else "", inline.struck(_resolved(text))
+                before, text = pieces.pop().rstrip(" \xa0") if pieces else "", inline.struck(_resolved(text))
                 pieces += [before, text]
             else:
-                pieces.append(text.lstrip(" ") if pieces and pieces[-1].endswith(" ") else text)
+                pieces.append(text.lstrip(" \xa0") if pieces and pieces[-1].endswith(" ") else text)
         return _resolved("".join(pieces))
 
 

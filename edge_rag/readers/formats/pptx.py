@@ -9,7 +9,7 @@ from edge_rag.readers.document import Block, Note, Paragraph, Part
 from edge_rag.readers.package import Element, Package, attribute, children, integer, is_on, name_of
 from edge_rag.readers.source import Source
 
-_FURNITURE = {"sldNum", "dt", "sldImg", "hdr"}
+_FURNITURE = {"sldNum", "sldImg", "hdr"}
 _BODIES = {"", "body", "obj"}
 
 
@@ -62,7 +62,7 @@ class _Deck:
             name = name_of(child)
             if is_on(attribute(child.find("*/{*}cNvPr"), "hidden")) and name in ("sp", "grpSp", "graphicFrame"):
                 continue
-            if name == "sp" and _role(child) not in _FURNITURE:
+            if name == "sp" and not _is_furniture(child):
                 models = list(_models(child, templates))
                 styles = [style for model in models for style in model.iterfind("{*}txBody/{*}lstStyle")]
                 if _placeholder(child) is not None and _role(child) in _BODIES:
@@ -96,6 +96,11 @@ def _placeholder(shape: Element) -> Element | None:
 
 def _role(shape: Element) -> str:
     return attribute(_placeholder(shape), "type")
+
+
+def _is_furniture(shape: Element) -> bool:
+    """A date is kept if it was typed. One that is a field shows the day on which the file is opened."""
+    return _role(shape) in _FURNITURE or (_role(shape) == "dt" and shape.find(".//{*}fld") is not None)
 
 
 def _models(shape: Element, templates: list[Element]) -> Iterator[Element]:

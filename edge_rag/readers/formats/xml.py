@@ -13,11 +13,11 @@ from itertools import groupby
 from lxml import etree
 
 from edge_rag import readers
-from edge_rag.readers import inline, limits
+from edge_rag.readers import block_tables, equations, inline, limits
 from edge_rag.readers.decoding import decode
 from edge_rag.readers.document import About, Block, Field, Heading, Note, Paragraph, Part, Table
 from edge_rag.readers.formats import docx, html, odt, txt, xls
-from edge_rag.readers.package import Element, attribute, name_of
+from edge_rag.readers.package import Element, attribute, integer, name_of
 from edge_rag.readers.source import Source
 
 # Entities that the file itself defines are expanded, within libxml2's limits. No other file is ever opened.
@@ -27,9 +27,12 @@ _ENCODING = re.compile(rb"""\s*<\?xml[^>]{0,50}?encoding\s*=\s*["']([\w:.-]+)"""
 _MARKUP = re.compile(r"</(p|div|span|a|b|i|em|strong|li|td|h[1-6]|en-note)>|<br\s*/?>", re.I)
 _BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{60,}\s*){2,}+[A-Za-z0-9+/]*={0,2}|[A-Za-z0-9+/]{200,}={0,2}")
 _INLINE = {"a", "b", "i", "u", "em", "strong", "span", "emphasis", "bold", "italic", "link", "code", "sup", "sub"}
+_INLINE |= {"subscript", "superscript"}
+_STRUCK = {"del", "strike", "strikethrough"}
 _PARAGRAPHS = {"p", "para", "paragraph", "simpara"}
 # Elements that are documents of their own: the notes of an export, and the entries of a feed.
 _DOCUMENTS = {"note", "item", "entry"}
+_TABLES = {"table", "informaltable"}
 _LABEL_NAMES = 4
 _WIDEST = 100
 
@@ -95,6 +98,13 @@ def _blocks(source: Source, element: Element, path: tuple[str, ...], level: int)
     if title is not None and _is_text(title):
         yield Heading(_joined(title), level)
         level += 1
+    if (
+        name_of(element) in _TABLES
+        and (lines := [_line(row) for row in element.iter("{*}row", "{*}tr")])
+        and all(line.boxes for line in lines)
+    ):
+        yield from block_tables.table(block_tables.squared(lines))
+        return
     for name, alike in groupby((child for child in element if child is not title or not _is_text(child)), name_of):
         group = list(alike)
         if not name:
@@ -124,6 +134,15 @@ def _text(source: Source, element: Element, label: str) -> Iterator[Block]:
         yield Paragraph(_joined(element)) if name_of(element) in _PARAGRAPHS else Field(label, _joined(element))
 
 
+def _line(row: Element) -> block_tables.Line:
+    """A row of a table as DocBook, DITA, JATS and TEI write it."""
+    boxes = []
+    for cell in row.iterchildren("{*}entry", "{*}td", "{*}th", "{*}cell"):
+        rows = integer(cell.get("rowspan", ""), integer(cell.get("morerows", ""), 0) + 1)
+        boxes.append(block_tables.Box([Paragraph(_joined(cell))], integer(cell.get("colspan", ""), 1), rows))
+    return block_tables.Line(boxes, name_of(next(row.iterancestors())) == "thead")
+
+
 def _table(records: list[Element], caption: str) -> Table | None:
     """Elements of one name, if each is a flat record of short values."""
     if len(records) < 2 or name_of(records[0]) in _PARAGRAPHS:
@@ -132,7 +151,7 @@ def _table(records: list[Element], caption: str) -> Table | None:
     for record in records:
         row: dict[str, str] = {}
         for name, value in _values(record, "", 0):
-            if name in row or value is None:
+            if name in row or value is None or name.rpartition(".")[2] in _PARAGRAPHS:
                 return None
             row[name] = value
         rows.append(row)
@@ -163,7 +182,7 @@ def _is_text(element: Element) -> bool:
     """Whether it holds a value or prose, rather than other elements alone."""
     if (element.text or "").strip() or any((child.tail or "").strip() for child in element):
         return True
-    return not len(element) or name_of(element) in _PARAGRAPHS
+    return not len(element) or name_of(element) in _PARAGRAPHS or element.find("{*}math") is not None
 
 
 def _joined(element: Element) -> str:
@@ -173,8 +192,9 @@ def _joined(element: Element) -> str:
             name = name_of(child)
             gap = "" if name in _INLINE else " "
             mark = "^" if name in ("sup", "superscript") and (child.text or "")[:1] in "-−0123456789" else gap
-            text = "".join(pieces(child)) if name else ""
-            yield inline.struck(text) if name in ("del", "s", "strike", "strikethrough") else f"{mark}{text}{gap}"
+            text = equations.mathml(child) if name == "math" else "".join(pieces(child)) if name else ""
+            is_struck = not _STRUCK.isdisjoint((name, child.get("role")))
+            yield inline.struck(text) if is_struck else f"{mark}{text}{gap}"
             yield child.tail or ""
 
     return inline.one_line("".join(pieces(element)))

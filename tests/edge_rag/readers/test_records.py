@@ -37,6 +37,14 @@ def test_notes_and_feeds_are_documents_with_their_attachments():
     assert [item.title for item in sections_of("a.rss", f"<rss><channel>{items}</channel></rss>")] == ["One", "Two"]
 
 
+def test_xml_prose_keeps_its_tables_and_equations():
+    rows = "<row><entry>Beta</entry><entry/><entry>2 mg</entry></row>"
+    head = "<thead><row><entry>Drug</entry><entry>Adult</entry><entry>Child</entry></row></thead>"
+    half = "<math><mfrac><mn>1</mn><mn>2</mn></mfrac></math>"
+    lines = lines_of("a.xml", f"<article><para>Take {half} <del>now</del></para><table>{head}{rows}</table></article>")
+    assert (lines[0], lines[-1]) == ("Take 1/2 [struck out: now]", "Drug: Beta | Child: 2 mg")
+
+
 def test_long_codes_are_not_taken_for_attachments():
     code, reading = "ACGT" * 80, Reading()
     assert (text_of("a.xml", f"<a><gene>{code}</gene></a>", reading), reading.warnings) == (f"gene: {code}", [])
@@ -86,6 +94,11 @@ END:VALARM"""
         *("Status: cancelled", "Attendee: Lee, Al: Dr <al@example.org> (declined)"),
         *("Description: Bring tea, milk", r"and C:\new"),
     ]
+
+
+def test_a_description_whose_lines_are_not_folded_is_whole():
+    event = "DESCRIPTION:Bring tea\n\nNote: no dogs\nLOCATION:Park"
+    assert lines_of("a.ics", calendar(event))[1:] == ["Location: Park", "Description: Bring tea", "Note: no dogs"]
 
 
 def test_times_are_those_that_the_calendar_shows():

@@ -237,6 +237,7 @@ def mathml(name, *parts):
         (office("f", num="a+b", den="2c"), mathml("mfrac", "a+b", "2c"), "(a+b)/(2c)"),
         (office("sSup", e="10", sup="3") + run("5"), mathml("msup", "10", "3") + "<mn>5</mn>", "10^3 5"),
         (office("sSubSup", e="𝑥", sub="i", sup="n-1"), mathml("msubsup", "𝑥", "i", "n-1"), "x_i^(n-1)"),
+        (run("sin", '<w:sty w:val="p"/>') + run("x"), "<mi>sin</mi><mi>x</mi>", "sin x"),
         (office("rad", e="b+1"), mathml("msqrt", "b+1"), "√(b+1)"),
         (office("rad", deg="3", e="8"), mathml("mroot", "8", "3"), "8^(1/3)"),
         (office("sSup", e=office("d", e="a+b"), sup="2"), mathml("msup", mathml("mfenced", "a+b"), "2"), "(a+b)^2"),
