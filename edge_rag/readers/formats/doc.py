@@ -84,6 +84,7 @@ class _Document:
         asides: list[Block] = []
         start = span.start
         for mark in _PARAGRAPH_END.finditer(file.text, span.start, span.stop):
+            self._source.reading.sign_of_life()  # A table is yielded only when it is whole.
             paragraph = file.paragraph(mark.start())
             depth = value(paragraph, Sprm.TABLE_DEPTH, value(paragraph, Sprm.IN_TABLE))
             is_bare = self._is_on_paper and not depth and start in file.stories["body"]

@@ -86,6 +86,7 @@ class _Document:
         yield from [Paragraph(runs.take()), *asides]
 
     def _paragraph(self, paragraph: Element, runs: Runs, asides: list[Block]) -> Iterator[Block]:
+        self._source.reading.sign_of_life()  # A table is yielded only when it is whole.
         own = paragraph.find("{*}pPr")
         style_id = _value(own, "pStyle") or self._styles.default
         formats = [paragraph, *self._styles.chain(style_id)]

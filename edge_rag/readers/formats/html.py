@@ -63,7 +63,7 @@ _DEEPEST_TABLE = 60
 
 def read(source: Source) -> Iterator[Block]:
     markup = _markup(source.whole(), source.charset)
-    page = _Page(markup)
+    page = _Page(markup, sign_of_life=source.reading.sign_of_life)
     # A page may be hidden whole until its scripts have run. One that they draw has only a title.
     blocks = page.blocks or _Page(markup, shows_all=True).blocks or [Paragraph(page.title)]
     yield About(page.title, page.date)
@@ -197,8 +197,14 @@ class _Page:
     """Collects the title and blocks from a parser's events."""
 
     def __init__(
-        self, markup: str, is_mail: bool = False, shows_all: bool = False, sheet_at: Callable[[str], str] | None = None
+        self,
+        markup: str,
+        is_mail: bool = False,
+        shows_all: bool = False,
+        sheet_at: Callable[[str], str] | None = None,
+        sign_of_life: Callable[[], None] = lambda: None,
     ) -> None:
+        self._sign_of_life = sign_of_life
         self._markup, self._is_mail, self._shows_all = markup, is_mail, shows_all
         self._survey = _Survey(markup, sheet_at)
         self.title, self.date = "", self._survey.date
@@ -219,6 +225,7 @@ class _Page:
         _parse(markup, self)
 
     def start(self, tag: str, attributes: Attributes) -> None:
+        self._sign_of_life()
         self._list_count += tag in ("ol", "ul")
         name = tag.rpartition(":")[2]
         if self._dropped_depth:

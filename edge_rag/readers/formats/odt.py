@@ -147,6 +147,7 @@ class _Document:
         settings = self._styles.settings("paragraph", attribute(element, "style-name"))
         if any(map(_is_hidden, element.iterfind("{*}hidden-paragraph"))):
             return
+        self._source.reading.sign_of_life()  # A table is yielded only when it is whole.
         runs = Runs()
         asides: list[Block] = []
         self._runs(element, runs, asides, settings, "")

@@ -430,7 +430,8 @@ class _Parser:
             text.story.add(blocks, group.table_depth if depth is None else depth, has_light_type)
         text.label, text.asides = None, []
         if text is self._body:
-            self._ready += text.story.take()
+            # A table is yielded only when it is whole. Until then, blank paragraphs are signs of life.
+            self._ready += text.story.take() or [Paragraph("")]
 
     def _finish(self, group: _Group) -> list[Block]:
         self._end_paragraph(group, is_last=True)

@@ -109,7 +109,7 @@ def _blocks(source: Source, element: Element, path: tuple[str, ...], level: int)
         group = list(alike)
         if not name:
             yield from map(_comment, group)
-        elif table := _table(group, ".".join((*path, name)[-_LABEL_NAMES:])):
+        elif table := _table(source, group, ".".join((*path, name)[-_LABEL_NAMES:])):
             yield table
         else:
             for child in group:
@@ -143,12 +143,13 @@ def _line(row: Element) -> block_tables.Line:
     return block_tables.Line(boxes, name_of(next(row.iterancestors())) == "thead")
 
 
-def _table(records: list[Element], caption: str) -> Table | None:
+def _table(source: Source, records: list[Element], caption: str) -> Table | None:
     """Elements of one name, if each is a flat record of short values."""
     if len(records) < 2 or name_of(records[0]) in _PARAGRAPHS:
         return None
     rows, names = [], dict[str, None]()
     for record in records:
+        source.reading.sign_of_life()
         row: dict[str, str] = {}
         for name, value in _values(record, "", 0):
             if name in row or value is None or name.rpartition(".")[2] in _PARAGRAPHS:

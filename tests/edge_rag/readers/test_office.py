@@ -7,8 +7,10 @@ import pytest
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
+from edge_rag import readers
 from edge_rag.readers import limits
-from edge_rag.readers.source import Skipped, Unreadable
+from edge_rag.readers.document import Table
+from edge_rag.readers.source import Reading, Skipped, Source, Unreadable
 from tests.support.compound_files import compound_file, outlook_item
 from tests.support.documents import docx, paragraph, pdf, placed, sections_of, text_of, zipped
 
@@ -142,6 +144,23 @@ def test_files_that_cannot_be_read_say_why(monkeypatch):
     monkeypatch.setattr(limits, "PIECE_BYTES", 10_000)
     with pytest.raises(Unreadable, match=r"word/document\.xml is larger than the limit of 10 KB"):
         text_of("a.docx", docx(paragraph("a" * 10_000)))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    {
+        "a.docx": docx(f"<w:tbl>{f'<w:tr><w:tc>{paragraph(1)}</w:tc><w:tc>{paragraph(2)}</w:tc></w:tr>' * 50}</w:tbl>"),
+        "a.html": "<table>" + "<tr><td>1<td>2" * 50,
+        "a.rtf": r"{\rtf1" + r"\intbl 1\cell 2\cell\row" * 50 + "}",
+        "a.xml": "<a>" + '<r b="1" c="2"/>' * 50 + "</a>",
+    }.items(),
+    ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",
+)
+def test_a_long_table_shows_signs_of_life_before_it_is_whole(name, data):
+    data, signs = data.encode() if isinstance(data, str) else data, []
+    source = Source(name, io.BytesIO(data), len(data), Reading(sign_of_life=lambda: signs.append(1)))
+    next(block for block in readers.blocks(source) if isinstance(block, Table))
+    assert len(signs) >= 50
 
 
 def test_xml_entities_read_no_other_file(tmp_path):
