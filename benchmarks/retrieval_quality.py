@@ -44,7 +44,7 @@ class DataSet:
     @cached_property
     def corpus(self) -> Document:
         corpus = read_corpus(self._folder)
-        sections = corpus.sections[: self._most_records]
+        sections = list(corpus.sections)[: self._most_records]
         return replace(corpus, text=corpus.text[: sections[-1].end], sections=sections)
 
     @cached_property
@@ -98,12 +98,12 @@ class DataSet:
             "vector bytes": status.vector_bytes,
             "share of float32": status.vector_bytes / float_bytes,
             "with SQLite's pages": _page_bytes(store.path) / float_bytes,
-            "file over text": store.path.stat().st_size / len(self.corpus.text.encode()),
+            "file over text": store.path.stat().st_size / len(self.corpus.text[:].encode()),
         }
 
     def churned_recall(self, index: IndexKind) -> dict[str, Any]:
         """Two thirds of the corpus go in. Half of those are then removed, and the last third added, in rounds."""
-        sections = self.corpus.sections
+        sections = list(self.corpus.sections)
         parts = [
             replace(
                 self.corpus, stamp=replace(self.corpus.stamp, path=f"{part}"), sections=sections[part::_CHURN_PARTS]
@@ -159,7 +159,7 @@ class DataSet:
             "recall@3": float(np.mean(np.take_along_axis(cosines, np.array(found), 1) >= np.sort(cosines)[:, -3:-2])),
             "vector bytes": pruned["vector bytes"],
             "share of float32": pruned["vector bytes"] / chunks.nbytes,
-            "folder over text": pruned["all bytes"] / len(self.corpus.text.encode()),
+            "folder over text": pruned["all bytes"] / len(self.corpus.text[:].encode()),
         }
 
 

@@ -21,7 +21,7 @@ def _seconds(store: Store, query: str, mode: Mode, reranker: Reranker | None = N
 
 def ingestion(data: DataSet, python: str, records: int) -> dict[str, Any]:
     """Our time includes cutting the chunks, which leann is handed. Neither includes loading the model."""
-    sections = data.corpus.sections[:records]
+    sections = list(data.corpus.sections)[:records]
     document = replace(data.corpus, text=data.corpus.text[: sections[-1].end], sections=sections)
     texts = [reading for start, reading in data.readings.items() if start < sections[-1].end]
     folder = data.work / "ingestion"

@@ -5,9 +5,10 @@ shown rounded. So `parse` must go on giving the same value for whatever it parse
 """
 
 import datetime
+import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from edge_rag.index import dates
@@ -25,6 +26,10 @@ _CLOCK = re.compile(r"(-?)(\d{1,6}):([0-5]\d)(?::([0-5]\d))?")
 _ISO_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.+Z-]*")
 _TRUTHS = {"true": True, "false": False, "[x]": True, "[ ]": False}
 _NOT_UNITS = {"k", "mn", "bn", "tn", "mio", "mrd", "mil", "lakh", "am", "pm", "bc", "bce"}
+# Full-width, Arabic and Indian digits, and their signs.
+_PLAIN_DIGITS = {zero + digit: str(digit) for zero in (0xFF10, 0x660, 0x6F0, 0x966) for digit in range(10)}
+_PLAIN_DIGITS |= dict(zip(map(ord, "．，－％￥٫٬"), ".,-%¥.,", strict=True))
+_TOTAL = re.compile(r"\W*(?:grand |sub-?)?(?:tota+l|sum|gesamt|zwischensumme|итого|合计|合計|总计)", re.I)
 _LONGEST = 40
 # A longer run of digits is a card's or an account's number.
 _MOST_DIGITS = 15
@@ -37,6 +42,7 @@ def parse(text: str, decimal_comma: bool = False, day_first: bool | None = None)
     """
     if len(text) > _LONGEST:
         return None
+    text = text if text.isascii() else text.translate(_PLAIN_DIGITS)
     if (amount := _AMOUNT.fullmatch(text)) and _is_unit((amount["unit"] or "").strip()):  # noqa: SIM102
         if (number := _number(amount, decimal_comma)) is not None:
             return number
@@ -81,7 +87,7 @@ def rows_of(document: Document) -> Iterator[TableRow]:
                 orders[row.table.number, column].add(order)
     day_first = {place: found.pop() for place, found in orders.items() if len(found) == 1}
 
-    sections = iter(document.sections)
+    sections, sums = iter(document.sections), defaultdict[int, _Sums](_Sums)
     section, counted, lines = Section(0, 0), 0, 0
     for row in document.rows:
         while section.end <= row.start:
@@ -99,12 +105,36 @@ def rows_of(document: Document) -> Iterator[TableRow]:
             texts + ("",) * blanks,
             (*values, *[None] * blanks),
             row.repeated,
+            sums[number].is_total(texts, values, row.repeated),
             row.start,
             row.end,
             section.locator.narrowed(lines, lines),
         )
 
 
+class _Sums:
+    """Each column's sum, over a table's rows so far and over those since its last total."""
+
+    def __init__(self) -> None:
+        self._all: defaultdict[int, float] = defaultdict(float)
+        self._latest: defaultdict[int, float] = defaultdict(float)
+
+    def is_total(self, texts: Sequence[str], values: Sequence[Value | None], repeated: Sequence[int]) -> bool:
+        """Whether the next row is called a total, or has no label, and adds up the rows above. If not, it is added."""
+        numbers = {
+            at: value for at, value in enumerate(values) if isinstance(value, int | float) and at not in repeated
+        }
+        is_called = any(_TOTAL.match(text) for text in texts)
+        for sums in (self._latest, self._all) if is_called or not texts[0] else ():
+            agree = [at in sums and math.isclose(sums[at], value, rel_tol=1e-3) for at, value in numbers.items()]
+            if any(agree) and (is_called or (all(agree) and len(numbers) == sum(map(bool, texts)))):
+                self._latest.clear()
+                return True
+        for at, value in numbers.items():
+            self._all[at] += value
+            self._latest[at] += value
+        return False
+
+
 def _line_breaks(document: Document, span: range) -> int:
-    starts: Iterable[int] = span[:: 1 << 16]
-    return sum(document.text[start : min(start + (1 << 16), span.stop)].count("\n") for start in starts)
+    return sum(document.text[start : min(start + (1 << 16), span.stop)].count("\n") for start in span[:: 1 << 16])

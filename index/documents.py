@@ -89,6 +89,8 @@ class Entry:
             for section in (block.chunk(id)[0].section for id in block.ids):
                 if section != latest:
                     sections.append(latest := section)
+        if any(row.end > len(text) for row in rows):
+            raise Damage(f"the tables of {self.path}")
         return Document(stamp, text, sections, self.title, rows)
 
     def passage(self, chunk: Chunk, text: str) -> Passage:

@@ -122,14 +122,15 @@ class RowSpan(NamedTuple):
 class TableRow:
     """A stored row, with a text and a value for each column. A value is None for a blank, words or a code.
 
-    The columns in `repeated` go on with a merged cell, so a sum must leave them out. The row is the span `start:end`
-    of its document's text.
+    A sum must leave out the columns in `repeated`, which go on with a merged cell, and a row that `is_total`. The row
+    is the span `start:end` of its document's text.
     """
 
     table: TableHead
     texts: tuple[str, ...]
     values: tuple[Value | None, ...]
     repeated: Sequence[int]
+    is_total: bool
     start: int
     end: int
     locator: Locator

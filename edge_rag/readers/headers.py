@@ -49,7 +49,8 @@ def found(rows: Sequence[GridRow], is_export: bool = False) -> Layout:
     """From a table's first rows. An export, such as a CSV file, nearly always has a header."""
     if all(len(row.filled) < 2 for row in rows):
         body = _block(rows, 1)
-        is_headed = body and rows[0].filled == body[0].filled and _is_header(rows[0], body, default=False)
+        is_column = len(body) > 1 and rows[0].filled == body[0].filled and _is_value(body[0].texts[-1])
+        is_headed = is_column and _is_header(rows[0], body, default=False)
         return Layout(0, 1, _names(rows[:1])) if is_headed else Layout()
     start = _first_full_row(rows)
     block = _block(rows, start)

@@ -41,13 +41,14 @@ def _strict_values(text: str) -> list[Any] | None:
 
 
 def blocks(members: Iterator[tuple[str, Any]]) -> Iterator[Block]:
-    """`members` are values with their paths. Flat records that follow each other with the same keys are a table."""
+    """`members` are values with their paths. Flat records that follow each other are a table, while no key is new."""
     waiting = [member] if (member := next(members, None)) else []
 
     def rows(path: str, keys: list[str]) -> Iterator[list[str]]:
         yield [_joined(path, key) for key in keys]
-        while waiting and waiting[0][0] == path and _columns(waiting[0][1]) == keys:
-            yield [_scalar(value) for value in waiting.pop(0)[1].values()]
+        while waiting and _fits(waiting[0], path, keys):
+            record = waiting.pop(0)[1]
+            yield [_scalar(record.get(key)) for key in keys]
             if not waiting and (member := next(members, None)):
                 waiting.append(member)
 
@@ -55,7 +56,7 @@ def blocks(members: Iterator[tuple[str, Any]]) -> Iterator[Block]:
         if len(waiting) < 2 and (member := next(members, None)):
             waiting.append(member)
         (path, value), *following = waiting
-        if (keys := _columns(value)) and following and following[0][0] == path and _columns(following[0][1]) == keys:
+        if (keys := _columns(value)) and following and _fits(following[0], path, keys):
             yield Table(rows(path, keys), header_rows=1)
         else:
             yield from _blocks(value, path)
@@ -85,6 +86,10 @@ def _blocks(value: Any, path: str) -> Iterator[Block]:
             yield from (Paragraph("\n".join(lines)), block)
             lines.clear()
     yield Paragraph("\n".join(lines))
+
+
+def _fits(member: tuple[str, Any], path: str, keys: list[str]) -> bool:
+    return member[0] == path and bool(own := _columns(member[1])) and set(own) <= set(keys)
 
 
 def _columns(record: Any) -> list[str]:

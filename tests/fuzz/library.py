@@ -3,12 +3,14 @@
 import json
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from zlib import crc32
 
 import zstandard
 
 from edge_rag.index import Filter, Locator, Section, Store
 from edge_rag.index.errors import IndexFault
+from edge_rag.index.records import RowSpan, TableHead
 from edge_rag.results import public_hit
 from tests.fuzz.inputs import joined, parts
 from tests.index.stand_in import BagOfWords, document, prose
@@ -27,9 +29,12 @@ class Index:
     def __init__(self, folder):
         self._path, self._embedder = folder / "library.db", BagOfWords(dimensions=32)
         sections = [Section(0, len(_TEXT), Locator(page=1, line=1, row=1, headings=("One",), id="a"), "Title")]
+        rows = [RowSpan(TableHead(1, "Costs", ("a", "b")), 0, 13, [0, 6, 1, 6], [(0, 1.5), (1, "2024-01-02")], [1])]
         with self.open() as store:
             store.choose_index("graph")
-            list(store.add_all([document("a.txt", _TEXT, sections), document("b.txt", prose(1, 2))]))
+            list(
+                store.add_all([replace(document("a.txt", _TEXT, sections), rows=rows), document("b.txt", prose(1, 2))])
+            )
             store.tidy()
         self._sound = self._path.read_bytes()
         with closing(sqlite3.connect(self._path)) as db:
@@ -99,6 +104,7 @@ def uses(store):
         search(mode="keyword", where=Filter(("*.txt",), ("txt",), after=0)),
         lambda: (store.stamps(), store.paths(), store.problems(), store.status(), store.language_notice()),
         lambda: (store.text("a.txt"), store.passages("a.txt")),
+        lambda: (list(store.rows("a.txt")), store.dates()),
         store.check,
         lambda: store.add(document("c.txt", "new words")),
         lambda: store.remove(["a.txt"]),

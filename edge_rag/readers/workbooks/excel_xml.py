@@ -46,7 +46,7 @@ def _style(style: Element, parent: Style) -> Style:
 
 
 def _column_styles(worksheet: Element) -> dict[int, str]:
-    styles, end = {}, 0
+    styles, end = dict[int, str](), 0
     for column in worksheet.iter("{*}Column"):
         start = int(attribute(column, "Index") or end + 1) - 1
         end = start + 1 + int(attribute(column, "Span") or 0)

@@ -23,7 +23,15 @@ def rows_of(library, path):
     [
         *{"1,234.50": 1234.5, "1.234,50 €": 1234.5, "1 234": 1234, "12,34,567": 1234567, "1'234.5": 1234.5}.items(),
         *{"-£5.00": -5, "$(874)": -874, "(29 )": -29, "−3": -3, "12-": -12, "USD 7": 7, "12.5 kg": 12.5}.items(),
-        *{"6.25%": 0.0625, "1.5E+03": 1500, ".5": 0.5, "0": 0, "TRUE": True, "[ ]": False}.items(),
+        *{
+            "6.25%": 0.0625,
+            "1.5E+03": 1500,
+            ".5": 0.5,
+            "0": 0,
+            "１２５０．５": 1250.5,
+            "TRUE": True,
+            "[ ]": False,
+        }.items(),
         ("5 March 2024", datetime.date(2024, 3, 5)),
         ("2024-03-05 09:30:00", datetime.datetime(2024, 3, 5, 9, 30)),
         ("37:30:00", datetime.timedelta(hours=37.5)),
@@ -86,6 +94,12 @@ def test_a_merged_amount_is_marked_so_that_it_is_summed_once(library, folder):
     ]
 
 
+def test_totals_are_known_by_their_arithmetic(library, folder):
+    table = "Firm,Paid\nOak,1\nElm,2\nSubtotal,3\nAsh,3\nTotal Energies,9\n,12\nGrand total,15"
+    library.ingest(write(folder, {"a.csv": table}))
+    assert [row.values[1] for row in rows_of(library, folder / "a.csv") if not row.is_total] == [1, 2, 3, 9]
+
+
 def test_every_cell_of_a_long_table_comes_back(library, folder):
     choices = random.Random(0)
     rows = [(choices.choice(VOCABULARY), str(number), choices.choice(["", "é😀"])) for number in range(5000)]
@@ -106,14 +120,14 @@ def test_no_passage_cuts_a_row(library, folder, lengths, name):
         "a.html": "<p>Some words first.<table>" + "".join(f"<tr><td>{a}<td>{b}" for a, b in rows) + "</table><p>End.",
     }
     library.ingest(write(folder, {name: forms[name]}))
-    lines = [line for passage in library._passages(str(folder / name)) for line in passage.text.split("\n")]
+    lines = [line for passage in library.passages(str(folder / name)) for line in passage.text.split("\n")]
     assert all(f"Key: {key} | Remark: {remark.strip()}" in lines for key, remark in rows[1:])
 
 
 def test_a_row_too_long_for_any_passage_is_cut_between_cells_and_keeps_its_key(library, folder):
     rows = [["Name", *(f"measure{number}" for number in range(60))], ["Kelstead", *map(str, range(100, 160))]]
     library.ingest(write(folder, {"a.csv": separated(rows)}))
-    first, *later = [passage for passage in library._passages(str(folder / "a.csv")) if passage.row == 2]
+    first, *later = [passage for passage in library.passages(str(folder / "a.csv")) if passage.row == 2]
     assert first.text.startswith("Name: Kelstead") and len(later) > 3
     assert all(piece.headings == ("Name: Kelstead",) and piece.text.startswith("| measure") for piece in later)
     assert "measure59: 159" in library.search("Kelstead measure59", 1, mode="keyword")[0].text
