@@ -98,7 +98,7 @@ def library_without(data: Path, article: str) -> Iterator[Library]:
 
 def remembering(library: Library) -> Library:
     """The same library, with a reranker that scores each pair once over all runs."""
-    library._reranker = _reranker()
+    library.load_reranker = _reranker  # type: ignore[method-assign]
     return library
 
 

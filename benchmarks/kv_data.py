@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.retrieval_data import _records
+from benchmarks.retrieval_data import records_in
 
 SQUAD = Path(__file__).resolve().parents[2] / "shared" / "data" / "squad"
 
@@ -23,10 +23,10 @@ class Paragraph:
 def articles(held_out: bool, data: Path = SQUAD) -> dict[str, list[Paragraph]]:
     """Every third article, by title, is held out."""
     asked = defaultdict(list)
-    for query in _records(data, "queries"):
+    for query in records_in(data, "queries"):
         asked[query["relevant"][0]].append((query["text"].strip(), query["answers"]))
     found = defaultdict(list)
-    for record in _records(data, "corpus"):
+    for record in records_in(data, "corpus"):
         found[record["title"]].append(Paragraph(record["text"], asked[record["_id"]]))
     return {title: found[title] for number, title in enumerate(sorted(found)) if (number % 3 == 0) == held_out}
 

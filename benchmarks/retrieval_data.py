@@ -28,7 +28,7 @@ class Query:
     relevant: frozenset[str]
 
 
-def _records(folder: Path, name: str) -> Iterator[dict[str, Any]]:
+def records_in(folder: Path, name: str) -> Iterator[dict[str, Any]]:
     plain = folder / f"{name}.jsonl"
     with plain.open("rb") if plain.exists() else gzip.open(f"{plain}.gz") as lines:
         yield from map(json.loads, lines)
@@ -37,7 +37,7 @@ def _records(folder: Path, name: str) -> Iterator[dict[str, Any]]:
 def read_corpus(folder: Path) -> Document:
     """`corpus.jsonl[.gz]` as one document, with a section for each record."""
     texts, sections, start = [], [], 0
-    for record in _records(folder, "corpus"):
+    for record in records_in(folder, "corpus"):
         title = record.get("title") or ""
         texts.append(f"{title}\n{record['text']}".strip())
         sections.append(Section(start, start + len(texts[-1]), Locator(id=str(record["_id"])), title))
@@ -54,7 +54,7 @@ def read_queries(folder: Path) -> list[Query]:
                 judged.setdefault(row["query-id"], set()).add(row["corpus-id"])
     queries = (
         Query(record["text"], frozenset(record.get("relevant") or judged.get(str(record["_id"]), ())))
-        for record in _records(folder, "queries")
+        for record in records_in(folder, "queries")
     )
     return [query for query in queries if query.relevant]
 

@@ -158,7 +158,7 @@ class Library:
             opened = self._open(create=False)
             hits = []
             if opened:
-                reranker = self._load_reranker() if rerank else None
+                reranker = self.load_reranker() if rerank else None
                 hits = opened.search(query, k, mode=mode, where=where if where != Filter() else None, reranker=reranker)
             if not hits and not (opened and opened.status().chunks):
                 raise self._empty()
@@ -249,27 +249,27 @@ class Library:
             opened = self._open(create=False)
             return opened.check() if isinstance(opened, indexes.Store) else []
 
-    def _relevances(self, reranker: Reranker, query: str, texts: Sequence[str]) -> list[float]:
+    def relevances(self, reranker: Reranker, query: str, texts: Sequence[str]) -> list[float]:
         with self._guarded():
             opened = self._open(create=False)
             spread = opened.search_workers.map if isinstance(opened, indexes.Store) else map
             return list(spread(lambda text: reranker.relevance(query, text), texts))
 
-    def _load_for_searching(self) -> bool:
+    def load_for_searching(self) -> bool:
         """Load the embedder and the codes ahead of a search. False if there is nothing to search."""
         with self._guarded():
             opened = self._open(create=False)
             return bool(opened.search("a", 1)) if isinstance(opened, indexes.Store) else opened is not None
 
-    def _load_unusual_models(self) -> None:
+    def load_unusual_models(self) -> None:
         """If one cannot be loaded, the next search will say why."""
         with suppress(EdgeRagError), self._guarded():
             store = self._open(create=False)
             recorded = getattr(store, "embedder_name", None)
             if recorded and not search_models.is_default(recorded):
-                self._load_for_searching()
+                self.load_for_searching()
             if recorded and not search_models.is_default(search_models.reranker_name(self._reranker_name)):
-                self._load_reranker()
+                self.load_reranker()
 
     def _open(self, create: bool) -> Store | LeannIndex | None:
         with self._opening:
@@ -371,7 +371,7 @@ class Library:
             return search_models.load_copy(name, recorded)
         return search_models.load_embedder(name, self._offline, self._progress)
 
-    def _load_reranker(self) -> Reranker:
+    def load_reranker(self) -> Reranker:
         with self._guarded(), self._opening:
             if self._reranker is None:
                 self._reranker = search_models.load_reranker(self._offline, self._progress, self._reranker_name)

@@ -22,7 +22,7 @@ from edge_rag.index.records import Embedder, Filter, Hit, Mode, Passage
 from edge_rag.index.space import Space
 from edge_rag.index.vectors import Vectors
 
-_CANDIDATES = 100
+CANDIDATES = 100
 _CACHED_EMBEDDINGS = 2048
 # A candidate is in doubt while its estimate is within this many standard deviations of the k-th best cosine.
 _DOUBT = 1.6
@@ -70,10 +70,10 @@ class Searcher:
             if mode == "keyword":
                 ranked = [Ranked(*row) for row in keyword_scores(db, query, k, allowed).items()]
             else:
-                ranked = self._by_vector(db, self._space, query, k, mode, allowed)
+                ranked = self.by_vector(db, self._space, query, k, mode, allowed)
             if mode == "hybrid":
                 return _joined_hits(db, ranked, k)
-            return [to_hit(_fetch(db, one.id)[0], one) for one in ranked]
+            return [to_hit(fetch(db, one.id)[0], one) for one in ranked]
 
     def forget(self) -> None:
         """Give back the memory of the codes and of the recomputed embeddings."""
@@ -81,18 +81,18 @@ class Searcher:
             self._vectors, self._space = Vectors(), None
             self.recompute.cache_clear()
 
-    def _by_vector(self, db: Connection, space: Space, query: str, k: int, mode: Mode, allowed: bytes) -> list[Ranked]:
+    def by_vector(self, db: Connection, space: Space, query: str, k: int, mode: Mode, allowed: bytes) -> list[Ranked]:
         vector = self._embedder_for(space).embed_query(query)
         probe = space.quantizer.probe(vector)
         self._vectors.refresh(db, space)
         if mode == "vector":
 
             def cosines(ids: list[int]) -> list[float]:
-                readings = [_fetch(db, id)[1] for id in ids]
+                readings = [fetch(db, id)[1] for id in ids]
                 return [float(other @ vector) for other in self._workers.map(partial(self.recompute, space), readings)]
 
             return decide(self._vectors, probe, k, cosines, allowed)
-        count = max(k, _CANDIDATES)
+        count = max(k, CANDIDATES)
         estimates = dict(self._vectors.nearest(probe, count, allowed))
         keywords = keyword_scores(db, query, count, allowed)
         estimates |= zip(keywords, self._vectors.estimates(probe, list(keywords)), strict=True)
@@ -118,7 +118,7 @@ def _allowed(db: Connection, where: Filter | None) -> bytes | None:
     return mask.tobytes() if mask.any() else None
 
 
-def _fetch(db: Connection, id: int) -> tuple[Passage, str]:
+def fetch(db: Connection, id: int) -> tuple[Passage, str]:
     """A chunk, and what the embedder reads for it."""
     entry = entry_of(db, id)
     chunk, text = block_of(db, id).chunk(id)
@@ -131,7 +131,7 @@ def _joined_hits(db: Connection, ranked: list[Ranked], k: int) -> list[Hit]:
     for one in ranked:
         if len(found) == k:
             break
-        hit = to_hit(_fetch(db, one.id)[0], one)
+        hit = to_hit(fetch(db, one.id)[0], one)
         for place, (ids, held) in enumerate(found if hit.locator.id is not None else ()):
             same_record = (held.path, held.locator.id) == (hit.path, hit.locator.id)
             if same_record and one.id in (ids.start - 1, ids.stop) and len(ids) < _MOST_JOINED:

@@ -1,5 +1,6 @@
 """A loaded model: messages in, text out."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import replace
 from datetime import date
 from functools import cache, cached_property, lru_cache, partial
 from typing import Unpack
+from weakref import WeakSet
 
 from edge_rag.runtime.conversation import Generation, Message, Pin, Prompt, Stats
 from edge_rag.runtime.engine import common_prefix
@@ -38,11 +40,12 @@ class Session:
         self.name, self.options, self.longest_context = setup.name, setup.options, setup.longest_context
         self.context = loaded.placement.plan.context
         self._close = close
-        self._lock = threading.RLock()
-        self._turns = Turns(self._lock)
+        self._turns = Turns()
+        self._unusable = "The model is closed. Open another Model."
         self._generator: Generator | None = Generator(loaded.engine, loaded.tokenizer, loaded.drafter)
         self._running: Run | None = None  # whose tokens are in the KV cache
         self._first_day = lru_cache(1024)(lambda topic: loaded.prefixes.day_of(topic) or date.today().toordinal())
+        _sessions.add(self)
 
     def settle(self, overrides: GenerationOptions) -> Options:
         """The options for one call, checked."""
@@ -187,9 +190,17 @@ class Session:
         return Generation("", self._stats(GenerationStats(0), 0.0), "cancelled", ())
 
     def close(self) -> None:
-        with self._lock:
+        with self._turns.lock:
             self._close()
             self._generator = self._running = None
+
+    def survive_fork(self) -> None:
+        """Only the native engine on the CPU can start its threads again, and only if no pass was under way."""
+        was_idle = self._turns.survive_fork()
+        if not (was_idle and (self.setup.engine, self.loaded.placement.device) == ("native", "cpu")):
+            self._unusable = "The model cannot be used in this forked process. Start the process with spawn."
+            self._generator = self._running = None
+            self._close = lambda: None  # it could wait for ever for threads that are not there
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -229,7 +240,7 @@ class Session:
             if options.think and self.template.can_think:
                 sampling = advised_for_thinking(self.setup.settings, options)
         # The lock is never held across a yield: a stream that its reader abandons must not block the next one.
-        with self._lock:
+        with self._turns.lock:
             started, generator = time.perf_counter(), self._take_cache()
             try:
                 self._restore(prompt, tokens[:-1], progress, cancelled.is_set)  # the last is always run, for its logits
@@ -249,7 +260,7 @@ class Session:
                 loops=loops,
             )
         while True:
-            with self._lock:
+            with self._turns.lock:
                 if self._running is not run:
                     raise ModelFault("The model was closed or used again before this stream ended. Start another.")
                 piece = next(run, None)
@@ -362,7 +373,7 @@ class Session:
 
     def _open_generator(self) -> Generator:
         if self._generator is None:
-            raise ModelFault("The model is closed. Open another Model.")
+            raise ModelFault(self._unusable)
         return self._generator
 
     def _stats(self, counts: GenerationStats, restoring_s: float) -> Stats:
@@ -379,6 +390,18 @@ class Session:
             self.loaded.engine.kernels,
             device=self.loaded.placement.device,
         )
+
+
+_sessions: WeakSet[Session] = WeakSet()
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session.survive_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _day(label: Label) -> date | None:

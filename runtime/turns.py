@@ -46,8 +46,8 @@ class Turns:
     the model, and is reentrant.
     """
 
-    def __init__(self, lock: threading.RLock) -> None:
-        self._lock = lock
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
         self._current: Callable[[], _Turn | None] = lambda: None  # weak, so that a dropped stream is forgotten
         self._waiting: set[object] = set()
 
@@ -75,6 +75,15 @@ class Turns:
                     if held and turn.end is None and (cancelled.is_set() or not turn.pieces):
                         turn.advance()
 
+    def survive_fork(self) -> bool:
+        """In a child, which has only the thread that forked. False if another was in the middle of using the model."""
+        self._waiting.clear()
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+            return True
+        self.lock, self._current = threading.RLock(), lambda: None
+        return False
+
     @contextmanager
     def spare(self) -> Iterator[Callable[[], bool] | None]:
         """The model, for work that can be skipped: None if it is busy, or else a test of whether to give way."""
@@ -86,7 +95,7 @@ class Turns:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """The model, for work on its KV cache that is not a run."""
-        with self._queued(object()), self._lock:
+        with self._queued(object()), self.lock:
             while other := self._unfinished():
                 other.advance()
             yield
@@ -117,9 +126,9 @@ class Turns:
 
     @contextmanager
     def _held(self) -> Iterator[bool]:
-        held = self._lock.acquire(timeout=_POLL_S)
+        held = self.lock.acquire(timeout=_POLL_S)
         try:
             yield held
         finally:
             if held:
-                self._lock.release()
+                self.lock.release()

@@ -56,14 +56,14 @@ class Finder:
         if self._reranks:
             try:
                 with translated():
-                    return self.library._load_reranker()
+                    return self.library.load_reranker()
             except DownloadError as error:
                 self._reranks = False
                 self._notices.append(f"Passages are found without the reranker, so no question is declined. {error}")
         return None
 
     def load_models(self) -> None:
-        if self.library._load_for_searching():
+        if self.library.load_for_searching():
             self.reranker()
 
     def files(self) -> list[str]:
@@ -85,7 +85,7 @@ class Finder:
         # The best passage's sentences are judged for declining, and then again for the prompt.
         judged, relevances = self._last_judged
         if (asked := (query, *texts)) != judged:
-            relevances = self.library._relevances(reranker, query, texts)
+            relevances = self.library.relevances(reranker, query, texts)
             self._last_judged = asked, relevances
         return list(relevances)
 

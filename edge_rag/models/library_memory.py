@@ -17,7 +17,7 @@ Loaded = TypeVar("Loaded")
 
 
 class OpenLibrary(Protocol):
-    def _load_unusual_models(self) -> None: ...
+    def load_unusual_models(self) -> None: ...
 
 
 open_libraries: WeakSet[OpenLibrary] = WeakSet()
@@ -35,5 +35,5 @@ def measured(load: Callable[[], Loaded]) -> Loaded:
 
 def needed() -> int:
     for library in list(open_libraries):
-        library._load_unusual_models()
+        library.load_unusual_models()
     return USUAL_BYTES + sum(_unusual.values())

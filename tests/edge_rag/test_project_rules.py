@@ -1,7 +1,9 @@
 """The layers' import rules, and what each command may load."""
 
 import ast
+import re
 import tomllib
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -17,14 +19,12 @@ MAY_IMPORT = {
     "kernels_cpu": {"kernels_cpu"},
     "tui": {"tui", "public"},
 }
+OURS = re.compile(r"benchmarks|edge_rag(?!.kernels_cpu)")  # the compiled modules' names begin with an underscore
 NEVER_FOR_GENERATE = {"huggingface_hub", "onnxruntime", "pypdfium2", "rich", "sqlite_utils", "textual", "torch"}
 
 
-def imported_names(file, package, for_types=True):
-    tree = ast.parse(file.read_bytes())
-    if not for_types:
-        tree.body = [node for node in tree.body if ast.unparse(getattr(node, "test", ast.Pass())) != "TYPE_CHECKING"]
-    for node in ast.walk(tree):
+def imported_names(file, package=()):
+    for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -52,7 +52,7 @@ def test_a_layer_imports_only_what_it_may(layer):
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """Imports inside functions count; those for the type checker alone do not."""
+    """Imports inside functions count, and so do those for the type checker alone."""
     files = {
         ".".join(("edge_rag", *file.relative_to(ROOT).with_suffix("").parts[layer == "edge_rag" :])): file
         for layer in MAY_IMPORT
@@ -60,11 +60,51 @@ def test_no_modules_import_each_other_in_a_circle():
     }
     files = {name.removesuffix(".__init__"): file for name, file in files.items()}
     graph = {
-        module: {name if name in files else name.rpartition(".")[0] for name in imported_names(file, (), False)}
+        module: {name if name in files else name.rpartition(".")[0] for name in imported_names(file)}
         for module, file in files.items()
     }
     assert "edge_rag.paths" in graph["edge_rag.settings"]
     TopologicalSorter({module: names - {module} for module, names in graph.items()}).prepare()
+
+
+def test_the_runtime_is_used_through_its_door_alone():
+    door = {name.rpartition(".")[2] for name in imported_names(ROOT / "runtime/__init__.py") if "runtime" in name}
+    used = set()
+    for file in (ROOT / "edge_rag").rglob("*.py"):
+        used |= {name for name in imported_names(file) if name.startswith("edge_rag.runtime.")}
+        nodes = (node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.Attribute))
+        used |= {f"edge_rag.runtime.{node.attr}" for node in nodes if ast.unparse(node.value) == "runtime"}
+    assert {name.removeprefix("edge_rag.runtime.") for name in used} <= door
+    assert "Session" in door
+    exec(f"from edge_rag.runtime import {', '.join(door)}")  # those that are imported on first use, too
+
+
+@cache
+def private_names(file):
+    """Those that a module defines, and those that it takes from elsewhere but `self`."""
+    defined, used = set(), {name.rpartition(".")[2] for name in imported_names(file) if OURS.match(name)}
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            used.add(node.attr)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            defined.add(node.attr)
+    return [{name for name in names if re.fullmatch(r"_[a-zA-Z]\w*", name)} for names in (defined, used - defined)]
+
+
+def test_no_module_uses_anothers_private_members():
+    files = [file for folder in (*MAY_IMPORT, "benchmarks") for file in (ROOT / folder).rglob("*.py")]
+    ours = set().union(*(private_names(file)[0] for file in files))
+    assert "_generator" in ours
+    strays = {f"{file.name}: {name}" for file in files for name in private_names(file)[1] & ours}
+    assert strays - {"compound.py: _open"} == set()  # that one is olefile's
+
+
+def test_the_package_has_few_loose_modules():
+    assert len([file for file in (ROOT / "edge_rag").glob("*.py") if not file.name.startswith("__")]) <= 12
 
 
 def modules_loaded(run_command, *arguments):

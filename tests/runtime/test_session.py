@@ -1,6 +1,8 @@
 """The runtime's door, on a small random model whose words can be dictated."""
 
 import json
+import multiprocessing
+import os
 import threading
 from contextlib import ExitStack, closing
 from datetime import date, timedelta
@@ -8,7 +10,7 @@ from datetime import date, timedelta
 import numpy as np
 import pytest
 
-from edge_rag import Chat, Library, Model
+from edge_rag import Chat, Library, Model, ModelError
 from edge_rag.runtime import (
     Cancelled,
     ContextOverflow,
@@ -194,6 +196,37 @@ def test_one_thread_may_interleave_runs(session):
     model.score(WHY, ["Yes"])
     texts = [first + "".join(run) for first, run in zip(firsts, runs, strict=True)]
     assert texts == [result(model, prompt).text for prompt in prompts]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_forked_child_gets_its_answer_or_a_refusal_and_never_hangs(session, is_busy):
+    model, begun, release = session(max_tokens=5), threading.Event(), threading.Event()
+    expected = result(model).text
+    busy = threading.Thread(
+        target=result, args=(model, Prompt(TALK)), kwargs={"progress": lambda _: (begun.set(), release.wait(60))}
+    )
+
+    def child():
+        if is_busy:
+            with pytest.raises(ModelError, match="forked process"):
+                result(model)
+        else:
+            assert result(model).text == expected
+        model.close()
+
+    busy.start()
+    begun.wait(60)
+    if not is_busy:
+        release.set()
+        busy.join()
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(60)
+    process.kill()
+    release.set()
+    busy.join()
+    assert process.exitcode == 0 and result(model).text == expected
 
 
 @pytest.fixture

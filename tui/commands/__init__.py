@@ -6,7 +6,6 @@ import difflib
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from textual.content import Content
 
@@ -15,11 +14,9 @@ from edge_rag.tui.commands import answers, conversations, documents, setup
 from edge_rag.tui.commands.arguments import held_paths, paths_on_disk
 from edge_rag.tui.commands.documents import add_documents as add_documents
 from edge_rag.tui.text import one_line
+from edge_rag.tui.view import ChatView
 from edge_rag.tui.widgets.dialogs import Page
 from edge_rag.tui.widgets.prompt import Completion
-
-if TYPE_CHECKING:
-    from edge_rag.tui.app import ChatApp
 
 _FORM = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts: what is in it?" is a question
 _KEYS = (
@@ -37,7 +34,7 @@ class Command:
     name: str
     argument: str  # in brackets if it may be left out
     purpose: str
-    perform: Callable[[ChatApp, str], Awaitable[None]]
+    perform: Callable[[ChatView, str], Awaitable[None]]
     key: str = ""
     complete: Callable[[str, Collection[str]], Iterable[str]] | None = (
         None  # from what is typed and the library's files
@@ -52,12 +49,12 @@ class Command:
         return f"/{self.name} {self.argument}".strip()
 
 
-async def _help(app: ChatApp, _: str) -> None:
+async def _help(app: ChatView, _: str) -> None:
     keys = [_entry(key, purpose) for key, purpose in _KEYS]
     app.push_screen(Page("Help", Content("\n").join([*keys, "", *map(_entry_for, ALL.values())])))
 
 
-async def _quit(app: ChatApp, _: str) -> None:
+async def _quit(app: ChatView, _: str) -> None:
     app.exit()
 
 
@@ -93,7 +90,7 @@ def is_command(text: str) -> bool:
     return bool(_FORM.fullmatch(text.rstrip()))
 
 
-async def run(app: ChatApp, text: str) -> None:
+async def run(app: ChatView, text: str) -> None:
     name, *rest = text[1:].split(maxsplit=1)
     argument = "".join(rest).strip()
     if not (command := ALL.get(name)):

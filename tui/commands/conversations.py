@@ -7,24 +7,21 @@ import os
 import re
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from edge_rag import InputError, StorageError
 from edge_rag.tui.conversation import Conversation
 from edge_rag.tui.export import conversation_markdown
 from edge_rag.tui.text import inert, one_line, short_path
+from edge_rag.tui.view import ChatView
 from edge_rag.tui.widgets.blocks import summary_line
 from edge_rag.tui.widgets.dialogs import Confirm, Picker
 
-if TYPE_CHECKING:
-    from edge_rag.tui.app import ChatApp
 
-
-async def new(app: ChatApp, _: str) -> None:
+async def new(app: ChatView, _: str) -> None:
     await app.open(Conversation(filters=app.session.scope))
 
 
-async def choose(app: ChatApp, _: str) -> None:
+async def choose(app: ChatView, _: str) -> None:
     if not (saved := await asyncio.to_thread(app.session.store.summaries)):
         app.notify("No conversations are saved yet.")
         return
@@ -41,18 +38,18 @@ async def choose(app: ChatApp, _: str) -> None:
         await app.resume(summary.id)
 
 
-async def rename(app: ChatApp, title: str) -> None:
+async def rename(app: ChatView, title: str) -> None:
     app.conversation.title = ""
     app.conversation.name_after(title)
     await app.save()
 
 
-async def delete(app: ChatApp, _: str) -> None:
+async def delete(app: ChatView, _: str) -> None:
     _require_turns(app.conversation)
     await _delete(app, app.conversation.id, app.conversation.title)
 
 
-async def export(app: ChatApp, argument: str) -> None:
+async def export(app: ChatView, argument: str) -> None:
     _require_turns(app.conversation)
     file = await asyncio.to_thread(_write_markdown, app.conversation, argument.strip("'\""))
     app.remark(f"Exported to {short_path(file)}")
@@ -63,7 +60,7 @@ def _require_turns(conversation: Conversation) -> None:
         raise InputError("This conversation has no answers yet. /chats lists the saved ones.")
 
 
-async def _delete(app: ChatApp, id: str, title: str) -> None:
+async def _delete(app: ChatView, id: str, title: str) -> None:
     if await app.push_screen_wait(Confirm("Delete this conversation?", one_line(title), {"y": "Delete it for good"})):
         conversation = app.conversation
         if is_open := id == conversation.id:

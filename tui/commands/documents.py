@@ -7,26 +7,23 @@ import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from edge_rag import InputError
 from edge_rag.tui.commands.arguments import held_paths, held_under, paths_in, paths_on_disk
 from edge_rag.tui.conversation import Turn
 from edge_rag.tui.session import in_full
 from edge_rag.tui.text import count, plain, short_path
+from edge_rag.tui.view import ChatView
 from edge_rag.tui.widgets.dialogs import Confirm
-
-if TYPE_CHECKING:
-    from edge_rag.tui.app import ChatApp
 
 _MOST_FAILURES_SHOWN = 5
 
 
-async def add(app: ChatApp, argument: str) -> None:
+async def add(app: ChatView, argument: str) -> None:
     await add_documents(app, paths_in(argument))
 
 
-async def add_documents(app: ChatApp, paths: Sequence[str | Path]) -> None:
+async def add_documents(app: ChatView, paths: Sequence[str | Path]) -> None:
     session = app.session
     if earlier := session.scope:  # first, so that a question asked meanwhile is answered from these too
         session.scope = list(dict.fromkeys((*earlier, *in_full(paths))))
@@ -48,7 +45,7 @@ async def add_documents(app: ChatApp, paths: Sequence[str | Path]) -> None:
     app.attempt(app.prepare_model())
 
 
-async def remove(app: ChatApp, argument: str) -> None:
+async def remove(app: ChatView, argument: str) -> None:
     """Also for a document that has already left the library, to erase the answers that came from it."""
     session, path = app.session, argument.strip("'\"")
 
@@ -77,7 +74,7 @@ async def remove(app: ChatApp, argument: str) -> None:
     await app.read_ahead()
 
 
-async def pin(app: ChatApp, argument: str) -> None:
+async def pin(app: ChatView, argument: str) -> None:
     path, *others = paths_in(argument, app.session.files or ())
     if others:
         raise InputError(f"There is no file {argument}. Name one file; Tab completes its path.")
@@ -89,7 +86,7 @@ async def pin(app: ChatApp, argument: str) -> None:
     await app.save()
 
 
-async def unpin(app: ChatApp, _: str) -> None:
+async def unpin(app: ChatView, _: str) -> None:
     app.conversation.pin = None
     await app.save()
     await app.read_ahead()
@@ -99,7 +96,7 @@ def pinnable(typed: str, held: Collection[str]) -> list[str]:
     return [path for path in held_paths(typed, held) if not path.endswith(os.sep)] or paths_on_disk(typed, held)
 
 
-async def narrow(app: ChatApp, argument: str) -> None:
+async def narrow(app: ChatView, argument: str) -> None:
     held = app.session.files or ()
     filters = [in_full([path])[0] if held_under(path, held) else path for path in paths_in(argument, held)]
     if not await app.session.finds_anything(filters):
@@ -108,6 +105,6 @@ async def narrow(app: ChatApp, argument: str) -> None:
     await app.save()
 
 
-async def widen(app: ChatApp, _: str) -> None:
+async def widen(app: ChatView, _: str) -> None:
     app.conversation.filters = app.session.scope = []
     await app.save()

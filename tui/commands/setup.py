@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
 
 from textual.content import Content
 
 from edge_rag import EdgeRagError
 from edge_rag.tui import themes
 from edge_rag.tui.text import one_line
+from edge_rag.tui.view import ChatView
 from edge_rag.tui.widgets.dialogs import Picker
 
-if TYPE_CHECKING:
-    from edge_rag.tui.app import ChatApp
 
-
-async def model(app: ChatApp, name: str) -> None:
+async def model(app: ChatView, name: str) -> None:
     if name := name.strip("'\"") or await _pick_model(app):
         had_one = app.session.model is not None
         try:
@@ -29,7 +26,7 @@ async def model(app: ChatApp, name: str) -> None:
         await app.read_ahead()
 
 
-async def _pick_model(app: ChatApp) -> str:
+async def _pick_model(app: ChatView) -> str:
     in_use = [loaded.name] if (loaded := app.session.model) else []
     names = list(dict.fromkeys([*in_use, *await asyncio.to_thread(app.session.launch.models_on_disk)]))
 
@@ -46,12 +43,12 @@ async def _pick_model(app: ChatApp) -> str:
     return picked.typed if picked.index is None else names[picked.index]
 
 
-async def theme(app: ChatApp, _: str) -> None:
+async def theme(app: ChatView, _: str) -> None:
     app.theme = (themes.LIGHT if app.current_theme.dark else themes.DARK).name
     await asyncio.to_thread(app.session.store.prefer, "theme", app.theme)
 
 
-async def stop(app: ChatApp, _: str) -> None:
+async def stop(app: ChatView, _: str) -> None:
     was_busy = bool(app.session.jobs)
     app.stop_answers()
     app.session.stop()
