@@ -31,7 +31,7 @@ jobs:
           path: |
             ~/.cache/huggingface/hub
             ~/.cache/edge-rag-dev
-          key: test-${{ hashFiles('pyproject.toml', 'tests/support/*.py', 'benchmarks/llama_cpp_peer.py') }}
+          key: test-${{ hashFiles('pyproject.toml', 'tests/support/*.py', 'benchmarks/peers/llama_cpp_peer.py') }}
           restore-keys: test-
       - run: .ci/run
 

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,16 @@ def test_links_lead_somewhere(name):
         if anchor:
             headings = re.findall(r"^#+ (.+)", linked.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_documented_benchmark_has_a_program():
+    names = {name for page in PAGES for name in re.findall(r"-m (benchmarks\.[a-z_]+)", read(page))}
+    assert len(names) >= 19
+    for spec in map(find_spec, sorted(names)):
+        is_folder = spec.submodule_search_locations is not None
+        assert (
+            "main()" in Path(spec.origin).with_name("__main__.py" if is_folder else Path(spec.origin).name).read_text()
+        )
 
 
 def test_the_readme_lists_every_page():

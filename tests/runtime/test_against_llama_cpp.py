@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from benchmarks.llama_cpp_binding import import_llama_cpp
+from benchmarks.peers.llama_cpp_binding import import_llama_cpp
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.checkpoint.gguf_header import read_header

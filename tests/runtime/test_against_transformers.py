@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from benchmarks import llama_cpp_peer
+from benchmarks.peers import llama_cpp_peer
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.generation import Generator

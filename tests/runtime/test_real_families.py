@@ -10,10 +10,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from benchmarks import llama_cpp_peer
-from benchmarks.engine_models import checkpoint_folder, model_file
-from benchmarks.engine_runners import peer_engines
-from benchmarks.llama_cpp_binding import import_llama_cpp
+from benchmarks.engine.runners import peer_engines
+from benchmarks.peers import llama_cpp_peer
+from benchmarks.peers.llama_cpp_binding import import_llama_cpp
+from benchmarks.shared.models import checkpoint_folder, model_file
 from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.text import ChatTemplate, Message, load_tokenizer

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import llama_cpp_peer
+from benchmarks.peers import llama_cpp_peer
 from tests.support.small_gguf import TRAINING_TEXT
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

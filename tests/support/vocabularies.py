@@ -4,7 +4,7 @@ from functools import cache
 
 from hypothesis import strategies as st
 
-from benchmarks import llama_cpp_peer
+from benchmarks.peers import llama_cpp_peer
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from tests.support.small_gguf import TRAINING_TEXT

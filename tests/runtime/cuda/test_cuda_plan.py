@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.gpu_models import SHAPES, checkpoint_of
+from benchmarks.gpu.models import SHAPES, checkpoint_of
 from edge_rag.runtime.backends.cuda import costs, driver
 from edge_rag.runtime.backends.cuda.overflow_speed import Speeds, most_tokens_for_cpu
 from edge_rag.runtime.errors import Unavailable, Unsupported

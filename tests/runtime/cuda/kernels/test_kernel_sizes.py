@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from benchmarks.experts_shapes import DEEPSEEK_V3
-from benchmarks.gpu_models import SHAPES
+from benchmarks.experts.shapes import DEEPSEEK_V3
+from benchmarks.gpu.models import SHAPES
 from edge_rag.runtime.backends.cuda.kernels.sizes import workspace_bytes
 from edge_rag.runtime.backends.cuda.kernels.tiles import TABLE
 from edge_rag.runtime.families import graph_of

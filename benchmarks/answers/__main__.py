@@ -1,0 +1,3 @@
+from benchmarks.answers.speed import main
+
+main()

@@ -1,0 +1,3 @@
+from benchmarks.experts.measures import main
+
+main()

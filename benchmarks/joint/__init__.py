@@ -1,0 +1,1 @@
+"""The whole of edge-rag beside another stack."""

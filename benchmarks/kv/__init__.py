@@ -1,0 +1,1 @@
+"""Stored, pinned and compressed KV."""

@@ -1,0 +1,1 @@
+"""The programs that edge-rag is measured against."""

@@ -1,0 +1,46 @@
+"""Models larger than memory: speed against the budget, the disk, airllm and llama.cpp.
+
+    python -m benchmarks.streaming [--quick] [budgets] [disk]
+    python -m benchmarks.streaming airllm --airllm-python PYTHON   (one with the airllm package)
+    python -m benchmarks.streaming speculation --squad FOLDER
+    python -m benchmarks.streaming huge                            (writes 40 GB, and deletes it)
+
+It needs Linux, to empty the page cache of a file.
+"""
+
+from pathlib import Path
+
+from benchmarks.harness import ResultsLog, command_line
+from benchmarks.streaming import budgets as streaming_budgets
+from benchmarks.streaming import peers
+from benchmarks.streaming import speculation as streaming_speculation
+
+PARTS = ("budgets", "disk", "airllm", "speculation", "huge")
+
+
+def main() -> None:
+    parser = command_line(__doc__, quick="fewer budgets, rounds and questions")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: the first two)")
+    parser.add_argument("--airllm-python", type=Path)
+    parser.add_argument("--squad", type=Path, help="a folder with corpus.jsonl.gz and queries.jsonl")
+    parser.add_argument("--plot", type=Path, help="where to draw speed against budget")
+    arguments = parser.parse_args()
+
+    for part in arguments.parts or PARTS[:2]:
+        log = ResultsLog(f"streaming_{part}", arguments.fresh)
+        if part == "budgets":
+            streaming_budgets.budgets(log, arguments.quick, arguments.plot)
+        elif part == "disk":
+            streaming_budgets.disk_share(log, arguments.quick)
+        elif part == "airllm" and arguments.airllm_python:
+            peers.against_airllm(log, arguments.airllm_python, arguments.quick)
+        elif part == "speculation" and arguments.squad:
+            streaming_speculation.compare(log, arguments.squad, arguments.quick)
+        elif part == "huge":
+            peers.against_mmap(log)
+        else:
+            parser.error(f"{part} is not a part, or lacks its option.")
+
+
+if __name__ == "__main__":
+    main()
