@@ -17,4 +17,4 @@ class _Parts:
         return spec_from_file_location(name, file) if package == __name__ and file.is_file() else None
 
 
-sys.meta_path.append(_Parts)  # type: ignore[arg-type]
+sys.meta_path.append(_Parts)

@@ -23,8 +23,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.engine.runners import OURS, PEER_SETTINGS, our_engine, peer_engines
-from benchmarks.experts.measures import real as experts_real
-from benchmarks.experts.measures import shapes
+from benchmarks.experts import real, shapes
 from benchmarks.harness import ResultsLog, command_line
 from benchmarks.peers import llama_cpp_peer
 from edge_rag import Model
@@ -44,9 +43,7 @@ def main() -> None:
     if arguments.part == "deepseek":
         return shapes.plan_deepseek_v3()
     log = ResultsLog(f"experts_{arguments.part}", arguments.fresh)
-    return {"granite": experts_real.granite, "budget": budget, "resident": resident}[arguments.part](
-        log, arguments.quick
-    )
+    return {"granite": real.granite, "budget": budget, "resident": resident}[arguments.part](log, arguments.quick)
 
 
 @contextmanager

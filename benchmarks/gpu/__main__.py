@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import FOLDER, ROOT, ResultsLog
+from benchmarks.harness import FOLDER, ROOT, ResultsLog, command_line
 
 TOTAL_SECONDS = 570
 HAS_GGUF = importlib.util.find_spec("gguf") is not None
@@ -35,33 +35,32 @@ TIMED = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", "--quick", action="store_true", help="tiny models, in Triton's interpreter")
-    parser.add_argument("--fresh", action="store_true", help="forget earlier results")
+    parser = command_line(__doc__, quick="tiny models, in Triton's interpreter")
+    parser.add_argument("--tiny", dest="quick", action="store_true", help="the same")
     parser.add_argument("--out", type=Path, help="a folder that also gets the results and the log, after each step")
     parser.add_argument("--step", choices=CHECKS | TIMED, help=argparse.SUPPRESS)
     options, deadline = parser.parse_args(), time.monotonic() + TOTAL_SECONDS
-    name = "gpu-tiny" if options.tiny else "gpu"
+    name = "gpu-tiny" if options.quick else "gpu"
     log = ResultsLog(name, options.fresh)
     if options.step:
         from benchmarks.gpu import steps
 
-        steps.run(log, options.step, options.tiny)
+        steps.run(log, options.step, options.quick)
         return
 
-    environment, output, failed = _environment(options.tiny), log.path.with_suffix(".log"), []
+    environment, output, failed = _environment(options.quick), log.path.with_suffix(".log"), []
 
     def run(step: str) -> None:
         if step in log.results:
             return
         start = time.monotonic()
-        seconds = TOTAL_SECONDS if options.tiny else min((CHECKS | TIMED)[step], deadline - start)
-        outcome = _run(_command(step, options.tiny), environment, seconds, output)
+        seconds = TOTAL_SECONDS if options.quick else min((CHECKS | TIMED)[step], deadline - start)
+        outcome = _run(_command(step, options.quick), environment, seconds, output)
         print(f"{step}: {outcome} ({time.monotonic() - start:.0f} s)", flush=True)
         if outcome != "done":
             failed.append(step)
         elif step in CHECKS:
-            whole = step != "tests" or (HAS_GGUF and not options.tiny)
+            whole = step != "tests" or (HAS_GGUF and not options.quick)
             log.measure(step if whole else "some of the tests", lambda: "passed")
         if options.out:
             options.out.mkdir(parents=True, exist_ok=True)
@@ -73,7 +72,7 @@ def main() -> None:
     for step in TIMED:
         run(step)
     print("\n".join(report(ResultsLog(name).results)))
-    if options.tiny:
+    if options.quick:
         print("These figures are the interpreter's, and say nothing of a GPU.")
     if failed:
         sys.exit(f"Not done: {'; '.join(failed)}. See {output}.")

@@ -3,8 +3,8 @@
 python -m benchmarks.kv_data FILE.jsonl    writes the training articles, as `edge-rag train-restore` takes them
 """
 
+import argparse
 import json
-import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,10 +32,17 @@ def articles(held_out: bool, data: Path = SQUAD) -> dict[str, list[Paragraph]]:
     return {title: found[title] for number, title in enumerate(sorted(found)) if (number % 3 == 0) == held_out}
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    output = parser.parse_args().output
     rows = (
         {"title": title, "text": paragraph.text, "questions": [question for question, _ in paragraph.questions]}
         for title, paragraphs in articles(held_out=False).items()
         for paragraph in paragraphs
     )
-    Path(sys.argv[1]).write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    output.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

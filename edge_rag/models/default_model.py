@@ -45,6 +45,7 @@ class Candidate:
 RANKED = (
     Candidate("Qwen3-8B", "Qwen/Qwen3-8B-GGUF:Q4_K_M", 6.95e9, 5.2e9, 4 * 36 * 8 * 128, 151936),
     Candidate("Qwen3-4B", "Qwen/Qwen3-4B-GGUF:Q4_K_M", 3.63e9, 2.7e9, 4 * 36 * 8 * 128, 151936),
+    Candidate("SmolLM3-3B", "HuggingFaceTB/SmolLM3-3B", 2.81e9, 2.0e9, 4 * 36 * 4 * 128, 128256),
     # Sized for Q8_0, in case the listing has nothing smaller.
     Candidate("Qwen3-1.7B", "Qwen/Qwen3-1.7B-GGUF", 1.41e9, 1.9e9, 4 * 28 * 8 * 128, 151936),
     Candidate("SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1.61e9, 1.2e9, 4 * 24 * 32 * 64, 49152),

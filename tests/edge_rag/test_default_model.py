@@ -9,7 +9,7 @@ from edge_rag.runtime import Options, machine, memory
 
 GB = 10**9
 SAFETENSORS = dict.fromkeys(("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"), b"{}")
-QWEN_8B, QWEN_4B, QWEN_SMALL, SMOL_LARGE, SMOL_SMALL = (candidate.model for candidate in default_model.RANKED)
+QWEN_8B, QWEN_4B, SMOL_3, QWEN_SMALL, SMOL_LARGE, SMOL_SMALL = (each.model for each in default_model.RANKED)
 
 
 @pytest.fixture
@@ -18,6 +18,7 @@ def choose(mock_hub, monkeypatch):
     for size in ("8B", "4B"):
         mock_hub.repositories[f"Qwen/Qwen3-{size}-GGUF"] = {f"unguessable.{q}.gguf": b"x" for q in ("Q4_K_M", "Q8_0")}
     mock_hub.repositories |= {QWEN_SMALL: {"a-Q8_0.gguf": b"x"}, SMOL_LARGE: SAFETENSORS, SMOL_SMALL: SAFETENSORS}
+    mock_hub.repositories[SMOL_3] = SAFETENSORS
 
     def run(ram=32 * GB, gops=1000, budget=None, context=None, offline=False):
         monkeypatch.setattr(memory, "installed_bytes", lambda: ram)
@@ -38,6 +39,8 @@ def choose(mock_hub, monkeypatch):
         ({"ram": 4 * GB}, QWEN_4B, "Qwen3-8B needs 5.8 GB"),
         ({"budget": 4 * GB}, QWEN_4B, "of the 4.0 GB available"),
         ({"ram": 9 * GB, "context": 32768}, QWEN_4B, "Qwen3-8B needs 11 GB"),
+        ({"ram": 3 * GB}, SMOL_3, "Qwen3-4B needs 3.3 GB"),
+        ({"gops": 350}, SMOL_3, "Qwen3-4B would take 17 s"),
         ({"gops": 250}, QWEN_SMALL, "Qwen3-4B would take 24 s"),
         ({"ram": 2 * GB}, SMOL_LARGE, "Qwen3-1.7B needs 2.5 GB"),
         ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B-Instruct would take 54 s"),
@@ -51,7 +54,7 @@ def test_the_best_that_suits_the_machine_is_chosen_with_its_reason(choose, machi
 
 
 def test_repositories_that_refuse_are_passed_over(choose, mock_hub):
-    mock_hub.refusals = {"Qwen/Qwen3-8B-GGUF": 403, "Qwen/Qwen3-4B-GGUF": 404, QWEN_SMALL: 401}
+    mock_hub.refusals = {"Qwen/Qwen3-8B-GGUF": 403, "Qwen/Qwen3-4B-GGUF": 404, SMOL_3: 404, QWEN_SMALL: 401}
     name, said = choose()
     assert name == SMOL_LARGE
     assert "Qwen3-4B is not offered" in said
@@ -59,12 +62,12 @@ def test_repositories_that_refuse_are_passed_over(choose, mock_hub):
 
 def test_a_model_too_large_for_the_disk_is_passed_over(choose, mock_hub):
     mock_hub.claimed_sizes["unguessable.Q4_K_M.gguf"] = 10**18
-    assert choose()[0] == QWEN_SMALL
+    assert choose()[0] == SMOL_3
 
 
 def test_a_model_whose_packed_copy_would_not_fit_is_passed_over(choose, mock_hub, home):
     mock_hub.claimed_sizes["unguessable.Q4_K_M.gguf"] = int(0.7 * shutil.disk_usage(home).free)
-    assert choose()[0] == QWEN_SMALL
+    assert choose()[0] == SMOL_3
 
 
 def test_a_disk_with_room_for_none_is_named_as_the_cause(choose, mock_hub):
