@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.errors import ModelFault
 
 
@@ -71,3 +72,26 @@ class StoredTensor:
         if not complete:
             raise ModelFault(f"{self.path} is truncated. Download or copy it again.")
         return rows
+
+    def floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """The exact values of some rows, or of all."""
+        return widened(self.type.name, self.read_rows(start, self.rows if stop is None else stop))
+
+
+def widened(kind: str, stored: NDArray[np.uint8], machine: _engine.Machine | None = None) -> NDArray[np.float32]:
+    """The values of rows as they lie in a file. A `machine` makes quantized ones quicker."""
+    if kind == "BF16":
+        return np.left_shift(stored.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+    if kind in ("F16", "F32"):
+        return stored.view("<f2" if kind == "F16" else "<f4").astype(np.float32)
+    machine, block = machine or _engine.Machine("portable", 1), TENSOR_TYPES[kind]
+    rows, columns = len(stored), stored.shape[1] // block.block_bytes * block.block_values
+    packed = np.empty(_engine.packed_bytes(kind, rows, columns), np.uint8)
+    machine.pack(kind, kind, columns, stored, packed)
+    return unpacked(machine, _engine.matrix(kind, rows, columns, packed), range(rows), columns)
+
+
+def unpacked(machine: _engine.Machine, matrix: _engine.Weight, rows: range, columns: int) -> NDArray[np.float32]:
+    """The values of some rows of a packed matrix."""
+    machine.read_rows(matrix, rows, values := np.empty((len(rows), columns), np.float32))
+    return values

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 
 
@@ -66,7 +65,7 @@ class _Transposed(_View):
         if self.type == self.source.type:
             values = self.source.read_rows(first * columns, end * columns).view(f"u{self.type.block_bytes}")
         else:
-            values = _floats(self.source, first * columns, end * columns).astype(np.float16)
+            values = self.source.floats(first * columns, end * columns).astype(np.float16)
         turned = values.reshape(-1, columns, rows).transpose(0, 2, 1).reshape(-1, columns)
         return np.ascontiguousarray(turned[start - first * rows : stop - first * rows]).view(np.uint8)
 
@@ -80,7 +79,7 @@ class _BlockScaled(_View):
         height, width = self.block
         values = _fp8_values().take(self.source.read_rows(start, stop))
         first = start // height
-        scales = _floats(self.scales, first, math.ceil(stop / height))[:, np.arange(self.shape[-1]) // width]
+        scales = self.scales.floats(first, math.ceil(stop / height))[:, np.arange(self.shape[-1]) // width]
         with np.errstate(all="ignore"):  # damaged weights are reported when they give no numbers
             for index, row in enumerate(scales, first):
                 values[max(index * height - start, 0) : (index + 1) * height - start] *= row
@@ -94,13 +93,3 @@ def _fp8_values() -> NDArray[np.float32]:
     sizes = np.where(exponent, 8 + fraction, 2 * fraction) * 2.0 ** (exponent - 10)
     sizes[-1] = np.nan
     return np.concatenate([sizes, -sizes]).astype(np.float32)
-
-
-def _floats(tensor: StoredTensor, start: int, stop: int) -> NDArray[np.float32]:
-    kind, rows, columns = tensor.type.name, stop - start, tensor.shape[-1]
-    machine = _engine.Machine("portable", 1)
-    packed = np.empty(_engine.packed_bytes(kind, rows, columns), np.uint8)
-    machine.pack(kind, kind, columns, tensor.read_rows(start, stop), packed)
-    values = np.empty((rows, columns), np.float32)
-    machine.read_rows(_engine.matrix(kind, rows, columns, packed), range(rows), values)
-    return values

@@ -118,7 +118,7 @@ def _from_gguf(settings: Settings, head_size: int, divisors: StoredTensor | None
     if divisors:
         if (divisors.type.name, divisors.shape) != ("F32", (head_size // 2,)):
             raise damaged(settings.path, "rope_freqs.weight is not one float for each pair of a head")
-        values = divisors.read_rows(0, 1)[0].view("<f4").tolist()
+        values = divisors.floats()[0].tolist()
         if not all(1e-30 < value < 1e38 for value in values):
             raise damaged(settings.path, "rope_freqs.weight holds impossible values")
         frequencies = [frequency / value for frequency, value in zip(frequencies, values, strict=True)]

@@ -147,11 +147,6 @@ def save(
 
 
 def _floats(tensor: StoredTensor) -> Floats:
-    stored = tensor.read_rows(0, tensor.rows)
-    if tensor.type.name == "BF16":
-        values = (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = stored.view("<f2" if tensor.type.name == "F16" else "<f4").astype(np.float32)
-    if not np.isfinite(values).all():
+    if not np.isfinite(values := tensor.floats()).all():
         raise damaged(tensor.path, "it holds values that are not numbers")
     return values

@@ -80,17 +80,8 @@ def pack(
     raise ModelFault(f"{path} changed while it was being written. Check the disk, and try again.")
 
 
-def unpacked(tensor: StoredTensor, machine: _engine.Machine) -> NDArray[np.float32]:
-    """A whole tensor as floats."""
-    rows, columns = tensor.rows, tensor.shape[-1]
-    packed = np.concatenate(list(_packed_pieces(tensor, tensor.type.name, machine)))
-    values = np.empty((rows, columns), np.float32)
-    machine.read_rows(_engine.matrix(tensor.type.name, rows, columns, packed), range(rows), values)
-    return values.reshape(tensor.shape)
-
-
 def _for_kernels(machine: _engine.Machine, tensor: StoredTensor, place: PackedTensor) -> Iterable[NDArray[np.generic]]:
-    return [unpacked(tensor, machine)] if len(place.shape) == 1 else _packed_pieces(tensor, place.type, machine)
+    return [tensor.floats()] if len(place.shape) == 1 else _packed_pieces(tensor, place.type, machine)
 
 
 def _free(path: Path) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime.tensors import StoredTensor
+from edge_rag.runtime.tensors import StoredTensor, widened
 from edge_rag.runtime.weights.disk import DiskFile
 
 _AT_ONCE = 64
@@ -35,15 +35,13 @@ class TensorRows:
             waiting = [index for index, offset in enumerate(offsets[:-1]) if not self._cached(offset, stored[index])]
             for index in [*waiting, -1]:
                 self._file.read(offsets[index], stored[index])
-            self._widen(stored, output[start : start + len(offsets)])
+            output[start : start + len(offsets)] = widened(self._tensor.type.name, stored, self._machine)
 
     def span(self, start: int, stop: int) -> NDArray[np.float32]:
         """Neighbouring rows, in one read."""
         stored = np.empty((stop - start, self._tensor.row_bytes), np.uint8)
         self._file.read(self._tensor.offset + start * self._tensor.row_bytes, stored.reshape(-1))
-        values = np.empty((len(stored), self.shape[1]), np.float32)
-        self._widen(stored, values)
-        return values
+        return widened(self._tensor.type.name, stored, self._machine)
 
     def close(self) -> None:
         self._file.close()
@@ -59,12 +57,3 @@ class TensorRows:
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), offset, len(place), os.POSIX_FADV_WILLNEED)
         return False
-
-    def _widen(self, stored: NDArray[np.uint8], values: NDArray[np.float32]) -> None:
-        kind, (count, columns) = self._tensor.type.name, values.shape
-        if kind == "BF16":
-            np.left_shift(stored.view(np.uint16), 16, out=values.view(np.uint32), dtype=np.uint32)
-            return
-        packed = np.empty(_engine.packed_bytes(kind, count, columns), np.uint8)
-        self._machine.pack(kind, kind, columns, stored, packed)
-        self._machine.read_rows(_engine.matrix(kind, count, columns, packed), range(count), values)

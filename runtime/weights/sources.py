@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.machine import start_machine
-from edge_rag.runtime.tensors import StoredTensor
+from edge_rag.runtime.tensors import StoredTensor, widened
 from edge_rag.runtime.weights.disk import PAGE, DiskFile, whole_pages
 from edge_rag.runtime.weights.layout import ROW_MULTIPLE, Layout, group_extents, group_of
 from edge_rag.runtime.weights.memory import LARGE_PAGE, allocate
@@ -94,11 +94,7 @@ class GgufSource(Source):
         self._threads.machine.pack(tensor.type.name, kind, tensor.shape[-1], stored, place)
 
     def _read_vector(self, tensor: StoredTensor, place: Bytes) -> None:
-        stored = self._staged(tensor, range(1))[0]
-        if tensor.type.name == "BF16":
-            place.view(np.uint32)[:] = stored.view(np.uint16).astype(np.uint32) << 16
-        else:
-            place.view(np.float32)[:] = stored.view(np.float16 if tensor.type.name == "F16" else np.float32)
+        place.view(np.float32)[:] = widened(tensor.type.name, self._staged(tensor, range(1)))[0]
 
     def _staged(self, tensor: StoredTensor, rows: range) -> Bytes:
         own = self._threads

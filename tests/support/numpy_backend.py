@@ -6,9 +6,7 @@ import numpy as np
 
 from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.graph import EMBEDDING, EXPERT_MATRICES, execute, layer_group
-from edge_rag.runtime.machine import start_machine
 from edge_rag.runtime.plan import BATCH
-from edge_rag.runtime.weights.packing import unpacked
 
 
 def reference_engine(checkpoint, context):
@@ -22,9 +20,8 @@ class NumpyBackend:
     kernels, streams, batch = "numpy", False, BATCH
 
     def __init__(self, checkpoint, context=0):
-        machine = start_machine(1)
         self.graph, self.cache = checkpoint.graph, SimpleNamespace(budget=context, longest=context, base=0)
-        self.weights = {name: unpacked(tensor, machine) for name, tensor in checkpoint.tensors.items()}
+        self.weights = {name: tensor.floats().reshape(tensor.shape) for name, tensor in checkpoint.tensors.items()}
         self.layer, self.position, self._prefix = 0, 0, ""
         self._rows = {}  # by layer: for each position, its keys and then its values
 

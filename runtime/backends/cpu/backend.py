@@ -18,6 +18,7 @@ from edge_rag.runtime.head.arc_head import ArcHead
 from edge_rag.runtime.head.dense import HEAD_BATCH, DenseHead, Head
 from edge_rag.runtime.machine import NO_CACHE, selected_kernels
 from edge_rag.runtime.plan import BATCH
+from edge_rag.runtime.tensors import unpacked
 from edge_rag.runtime.weights.layout import group_extents
 from edge_rag.runtime.weights.pager import Pager, ReadingPager, mapped
 from edge_rag.runtime.weights.readers import READERS
@@ -163,9 +164,7 @@ class _CpuSite:
 
     def matrix(self, weight: str, rows: range) -> Floats:
         name, weights = f"{layer_group(self.index)}.{weight}", self.backend.weights
-        values = np.empty((len(rows), weights.layout[name].shape[1]), np.float32)
-        self.backend.machine.read_rows(weights[name], rows, values)
-        return values
+        return unpacked(self.backend.machine, weights[name], rows, weights.layout[name].shape[1])
 
     def score(self, weights: Floats, sinks: int, window_back: int, own_back: int, scores: Floats) -> None:
         backend = self.backend

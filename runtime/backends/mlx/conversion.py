@@ -12,7 +12,7 @@ from edge_rag.runtime.backends.mlx import affine
 from edge_rag.runtime.backends.mlx.layout import KEPT_BITS, MlxTensor
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import Unsupported
-from edge_rag.runtime.tensors import StoredTensor
+from edge_rag.runtime.tensors import StoredTensor, unpacked
 from edge_rag.runtime.weights import packing
 from edge_rag.runtime.weights.layout import LINE, ROW_MULTIPLE, Layout, PackedTensor
 from edge_rag.runtime.weights.pack_file import Pack, pack_size
@@ -48,15 +48,16 @@ def encoded(machine: _engine.Machine, tensor: StoredTensor, place: PackedTensor)
         count = stop - start
         panels = np.empty(_engine.packed_bytes(kind, count, columns), np.uint8)
         machine.pack(tensor.type.name, kind, columns, tensor.read_rows(start, stop), panels)
+        matrix = _engine.matrix(kind, count, columns, panels)
         piece: NDArray[np.generic]
         with np.errstate(all="ignore"):  # damaged weights are reported when they give no numbers
             if not form.bits:
-                piece = _floats(machine, kind, panels, count, columns).astype(form.precision)
+                piece = unpacked(machine, matrix, range(count), columns).astype(form.precision)
             else:
                 if kind in KEPT_BITS:
                     rows = affine.kept(kind, panels, columns)
                 else:
-                    rows = affine.rounded(_floats(machine, kind, panels, count, columns), form.bits, form.precision)
+                    rows = affine.rounded(unpacked(machine, matrix, range(count), columns), form.bits, form.precision)
                 scales[start:stop], offsets[start:stop] = rows.scales[:count], rows.offsets[:count]
                 piece = affine.bit_stream(rows.codes[:count], form.bits)
         yield piece
@@ -64,9 +65,3 @@ def encoded(machine: _engine.Machine, tensor: StoredTensor, place: PackedTensor)
     for (*_, size), part in zip(form.parts, (np.empty(0), scales, offsets), strict=False):
         yield part.ravel()
         yield np.zeros(-size % LINE, np.uint8)
-
-
-def _floats(machine: _engine.Machine, kind: str, panels: affine.Bytes, rows: int, columns: int) -> affine.Floats:
-    values = np.empty((rows, columns), np.float32)
-    machine.read_rows(_engine.matrix(kind, rows, columns, panels), range(rows), values)
-    return values

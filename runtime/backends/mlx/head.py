@@ -8,6 +8,7 @@ from edge_rag.runtime.backends.mlx import affine
 from edge_rag.runtime.backends.mlx.layout import Form, Precision, arc_forms
 from edge_rag.runtime.backends.mlx.matrices import Weight, host_view
 from edge_rag.runtime.head.factors import PANEL_ROWS, RANK, Factors, padded_width
+from edge_rag.runtime.tensors import unpacked
 
 _PANELS_AT_ONCE = 16
 
@@ -25,8 +26,7 @@ class ArcProduct:
             _fill(self._residual, first * PANEL_ROWS, affine.arc_residual(some, width))
             _fill(self._low_rank, first * PANEL_ROWS, affine.arc_low_rank(some))
 
-        projection = np.empty((RANK, width), np.float32)
-        machine.read_rows(_engine.matrix("F16", RANK, width, factors.projection), range(RANK), projection)
+        projection = unpacked(machine, _engine.matrix("F16", RANK, width, factors.projection), range(RANK), width)
         self._projection = mx.array(projection.T * factors.scales[-RANK:])
         self._scales = mx.array(factors.scales[:width])
         self._padding = padded_width(width) - width

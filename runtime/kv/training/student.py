@@ -21,7 +21,7 @@ from edge_rag.runtime.graph import EMBEDDING, Attend, Norm, Op, Rope, Scale, exe
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.training.examples import Example, Question
 from edge_rag.runtime.machine import multiply
-from edge_rag.runtime.weights.packing import unpacked
+from edge_rag.runtime.tensors import unpacked
 
 Product = Callable[[Tensor], Tensor]
 
@@ -63,7 +63,7 @@ class Student:
         self.products: dict[str, Product] = {}
         for name, tensor in backend.weights.layout.items():
             if len(tensor.shape) == 1:
-                self.vectors[name] = self.tensor(unpacked(checkpoint.tensors[name], backend.machine))
+                self.vectors[name] = self.tensor(checkpoint.tensors[name].floats()[0])
             elif name != EMBEDDING or name == backend.graph.head_weight:
                 self.products[name] = self._product(name, tensor.shape[0], tensor.shape[1], on_kernels)
 
@@ -118,8 +118,7 @@ class Student:
 
     def _product(self, name: str, outputs: int, inputs: int, on_kernels: bool) -> Product:
         machine, matrix = self.backend.machine, self.backend.weights[name]
-        values = np.empty((outputs, inputs), np.float32)
-        machine.read_rows(matrix, range(outputs), values)
+        values = unpacked(machine, matrix, range(outputs), inputs)
         if not on_kernels:
             weight = self.tensor(values)
             return lambda x: functional.linear(x, weight)

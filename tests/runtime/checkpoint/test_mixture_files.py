@@ -13,6 +13,7 @@ from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
 from tests.runtime.checkpoint.test_hugging_face import ODD_VALUES, change_json, change_tensors, with_one_value_replaced
 from tests.support.mixture_models import mixture_model, read_gguf, write_gguf
+from tests.support.reference_models import random_model
 
 
 def copy_of(name, form, tmp_path):
@@ -157,3 +158,21 @@ def test_a_folder_with_any_odd_setting_is_refused_or_usable(tmp_path, name, rand
     else:
         assert 1 <= graph.moe.used <= graph.moe.experts
         assert np.isfinite([graph.moe.scale, graph.layers[0].attention.scale]).all()
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(["smollm3", "granite", "granite-moe-shared"]), st.randoms(use_true_random=True), ODD_VALUES)
+def test_any_odd_factor_or_pattern_is_refused_or_usable(tmp_path, name, random, replacement):
+    folder, source = tmp_path / name, (mixture_model if "moe" in name else random_model)(name, "safetensors").path
+    if not folder.exists():
+        shutil.copytree(source, folder)
+    original = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(with_one_value_replaced(original, random, replacement)))
+    try:
+        graph = open_checkpoint(folder).graph
+    except ModelFault as fault:
+        assert str(folder) in str(fault)
+    else:
+        ops = [op for layer in (*graph.layers, graph.final) for op in layer.ops]
+        factors = [graph.embedding_scale, *(getattr(op, key, 1) for op in ops for key in ("factor", "scale"))]
+        assert all(0 < np.float32(factor) < np.inf for factor in factors)
