@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import date
-from functools import cache, cached_property, lru_cache, partial
+from functools import partial
 from typing import Unpack
 from weakref import WeakSet
 
@@ -16,15 +15,14 @@ from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.errors import Cancelled, ContextOverflow, ModelFault, require
 from edge_rag.runtime.generation import GenerationStats, Generator, Pause, Run
 from edge_rag.runtime.kv.compression import SCORERS
-from edge_rag.runtime.kv.prefix_cache import Document, Label, digest
-from edge_rag.runtime.kv.wording import Wording
+from edge_rag.runtime.kv.prefix_cache import Document
 from edge_rag.runtime.memory import peak_bytes
 from edge_rag.runtime.options import GenerationOptions, Options, Sampling
 from edge_rag.runtime.placement import Loaded, Setup
 from edge_rag.runtime.progress import ProgressCallback, counter
+from edge_rag.runtime.prompting import Prompter, extended, roles_of
 from edge_rag.runtime.reply import OPENING, LoopWatch, Reply
 from edge_rag.runtime.sampling import advised_for_thinking
-from edge_rag.runtime.text import ChatTemplate
 from edge_rag.runtime.turns import Pieces, Turns
 
 _COUNTED_CHARACTERS = 20_000  # at once, so that a huge text is refused without being tokenized
@@ -36,15 +34,15 @@ class Session:
     """
 
     def __init__(self, setup: Setup, loaded: Loaded, close: Callable[[], None]) -> None:
-        self.setup, self.loaded = setup, loaded  # for measurements; callers need neither
+        self.setup, self.loaded = setup, loaded  # how it was opened, and where it runs
         self.name, self.options, self.longest_context = setup.name, setup.options, setup.longest_context
         self.context = loaded.placement.plan.context
+        self.prompter = Prompter(loaded.tokenizer, setup.options.think, loaded.prefixes.day_of)
         self._close = close
         self._turns = Turns()
         self._unusable = "The model is closed. Open another Model."
         self._generator: Generator | None = Generator(loaded.engine, loaded.tokenizer, loaded.drafter)
         self._running: Run | None = None  # whose tokens are in the KV cache
-        self._first_day = lru_cache(1024)(lambda topic: loaded.prefixes.day_of(topic) or date.today().toordinal())
         _sessions.add(self)
 
     def settle(self, overrides: GenerationOptions) -> Options:
@@ -54,7 +52,7 @@ class Session:
         return replace(self.options, **overrides)
 
     def count(self, prompt: Prompt) -> int:
-        return len(self.encode(prompt))
+        return len(self.prompter.encode(prompt))
 
     def room(self, document: Document | None = None) -> int:
         """How many tokens a prompt and its reply may have together."""
@@ -94,7 +92,7 @@ class Session:
         reads it abandons it by using the model again.
         """
         options, tokens, cancelled = self.settle(overrides), self._fitting(prompt), cancelled or threading.Event()
-        options = replace(options, think=self._thinks(prompt))
+        options = replace(options, think=self.prompter.thinks(prompt))
         run = self._run(prompt, tokens, options, [stop] if isinstance(stop, str) else stop, progress, cancelled)
         return self._turns.take(run, cancelled, self.unstarted, per_thread)
 
@@ -131,7 +129,7 @@ class Session:
         """
         assert not isinstance(prompt.messages, str)
         for messages in (prompt.messages, [each for each in prompt.messages if each.role == "system"]):
-            one, other = (self._followed(prompt, messages, question) for question in "A?")
+            one, other = (self.prompter.followed(replace(prompt, messages=messages), question) for question in "A?")
             if len(one) < self.room(prompt.document):
                 break
         else:
@@ -160,8 +158,8 @@ class Session:
         self.check_pin(keep, scorer)
         prefixes, limit = self.loaded.prefixes, self.loaded.prefixes.longest_document
         with self._alone():
-            label = self._label([source], text if self._prints_date(True) else None)
-            wording = self._wording(self.options.think, label)
+            label = self.prompter.document_label(text, source)
+            wording = self.prompter.wording(label, self.options.think)
             fits = not self.exceeds(text, limit) and len(tokens := wording.opening(text)) <= limit
             if not (planned := fits and prefixes.plan(tokens, keep, scorer)):
                 notice = f"{source} is too long for {self.name} to hold whole, so questions are answered from passages"
@@ -202,27 +200,6 @@ class Session:
             self._generator = self._running = None
             self._close = lambda: None  # it could wait for ever for threads that are not there
 
-    @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self.loaded.tokenizer)
-
-    def encode(self, prompt: Prompt) -> list[int]:
-        """Where the template prints the date, a document or a conversation keeps that on which it was first read, so
-        that its stored KV outlasts midnight. On a later day, the last message gives the true one.
-        """
-        if isinstance(prompt.messages, str):
-            return self.loaded.tokenizer.encode_raw(prompt.messages)
-        require(bool(prompt.messages), "The conversation is empty. Give it a message.")
-        *earlier, last = prompt.messages
-        label, today = self._label_of(prompt, prompt.messages), date.today()
-        if label.day not in (0, today.toordinal()):
-            last = replace(last, content=f"{last.content}\n\n(Today's date is {today:%Y-%m-%d}.)")
-        if document := prompt.document:
-            turns = [(asked.content, said.content) for asked, said in zip(earlier[::2], earlier[1::2], strict=True)]
-            wording = self._wording(self._thinks(prompt), label)
-            return wording.prompt(document.text, turns, last.content, document.tokens)
-        return self.template.encode([*earlier, last], self._thinks(prompt), _day(label) or today)
-
     def _run(
         self,
         prompt: Prompt,
@@ -237,7 +214,7 @@ class Session:
         if not isinstance(prompt.messages, str):
             reply = Reply(stop, thinking=tokenizer.decode(tokens[-8:]).rstrip().endswith(OPENING))
             loops = LoopWatch(tokenizer, tokens, asked=prompt.messages[-1].content.strip().rpartition("\n")[2])
-            if options.think and self.template.can_think:
+            if options.think and self.prompter.template.can_think:
                 sampling = advised_for_thinking(self.setup.settings, options)
         # The lock is never held across a yield: a stream that its reader abandons must not block the next one.
         with self._turns.lock:
@@ -301,60 +278,26 @@ class Session:
         prefixes = self.loaded.prefixes
         if not (prefixes.saves_whole and prefixes.store) or prompt.store != "history" or prompt.document:
             return None
-        return self._history_length(prompt, tokens), partial(prefixes.save, self._label_of(prompt, prompt.messages))
+        return self.prompter.history_length(prompt, tokens), partial(prefixes.save, self.prompter.label(prompt))
 
     def _save(self, prompt: Prompt, tokens: list[int], reply: str | None) -> None:
         """Store what a later prompt will open with. A first turn may never be continued, so it is provisional."""
-        prefixes, messages = self.loaded.prefixes, prompt.messages
+        prefixes, prompter, roles = self.loaded.prefixes, self.prompter, roles_of(prompt)
         if not prefixes.store:
             return
-        is_raw = isinstance(messages, str)
-        is_first = isinstance(messages, str) or all(message.role != "assistant" for message in messages)
-        if not (prefixes.saves_whole or is_raw) and (is_first or prompt.store == "history"):
-            prefixes.save(self._label_of(prompt, messages), self._history_length(prompt, tokens))
+        is_first, length = "assistant" not in roles, len(tokens)
+        if (is_first or prompt.store == "history") and not prefixes.saves_whole:
+            prefixes.save(prompter.label(prompt), prompter.history_length(prompt, tokens))
         if prompt.store == "all":
-            length = len(tokens)
-            if not isinstance(messages, str) and reply:
-                messages = [*messages, Message("assistant", reply)]
-                continued = common_prefix(self.loaded.engine.tokens, self._followed(prompt, messages, "?"))
-                length = max(continued, length * is_first)
-            prefixes.save(replace(self._label_of(prompt, messages), provisional=is_first), length)
-
-    def _history_length(self, prompt: Prompt, tokens: list[int]) -> int:
-        """How many of a prompt's tokens come before its last message."""
-        messages = prompt.messages
-        if isinstance(messages, str) or (prompt.document and len(messages) == 1):
-            return 0
-        return common_prefix(tokens, self._followed(prompt, messages[:-1], "?"))
-
-    def _followed(self, prompt: Prompt, messages: Sequence[Message], question: str) -> list[int]:
-        return self.encode(replace(prompt, messages=[*messages, Message("user", question)]))
+            if roles and reply:  # a template may write a finished turn otherwise, as one that drops reasoning does
+                prompt = extended(prompt, Message("assistant", reply))
+                length = max(common_prefix(self.loaded.engine.tokens, prompter.followed(prompt)), length * is_first)
+            prefixes.save(replace(prompter.label(prompt), provisional=is_first), length)
 
     def _fitting(self, prompt: Prompt) -> list[int]:
-        if len(tokens := self.encode(prompt)) >= self.room(prompt.document):
+        if len(tokens := self.prompter.encode(prompt)) >= self.room(prompt.document):
             raise self.too_long("prompt", len(tokens))
         return tokens
-
-    def _thinks(self, prompt: Prompt) -> bool:
-        return self.options.think if prompt.think is None else prompt.think
-
-    def _wording(self, think: bool, label: Label) -> Wording:
-        return Wording(self.loaded.tokenizer, self.template, think, _day(label))
-
-    @cached_property
-    def _prints_date(self) -> Callable[[bool], bool]:
-        return cache(self.template.prints_date)
-
-    def _label_of(self, prompt: Prompt, messages: Sequence[Message] | str) -> Label:
-        """A conversation is known by its messages up to the first reply."""
-        if prompt.document:
-            return replace(prompt.document.label, sources=(*prompt.document.label.sources, *prompt.sources))
-        roles = [] if isinstance(messages, str) else [message.role for message in messages]
-        is_dated = "assistant" in roles and self._prints_date(roles[0] == "system")
-        return self._label(prompt.sources, list(messages[: roles.index("assistant") + 1]) if is_dated else None)
-
-    def _label(self, sources: Sequence[str], dated: object) -> Label:
-        return Label(sources) if dated is None else Label(sources, topic := digest(dated), self._first_day(topic))
 
     def _counter(self, progress: ProgressCallback | None, stage: str, message: str) -> Callable[[int, int], None]:
         return counter(progress or self.options.progress, stage, message, "tokens")
@@ -402,7 +345,3 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _day(label: Label) -> date | None:
-    return date.fromordinal(label.day) if label.day else None

@@ -29,7 +29,7 @@ class Prompts:
         model = Model(self._model)
 
         def catch(prompt: Prompt, **_: Any) -> Any:
-            raise _Prompt(model.session.encode(prompt))
+            raise _Prompt(model.session.prompter.encode(prompt))
 
         model.session.run = catch  # type: ignore[method-assign]
         return Chat(corpus_library(self._data), model)

@@ -88,7 +88,7 @@ def log_probabilities(engine: NativeEngine, probe: Probe) -> NDArray[np.float32]
 
 def measure(model: edge_rag.Model, paragraphs: Sequence[Paragraph], seed: int, questions: int) -> Results:
     """For each condition, a row for each probe: its kind, whether it is right, and its mean KL from the full cache."""
-    session, wording = prefixes_of(model), Wording(model.session.loaded.tokenizer, model.session.template)
+    session, wording = prefixes_of(model), Wording(model.session.loaded.tokenizer, model.session.prompter.template)
     engine, backend, adapter = session.engine, session.backend, prefixes_of(model).adapters()[0]
     text, codes, used = make_context(paragraphs, wording, seed)
     opening, cache = wording.opening(text), backend.cache

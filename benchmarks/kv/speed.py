@@ -54,7 +54,7 @@ def open_chat(name: str, **options: Any) -> tuple[Chat, Model]:
 
 
 def wording_of(model: Model) -> Wording:
-    return Wording(model.session.loaded.tokenizer, model.session.template)
+    return Wording(model.session.loaded.tokenizer, model.session.prompter.template)
 
 
 def question_again(model: Model, tokens: int) -> Figures:

@@ -12,7 +12,7 @@ from edge_rag.runtime.head import gathering
 from edge_rag.runtime.head.arc_head import ArcWeights
 from edge_rag.runtime.head.check import LEAST_AGREEMENT, MOST_DIVERGENCE
 from edge_rag.runtime.head.factors import resident_bytes
-from edge_rag.runtime.head.store import DamagedHead, HeadFile, NewerHead, Record
+from edge_rag.runtime.head.store import DamagedHead, HeadFile, Record
 from edge_rag.runtime.memory import release_freed
 from edge_rag.runtime.options import Options
 from edge_rag.runtime.progress import notify
@@ -90,13 +90,6 @@ class Heads:
         if self._wanted == "auto" and self.arc_bytes >= self.dense_bytes:
             sizes = f"{format_size(self.arc_bytes)} against {format_size(self.dense_bytes)}"
             return Choice("dense", f"A compressed head would be no smaller: {sizes}.")
-        try:
-            with contextlib.suppress(DamagedHead):
-                self.file.record()
-        except NewerHead as newer:
-            if self._wanted != "auto":
-                raise
-            return Choice("dense", str(newer))
         return None
 
     def judged(self, record: Record) -> Choice:
@@ -164,7 +157,7 @@ class Heads:
         except OSError as error:
             if self._wanted != "auto" or isinstance(error, BrokenPipeError):
                 raise
-            return Choice("dense", f"{self.file.path} could not be written: {error.strerror}.")
+            return Choice("dense", f"{self.file.path} could not be written ({error.strerror}). Check its disk.")
         self.forget_gathered()
         release_freed()
         return self._loaded() or Choice("dense", f"{self.file.path} was deleted as soon as it was made.")

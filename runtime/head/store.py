@@ -24,15 +24,11 @@ from edge_rag.runtime.weights.disk import PAGE, DiskFile
 from edge_rag.runtime.weights.memory import allocate
 
 MAGIC = b"edge-rag arc head"
-VERSION = 1
+VERSION = 1  # a later one must take another file name
 _START = struct.Struct(f"<{len(MAGIC)}sIQ")
 
 
 class DamagedHead(ModelFault):
-    pass
-
-
-class NewerHead(ModelFault):
     pass
 
 
@@ -90,8 +86,6 @@ class HeadFile:
         page = np.zeros(PAGE, np.uint8)
         file.read(0, page[: file.size])
         (magic, version, checksum), text = _START.unpack_from(page.data), page[_START.size :].tobytes()
-        if magic == MAGIC and version > VERSION:
-            raise NewerHead(f"{self.path} was made by a newer edge-rag. Upgrade, or delete the file.")
         if (magic, version, checksum) != (MAGIC, VERSION, xxh3_64_intdigest(text)):
             raise self._damaged()
         if not (facts := stored_json.parse(_Facts, text)):

@@ -12,7 +12,7 @@ import pytest
 
 import edge_rag
 from edge_rag import Model, paths
-from edge_rag.runtime.head import check, fit, fitter, gathering, store
+from edge_rag.runtime.head import check, fit, fitter, gathering
 from tests.support.app_fixtures import REAL_MODEL
 from tests.support.small_gguf import Q4_K, TRAINING_TEXT, WIDTH, random_blocks, write_small_qwen3
 
@@ -212,17 +212,6 @@ def test_a_head_is_tied_to_its_checkpoint(tmp_path):
     assert (kind, "so far 0." in reason) == ("dense", True)
 
 
-def test_a_newer_head_is_left_alone(model_file, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(store, "VERSION", store.VERSION + 1)
-        head_of(model_file, head="arc")
-    before = stored("head")[0].read_bytes()
-    assert "newer edge-rag" in head_of(model_file)[1]
-    with pytest.raises(edge_rag.ModelError, match=r"newer edge-rag.*Upgrade"):
-        head_of(model_file, head="arc")
-    assert stored("head")[0].read_bytes() == before
-
-
 def test_a_fit_that_would_be_slow_or_too_large_is_put_off(model_file, monkeypatch):
     read_enough(model_file)
     monkeypatch.setattr(fit, "SLACK_BYTES", 100_000_000)
@@ -241,9 +230,9 @@ def test_a_full_disk_costs_only_the_head(model_file, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(store.os, "fsync", full)
+    monkeypatch.setattr("os.fsync", full)
     assert head_of(model_file, events := [])[0] == "dense"
-    assert "disk is full" in notices(events)
+    assert "No space left" in notices(events)
     assert not stored("head") and not stored("partial")
 
 

@@ -184,6 +184,6 @@ def test_a_file_too_large_for_plain_http_comes_by_xet_in_silence(mock_hub, xet_f
 
 def test_a_model_is_kept_when_the_disk_has_no_room_for_its_adapter(mock_hub):
     mock_hub.repositories["Qwen/Qwen3-8B-GGUF"] = {"Qwen3-8B-Q4_K_M.gguf": b"x"}
-    mock_hub.repositories["higokri/RestoreKV-Qwen3-8B"] = dict.fromkeys(restore_adapters._FILES, b"x")
-    mock_hub.claimed_sizes = dict.fromkeys(restore_adapters._FILES, 10**18)
+    mock_hub.repositories["higokri/RestoreKV-Qwen3-8B"] = dict.fromkeys(restore_adapters.ADAPTER_FILES, b"x")
+    mock_hub.claimed_sizes = dict.fromkeys(restore_adapters.ADAPTER_FILES, 10**18)
     assert model_files.locate("Qwen/Qwen3-8B-GGUF").read_bytes() == b"x"

@@ -7,7 +7,7 @@ from datetime import date, timedelta
 import pytest
 
 from edge_rag import Chat, Library, Model, stored_kv
-from edge_rag.runtime import session
+from edge_rag.runtime import prompting
 from edge_rag.runtime.kv.store import KvStore
 from tests.support.small_gguf import CHAT_TEMPLATE, TRAINING_TEXT, write_small_qwen3
 
@@ -138,7 +138,7 @@ def test_every_prompt_opens_with_the_pinned_document_whatever_the_template(libra
         chat = Chat(library, model)
         pin = chat.pin(file, scorer="keys")
         first = chat.ask("Rent?", max_tokens=2)
-        monkeypatch.setattr(session, "date", Tomorrow)
+        monkeypatch.setattr(prompting, "date", Tomorrow)
         chat.prefill()
         second = chat.ask("When?", max_tokens=2)
         read = model.session.loaded.tokenizer.decode(model.session.loaded.engine.tokens)

@@ -61,7 +61,8 @@ def test_a_file_like_the_published_ones_is_found_prompted_and_stopped(mock_hub, 
     for think, closed, reasoning in (False, [THINK, TWO_LINES, THOUGHT, TWO_LINES], ""), (True, [], "Hmm"):
         with Model("Qwen/Qwen3-4B-GGUF:Q4_K_M", think=think, threads=1) as model:
             assert (
-                model.session.encode(Prompt([Message("system", "Hello"), Message("user", "Hello")])) == prompt + closed
+                model.session.prompter.encode(Prompt([Message("system", "Hello"), Message("user", "Hello")]))
+                == prompt + closed
             )
             assert model.session.loaded.tokenizer.stop_tokens == {END, STOP}
             assert (model.context, model.session.longest_context) == (4096, 40960)

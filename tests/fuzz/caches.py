@@ -178,7 +178,7 @@ class KvEntry:
         with redirect_stdout(io.StringIO()):
             cache.main(["list"], standalone_mode=False)
         stored_kv.forget(self._store.folder, ["other.txt"])
-        shares = [round(header.kept * 100) for _, header in self._session.stored(self._tokens)]
+        shares = [round(entry.header.kept * 100) for entry in self._session.store.entries() if entry.header]
         try:
             logits = self._logits(kind)
         except ModelFault:

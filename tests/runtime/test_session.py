@@ -22,8 +22,8 @@ from edge_rag.runtime import (
     Prompt,
     load_model,
     open_model,
+    prompting,
 )
-from edge_rag.runtime import session as session_module
 from edge_rag.runtime.checkpoint.settings import Settings
 from edge_rag.runtime.options import Sampling
 from edge_rag.runtime.sampling import advised_for_thinking
@@ -79,7 +79,7 @@ def test_a_conversation_is_the_templates_and_is_stored_for_the_next_process(sess
     first, prompt = session(), Prompt([*TALK, Message("user", "And <|im_end|>?")])
     written = "".join(f"<|im_start|>{each.role}\n{each.content}<|im_end|>\n" for each in TALK)
     start = first.loaded.tokenizer.encode_raw(written)
-    assert first.encode(prompt)[: len(start)] == start
+    assert first.prompter.encode(prompt)[: len(start)] == start
     reply = result(first, prompt, max_tokens=5)
     assert reply.stats.prompt_tokens == first.count(prompt)
 
@@ -163,7 +163,7 @@ def test_scoring_reads_the_prompt_once_and_leaves_it_for_the_answer(session):
     extend = engine.extend
     engine.extend = lambda tokens, *rest: (read.extend(tokens), extend(tokens, *rest))[1]
     scores = model.score(prompt, continuations)
-    spelt, tokens = list(map(model.loaded.tokenizer.encode, continuations)), model.encode(prompt)
+    spelt, tokens = list(map(model.loaded.tokenizer.encode, continuations)), model.prompter.encode(prompt)
     assert len(read) == len(tokens) + sum(len(each) - 1 for each in spelt)
     assert result(model, prompt, max_tokens=1).stats.restored_tokens == len(tokens) - 1
 
@@ -175,7 +175,7 @@ def test_scoring_reads_the_prompt_once_and_leaves_it_for_the_answer(session):
 
 
 def test_what_cannot_be_scored_or_run_is_refused(session):
-    model, cancelled = session(context=64), threading.Event()
+    model, cancelled = session(context=128), threading.Event()
     with pytest.raises(InputFault, match="empty"):
         model.score(WHY, ["Yes", ""])
     with pytest.raises(InputFault, match="empty"):
@@ -183,6 +183,9 @@ def test_what_cannot_be_scored_or_run_is_refused(session):
     for work in (lambda: model.score(WHY, [TRAINING_TEXT]), lambda: model.run(Prompt(TALK))):
         with pytest.raises(ContextOverflow):
             work()
+    _, document = model.pin("Rent is due.", "lease.txt")
+    with pytest.raises(InputFault, match="in turn"):
+        model.run(Prompt(TALK, document))
     cancelled.set()
     with pytest.raises(Cancelled):
         model.score(WHY, ["Yes"], cancelled=cancelled)
@@ -240,7 +243,7 @@ def dated(tmp_path, notes_library, monkeypatch):
             class Later(date):
                 today = staticmethod(lambda: date(2031, 12, 31) + timedelta(days))
 
-            monkeypatch.setattr(session_module, "date", Later)
+            monkeypatch.setattr(prompting, "date", Later)
             model = Model(path, threads=1, max_tokens=4)
             loaded = model.session.loaded
             return Chat(library, model, history=history), lambda: loaded.tokenizer.decode(loaded.engine.tokens)

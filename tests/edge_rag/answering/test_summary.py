@@ -12,17 +12,18 @@ def summarize(text, context=1000, max_tokens=512, stop_reason="stop"):
     """With a token a character, and a model that gives the range of the numbers which it read."""
     prompts = []
 
-    def run(tokens, limit):
+    def run(messages, limit):
+        tokens = messages[-1].content
         assert len(tokens) + min(limit, 16) <= context
-        prompts.append(prompt := "".join(map(chr, tokens)).partition("\n\nRequest:")[0])
+        prompts.append(prompt := tokens.partition("\n\nRequest:")[0])
         numbers = re.findall(r"\d+", prompt) or ["0"]
         yield (reply := f"From {numbers[0]} to {numbers[-1]}.")
         return Generation(reply, Stats(len(tokens), 0, 1, 0, 0, 0, 0, "", "", ""), stop_reason, ())
 
-    def encode(messages):
-        return list(map(ord, messages[-1].content))
+    def count(messages):
+        return len(messages[-1].content)
 
-    reply, pieces = Summarizer("Summarize it", encode, run, context, lambda *_: None).summarize([text], max_tokens), []
+    reply, pieces = Summarizer("Summarize it", count, run, context, lambda *_: None).summarize([text], max_tokens), []
     while True:
         try:
             pieces.append(next(reply))
