@@ -36,6 +36,10 @@ def columns_of(body: list[Row], header: list[Row]) -> list[Box]:
             line.overlap(before) > 0 < line.overlap(column) for line in wordy
         ):
             before.absorb(columns.pop(index))
+    # The numbers of a list belong to its items, unless the header names them.
+    are_marks = sum(marks.is_mark(cell.text) and cell.text[-1] in ".)" for cell in columns[0].cells) * 3 > len(body) * 2
+    if are_marks and len(columns) > 2 and any(len(covered(row[0], columns[:2])) == 2 for row in header + body[:1]):
+        columns[0].absorb(columns.pop(1))
     merged = columns[:1]
     for column in columns[1:]:
         is_label_and_amount = len(merged) == 1 and marks.is_amount(column.cells[0].text)

@@ -37,7 +37,7 @@ def regions(lines: list[Line], rules: list[Box], depth: int = 0) -> Iterator[lis
         yield from [lines] if lines else []
         return
     taken, middle = set(columns), bounds(columns).middle
-    sides = [line for line in columns if line.left < gutter], [line for line in columns if line.left >= gutter]
+    sides = _sides(columns, gutter)
     above = [line for line in lines if line not in taken and line.middle < middle]
     below = [line for line in lines if line not in taken and line.middle >= middle]
     for part in (above, *(reversed(sides) if is_right_to_left(columns) else sides), below):
@@ -47,12 +47,25 @@ def regions(lines: list[Line], rules: list[Box], depth: int = 0) -> Iterator[lis
 def _tallest_gutter(lines: list[Line], rules: list[Box]) -> tuple[float, list[Line]]:
     """The gutter that parts the most lines which have nothing to do with each other, and those lines."""
     best: tuple[float, list[Line]] = 0, []
-    for gutter in _gutters(lines):
+
+    def consider(gutter: float) -> None:
+        nonlocal best
         for stretch in _stretches(lines, rules, gutter):
             for columns in _side_by_side(stretch, gutter) if len(stretch) > len(best[1]) else ():
                 if len(columns) > len(best[1]) and not _is_part_of_a_table(columns, gutter, lines):
                     best = gutter, columns
+
+    for gutter in _gutters(lines):
+        consider(gutter)
+    # A column's heading may stick out into the gutter, and leave its middle free.
+    if best[1]:
+        left, right = _sides(best[1], best[0])
+        consider((bounds(left).right + bounds(right).left) / 2)
     return best
+
+
+def _sides(lines: list[Line], gutter: float) -> tuple[list[Line], list[Line]]:
+    return [line for line in lines if line.left < gutter], [line for line in lines if line.left >= gutter]
 
 
 def _gutters(lines: list[Line]) -> list[float]:
@@ -60,7 +73,7 @@ def _gutters(lines: list[Line]) -> list[float]:
     if len(lines) < 3:
         return []
     left, right = min(line.right for line in lines), max(line.left for line in lines)
-    texts = [line for line in lines if _LETTERS.search(line.text) or not line.words]
+    texts = [line for line in lines if _LETTERS.search(line.text) or not line.words or marks.is_mark(line.text)]
     starts = Counter(int(line.left // 3) for line in texts)
     ends = Counter(int(line.right // 3) for line in texts if word_count(line) >= _PROSE_WORDS)
     gutters = {3 * edge - 1.0 for edge, count in starts.items() if count + starts[edge + 1] > 1}
@@ -122,8 +135,7 @@ def _side_by_side(stretch: list[Line], gutter: float) -> Iterator[list[Line]]:
 
 def _is_part_of_a_table(columns: list[Line], gutter: float, lines: list[Line]) -> bool:
     """A few lines are a table's header, or one of its rows, if a row of cells adjoins them."""
-    sides = (bounds(line for line in columns if (line.left < gutter) == side) for side in (True, False))
-    box, taken = min(sides, key=lambda side: side.height), set(columns)
+    box, taken = min(map(bounds, _sides(columns, gutter)), key=lambda side: side.height), set(columns)
     size = type_size(lines)
     if box.height > 8 * size:
         return False
@@ -196,7 +208,9 @@ class _Side:
 def _are_apart(band: list[Line], gutter: float, whole: list[Line]) -> bool:
     """Whether two sides that are not painted row by row are still no table, nor labels and their values."""
     left, right = sides = _Side(whole, gutter, is_left=True), _Side(whole, gutter, is_left=False)
-    if any(all(marks.is_mark(line.text) for line in side.near) for side in sides):
+    if any(all(marks.is_mark(line.text) for line in side.near) for side in sides) or sum(
+        marks.is_mark(line.text) for line in left.near
+    ) * 2 > len(right):
         return False
     if any(not line.words for line in band):
         return True

@@ -122,7 +122,7 @@ class _Flow:
         if isinstance(self.open, OpenTable) and self.open.extend(grid, page, self.wrapping):
             return
         paragraph = self._unfinished()
-        if paragraph and len(paragraph.last.lines) > 1 and self.lines_since > 2:
+        if paragraph and paragraph.last.is_cut_short and self.lines_since > 2:
             self.held += self._aside(grid, page)
             return
         # A table may go on after a long title within it, or after "continued" at the top of a page.
@@ -133,13 +133,23 @@ class _Flow:
         self.lines_since = 0
 
     def _add_passage(self, passage: Passage, text: str, page: int | None, later: list[layout.Piece]) -> None:
+        if (
+            isinstance(self.open, OpenTable)
+            and passage.size < 0.93 * self.headings.body_size
+            and not passage.bold
+            and not any(isinstance(piece, Grid) for piece in later)
+        ):
+            # A note at the foot of the page, after which the table may go on.
+            self.held += self._aside(passage, page)
+            return
         self.lines_since += len(passage.lines)
         if paragraph := self._unfinished():
             if self._goes_on(paragraph, passage, page):
                 paragraph.parts.append((passage, page))
                 return
             is_small = passage.size < 0.93 * paragraph.last.size and not passage.bold
-            if is_small or CAPTION.match(text) or self._is_resumed(paragraph, [passage, *later], page):
+            is_caption = CAPTION.match(text) and paragraph.last.is_cut_short
+            if is_small or is_caption or self._is_resumed(paragraph, [passage, *later], page):
                 self.held += self._aside(passage, page)
                 return
         if level := self.headings.level(passage, text, later[0] if later and isinstance(later[0], Passage) else None):
@@ -153,7 +163,7 @@ class _Flow:
         if not isinstance(self.open, _OpenParagraph) or len(self.open.parts) >= _PARAGRAPH_PARTS:
             return None
         lines = self.open.last.lines
-        is_prose = len(lines) > 1 or word_count(lines[0]) > 2
+        is_prose = (len(lines) > 1 or word_count(lines[0]) > 2) and not (self.open.last.bold and len(lines) < 4)
         return self.open if is_prose and not marks.ends_sentence(lines[-1].text) else None
 
     def _goes_on(self, paragraph: _OpenParagraph, passage: Passage, page: int | None) -> bool:

@@ -1,15 +1,18 @@
 """A table on a page: lines in rows and columns. Which of its rows are the header is found here."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edge_rag.readers.document import Merged
 from edge_rag.readers.pdf import marks
-from edge_rag.readers.pdf.page import Box, Line
+from edge_rag.readers.pdf.page import Box, Line, bounds, type_size
 
 Slot = list[Line] | Merged
 Slots = list[Slot]
 
+_DIGIT = re.compile(r"\d")
+_LETTER = re.compile(r"[^\W\d]")
 _HEADER_ROWS = 8
 _SURVEYED_ROWS = 40
 _NAME_CHARACTERS = 100
@@ -46,6 +49,7 @@ def header_of(rows: list[Slots], is_set_off: bool) -> tuple[int, bool]:
     top = texts[0]
     amounts = [sum(map(marks.is_amount, row[1:])) for row in texts]
     is_marked = is_bold(rows[0][1:]) and not all(is_bold(row[1:]) for row in rows[1:6] if lines_in(row[1:]))
+    is_marked |= _is_larger(rows[0], rows[1:])
     if _is_part_of_a_form(texts) or max(map(len, top)) > _NAME_CHARACTERS * (2 if is_marked and top[0] else 1):
         return 0, False
     if amounts[0] or (marks.is_figure(top[0]) and not is_marked):
@@ -59,10 +63,22 @@ def header_of(rows: list[Slots], is_set_off: bool) -> tuple[int, bool]:
     count = _depth(rows, texts, first_amount, is_marked)
     if not is_marked:
         named = sum(any(row[column] for row in rows[:count]) for column in range(1, len(top)))
-        are_dated = any(marks.is_date(a) and marks.is_date(b) for a, b in zip(top, texts[1], strict=True))
-        if (not top[0] and named * 2 < len(top)) or (are_dated and count == 1):
+        if (not top[0] and named * 2 < len(top)) or (count == 1 and any(map(_are_alike, top, texts[1]))):
             return 0, False
     return count, not (is_marked or first_amount or count > 1)
+
+
+def _is_larger(row: Slots, body: list[Slots]) -> bool:
+    lines = [line for other in body[:_SURVEYED_ROWS] for line in lines_in(other)]
+    return bool(lines) and all(line.height > 1.12 * type_size(lines) for line in lines_in(row))
+
+
+def _are_alike(one: str, other: str) -> bool:
+    """Whether two cells are dates or codes of one pattern, which a name and its first value are not."""
+    if marks.is_date(one) and marks.is_date(other):
+        return True
+    patterns = {_LETTER.sub("a", _DIGIT.sub("0", text)) for text in (one, other)}
+    return len(patterns) == 1 and bool(_DIGIT.search(one)) and not marks.is_period(one)
 
 
 def _is_part_of_a_form(texts: list[list[str]]) -> bool:
@@ -86,7 +102,11 @@ def _depth(rows: list[Slots], texts: list[list[str]], first_amount: int, is_mark
             a is Merged.LEFT and b is not Merged.LEFT for a, b in zip(rows[count - 1], row, strict=True)
         )
         is_complete = all(any(above[column] for above in rows[:count]) for column in range(1, len(row)))
-        is_set_alike = is_marked and is_bold(row[1:]) and not (is_complete and own[0] and not all(own))
+        gap = bounds(lines_in(row)).top - bounds(lines_in(rows[count - 1]) or lines_in(row)).bottom
+        is_title = own[0] and texts[0][0] and not all(own) and gap > 0.3 * lines_in(row)[0].height
+        is_set_alike = (
+            is_marked and (is_bold(row[1:]) or _is_larger(row, rows[count + 1 :])) and not (is_complete and is_title)
+        )
         is_unlabelled = not own[0] or not (texts[count - 1][0] or is_complete)
         are_periods = all(marks.is_period(text) for text in own[1:] if text)
         if not (is_under_a_span or is_set_alike or (first_amount and (is_unlabelled or are_periods))):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from edge_rag.readers.pdf import columns, paragraphs, ruled, unruled
+from edge_rag.readers.pdf import banded, columns, paragraphs, ruled, unruled
 from edge_rag.readers.pdf.grid import Grid
 from edge_rag.readers.pdf.page import Box, Drawing, Line, Page, by_top, rows_of, turned, word_at
 from edge_rag.readers.pdf.paragraphs import Passage
@@ -17,7 +17,9 @@ def arranged(page: Page) -> tuple[list[Piece], list[Piece]]:
     grids, rest = ruled.tables([*page.lines, *upright], page.drawing)
     nested = [grid for grid in grids if any(outer.holds(grid) and outer.height > grid.height for outer in grids)]
     grids = [grid for grid in grids if grid not in nested]
-    pieces = list(_pieces([line for line in rest if line not in upright], grids, page.drawing))
+    rules = [rule for rule in page.drawing.rules if not any(grid.holds(rule) for grid in grids)]
+    more, level = banded.tables([line for line in rest if line not in upright], rules)
+    pieces = list(_pieces(level, grids + more, page.drawing))
     sideways: dict[int, list[Line]] = {}
     for turns, line in (upright[line] for line in rest if line in upright):
         sideways.setdefault(turns, []).append(line)

@@ -26,6 +26,11 @@ class Passage:
     def bold(self) -> bool:
         return all(line.bold for line in self.lines)
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the last of several lines is full, as it seldom is where a paragraph ends."""
+        return len(self.lines) > 1 and self.lines[-1].width > 0.8 * self.measure.width
+
     def is_set_like(self, other: "Passage") -> bool:
         return 0.93 < self.size / other.size < 1.07
 

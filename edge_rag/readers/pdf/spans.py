@@ -1,63 +1,85 @@
 """The columns that each name stands for, in the header of a table that has no bars."""
 
+import re
+
 from edge_rag.readers.pdf import marks
 from edge_rag.readers.pdf.alignment import covered, nearest
-from edge_rag.readers.pdf.page import Box, Line, Row
+from edge_rag.readers.pdf.page import Box, Line, Row, bounds
+
+Spans = list[list[int]]
+
+_UNIT = re.compile(r"\bin |thousand|illion|000|except|[%$£€]", re.I)
 
 
-def name_spans(row: Row, lower: list[Row], columns: list[Box], rules: list[Box]) -> list[list[int]]:
-    """The columns that each name in a row of the header stands for. `lower` are the header's rows below it."""
+def name_spans(header: list[Row], columns: list[Box], rules: list[Box]) -> list[Spans]:
+    """For each printed row of a header, the columns of each of its lines. Upper names depend on those below them."""
+    found: list[Spans] = []
+    below: list[tuple[Line, list[int]]] = []
+    for row in reversed(header):
+        if len(row) == 1 and row[0].left < columns[0].right:
+            found.append([[0]])
+        elif _is_unit(row, columns):
+            found.append([list(range(1, len(columns)))])
+        else:
+            found.append(_spans(row, below, columns, rules))
+            own = [(line, span) for line, span in zip(row, found[-1], strict=True) if span != [0]]
+            # A name that wraps in one column hides none of those beside it from the row above.
+            named = {index for _, span in own for index in span}
+            below = sorted(own + [item for item in below if named.isdisjoint(item[1])], key=lambda item: item[1])
+    return found[::-1]
+
+
+def _is_unit(row: Row, columns: list[Box]) -> bool:
+    """Whether a row of the header is a remark on all the figures, such as "(in thousands)"."""
+    text, figures = row[0].text, bounds(columns[1:])
+    is_centred = abs(row[0].centre - figures.centre) < 0.1 * figures.width
+    return len(row) == 1 and text[0] + text[-1] == "()" and (is_centred or bool(_UNIT.search(text)))
+
+
+def _spans(row: Row, below: list[tuple[Line, list[int]]], columns: list[Box], rules: list[Box]) -> Spans:
     spans = [covered(line, columns) or [nearest(line, columns)] for line in row]
-    if len(row) == 1 and row[0].left < columns[0].right:
-        return [[0]]
-    if _is_unit(row):
-        return [list(range(1, len(columns)))]
     if len(row) == len(columns) or (len(row) == len(columns) - 1 and spans[0][0] > 0):
         return [[index] for index in range(len(columns) - len(row), len(columns))]
-    lower = [own for own in lower if not _is_unit(own) and own[-1].right > columns[1].left]
-    below = [cell for cell in lower[0] if cell.right > columns[1].left] if lower else []
     count = sum(span != [0] for span in spans)
+    names = [cell.text for cell, _ in below]
+    are_repeated = len(set(names)) < len(names) or all(marks.is_period(name[-4:]) for name in names)
     widened = []
-    for line, span in zip(row, spans, strict=True):
-        taken = {0, *(index for other in spans if other is not span for index in other)} - set(span[-1:])
-        free = [index for index in range(len(columns)) if index not in taken or (index in span and index)]
-        span = [index for index in span if index] or span
-        floor = min(below[0].middle if below else line.bottom + line.height, line.bottom + line.height)
-        under = [
-            rule
-            for rule in rules
-            if line.bottom - 0.15 * line.height < rule.top < floor and rule.left < line.centre < rule.right
-        ]
-        ruled = [
-            index
-            for rule in under[:1]
-            for index, column in enumerate(columns)
-            if rule.overlap(column) > column.width / 2
-        ]
-        is_repeated = len({cell.text for cell in below}) < len(below) or all(
-            marks.is_period(cell.text[-4:]) for cell in below
-        )
+    for line, own in zip(row, spans, strict=True):
+        span = [index for index in own if index] or own
+        taken = {0, *(index for other in spans if other is not own for index in other)}
+        free = sorted({*span, *range(len(columns))} - (taken - set(span)))
+        under = [(cell, theirs) for cell, theirs in below if cell.overlap(line) > 0]
+        rule = _underline(line, [cell for cell, _ in below], rules)
+        ruled = [index for index, column in enumerate(columns) if rule and rule.overlap(column) > column.width / 2]
         if span == [0]:
             pass
-        elif len(ruled) > 1 and 0 not in ruled and sum(under[0].overlap(other) > 0 for other in row) == 1:
-            span = ruled
         elif (
-            not under
-            and any(_wraps_into(line, cell) for cell in below)
-            and sum(cell.overlap(line) > 0 for cell in below) == 1
+            rule
+            and (len(ruled) > 1 or (ruled and below and len(row) > 1))
+            and 0 not in ruled
+            and sum(rule.overlap(other) > 0 for other in row) == 1
         ):
-            span = [nearest(line, columns)]
-        elif len(below) >= 2 * count and (len(span) > 1 or is_repeated or not covered(line, columns)):
-            span = _centred(line, span, free, columns, len(below) / count)
-        elif not lower:
-            span = _centred(line, span, free, columns, None)
+            span = ruled
+        elif len(under) == 1 and (count == len(below) or (not rule and _wraps_into(line, under[0][0]))):
+            span = under[0][1]
+        elif len(below) >= 2 * count and (len(span) > 1 or are_repeated or not covered(line, columns)):
+            span = _centred(line, span, free, columns, sum(len(theirs) for _, theirs in below) / count)
+        elif not under:
+            span = _centred(
+                line,
+                span,
+                [index for index in free if index in span or not any(index in theirs for _, theirs in below)],
+                columns,
+                None,
+            )
         widened.append(span)
     return widened
 
 
-def _is_unit(row: Row) -> bool:
-    """Whether a row of the header is a remark on all the figures, such as "(in thousands)"."""
-    return len(row) == 1 and row[0].text[0] + row[0].text[-1] == "()"
+def _underline(line: Line, below: list[Line], rules: list[Box]) -> Box | None:
+    top = line.bottom - 0.15 * line.height
+    floor = min([line.bottom + line.height, *(cell.middle for cell in below)])
+    return next((rule for rule in rules if top < rule.top < floor and rule.left < line.centre < rule.right), None)
 
 
 def _wraps_into(line: Line, below: Line) -> bool:

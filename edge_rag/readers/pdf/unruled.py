@@ -139,10 +139,19 @@ def _end(rows: list[Row], start: int) -> int:
         else:
             following = next(filter(_is_split, rows[index + 1 : index + 4]), fullest)
             reference = following if following[0].right < fullest[0].left else fullest
-            line = bounds(row)
-            if line.left < reference[0].right and line.right > reference[1].left + line.height / 2:
+            if _is_prose(row, reference):
                 break
     return last + 1
+
+
+def _is_prose(row: Row, cells: Row) -> bool:
+    """Whether a row without cells of its own runs from the first column of labels on into the next.
+
+    A column of numbers or bullets before the labels does not count.
+    """
+    start = 1 if len(cells) > 2 and (len(row) > 1 or marks.is_mark(cells[0].text)) else 0
+    line = row[-1] if start else bounds(row)
+    return line.left < cells[start].right and line.right > cells[start + 1].left + line.height / 2
 
 
 def _is_header(rows: list[Row]) -> bool:
@@ -181,19 +190,7 @@ def _start(rows: list[Row], done: int, start: int, end: int) -> int:
         line = above[0]
         is_title = abs(line.centre - (first.left + right) / 2) < 2 * line.height < (left - first.left) / 4
         is_over_columns = line.left > left - line.height and line.right < right + 2 * line.height and not is_title
-        is_wrapped_name = (
-            line.bold and rows[start][0].bold and not _amounts(rows[start]) and _gap(above, rows[start]) < 0.3
-        )
-        is_wrapped_name = (
-            is_wrapped_name
-            and line.right < left + line.height
-            and line.overlap(rows[start][0]) > 0
-            and start < end - 1
-            and _gap(above, rows[start]) < 0
-        )
-        if not (is_over_columns or is_wrapped_name) or line.height > 1.15 * max(
-            cell.height for cell in [first, *rows[start]]
-        ):
+        if not is_over_columns or line.height > 1.15 * max(cell.height for cell in [first, *rows[start]]):
             break
         start -= 1
     return start
@@ -238,13 +235,10 @@ def _table(rows: list[Row], drawing: Drawing, is_first: bool) -> Grid | None:
         body
     ):
         return None
-    slots: list[Slots] = []
-    for index, row in enumerate(rows):
-        if index < head:
-            spans = name_spans(row, rows[index + 1 : head], columns, rules)
-        else:
-            spans = [[column] for column in places(row, columns, slots[-1] if slots else [])]
-        slots.append(_slots(row, spans, len(columns)))
+    names = name_spans(rows[:head], columns, rules)
+    slots = [_slots(row, spans, len(columns)) for row, spans in zip(rows, names, strict=False)]
+    for row in rows[head:]:
+        slots.append(_slots(row, [[at] for at in places(row, columns, slots[-1] if slots else [])], len(columns)))
     return _grid(slots, columns, _dividers(rules, drawing, box, columns), head)
 
 
@@ -267,6 +261,10 @@ def _is_text(rows: list[Row], columns: list[Box], rules: list[Box]) -> bool:
     """Whether rows are lists side by side, prose with a note here and there, or words whose gaps meet by chance."""
     split = list(filter(_is_split, rows))
     if all(marks.is_bullet(marks.mark_of(line)) for row in split for line in row):
+        return True
+    # The figures on a map or a chart have no words among them, and fill few places.
+    cells = list(chain.from_iterable(rows))
+    if sum(marks.is_figure(cell.text) for cell in cells) > 0.85 * len(cells) < 0.5 * len(rows) * len(columns):
         return True
     amounts = sum(map(_amounts, split))
     prose = sum(len(row) == 1 and word_count(row[0]) > 3 and row[0].left < columns[0].right for row in rows)

@@ -60,6 +60,8 @@ class Wrapping:
         is_wrapped = is_full(line, following, measure)
         if UNSPACED.match(text[-1]) and UNSPACED.match(rest):
             return text if is_wrapped else text + "\n"
+        if line.bold != following.bold and rest[0].isupper() and (word_count(line) < 9 or not is_wrapped):
+            return text + "\n"
         if marks.mark_of(following) and (not is_wrapped or marks.is_bullet(following.words[0].text)):
             return text + "\n"
         return text + (" " if rest[0].islower() or (is_wrapped and word_count(line) > 3) else "\n")

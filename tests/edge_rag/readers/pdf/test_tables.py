@@ -140,6 +140,31 @@ def test_names_that_span_columns_and_signs_set_apart(ruled):
     ]
 
 
+def test_paragraphs_in_cells_between_rules():
+    cause = "The pump draws air when the tank is low, and then it runs on without lifting any water at all to the roof."
+    remedy = "Fill the tank to the upper mark and open the small screw on the pump until the hissing has stopped."
+    rows = [["Fault", "Cause", "Remedy"], *([name, cause, remedy] for name in ("Noise", "Heat", "Leak"))]
+    found = blocks_of(stroke(40, 100, 400, 100) + table(rows, [40, 100, 250, 400], look="rules", bold_rows=0))
+    assert [(cells_of(block), block.header_rows) for block in found] == [(rows, 1)]
+
+
+def test_a_footnote_does_not_end_a_table():
+    prose = lines(40, 50, wrapped(" ".join(WORDS * 3).capitalize() + ".", 480))
+    first = prose + table(LEDGER[:4], EDGES, 120, ALIGNS) + text(40, 700, "Sums are in pounds.", size=7)
+    _, found, note = blocks_of(first, table(LEDGER[4:], EDGES, 70, ALIGNS, bold_rows=0))
+    assert (cells_of(found), note.text) == (LEDGER, "Sums are in pounds.")
+
+
+def test_a_wrapped_name_spans_the_columns_of_its_last_line():
+    page = "".join(
+        lines(x, 100, name, align="centre", font="B") + stroke(x - 70, 115, x + 70, 115)
+        for x, name in ((290, ["June 30,", "2024"]), (450, ["June 30,", "2023"]))
+    )
+    rows = [["Sales", "9,100", "100%", "8,000", "100%"], ["Cost", "4,550", "50%", "4,400", "55%"]]
+    (found,) = blocks_of(page + table(rows, [40, 210, 290, 370, 450, 530], 117, ["left", *["right"] * 4], bold_rows=0))
+    assert cells_of(found) == [["", "June 30, 2024", "<", "June 30, 2023", "<"], *rows]
+
+
 def test_merged_cells_of_a_ruled_table():
     page = rectangle(40, 100, 300, 80) + stroke(140, 100, 140, 180) + stroke(240, 100, 240, 160)
     page += stroke(40, 120, 340, 120) + stroke(140, 140, 340, 140) + stroke(40, 160, 340, 160)
