@@ -109,7 +109,10 @@ def _depth(rows: list[Slots], texts: list[list[str]], first_amount: int, is_mark
         )
         is_unlabelled = not own[0] or not (texts[count - 1][0] or is_complete)
         are_periods = all(marks.is_period(text) for text in own[1:] if text)
-        if not (is_under_a_span or is_set_alike or (first_amount and (is_unlabelled or are_periods))):
+        is_body = max(map(len, own)) > _NAME_CHARACTERS or (
+            is_marked and own[0] and not lines_in(row)[0].bold and texts[0][0]
+        )
+        if is_body or not (is_under_a_span or is_set_alike or (first_amount and (is_unlabelled or are_periods))):
             break
         count += 1
     return count

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from edge_rag.index.records import Locator
 from edge_rag.readers.document import Paragraph
+from edge_rag.readers.pdf import marks
 from edge_rag.readers.pdf.page import Box, Line, Page, bounds, joined, rows_of, type_size
 
 # Pages on each side. Two would do for facing pages; more bridge a chapter's opening or a full-page figure.
@@ -133,7 +134,11 @@ def _running(rows: list[list[Line]], own: _Surveyed, others: list[_Surveyed]) ->
     for index, row in enumerate(rows[:_ROWS]):
         is_numbered = len(row) <= 3 and any(_is_page_number(line, own, others) for line in (row[0], row[-1]))
         repeats = [list(_repeats(line, own, others)) for line in row]
-        if not (all(repeats) or (is_numbered and (index == 0 or len(row) == 1))):
+        # A title that two pages share is still their title, in a document of many.
+        needed = 1 if len(others) < _NEIGHBOURS or any(map(any, repeats)) else 2 if index < 2 else 3
+        if index and any(marks.is_period(line.text) for line in row) and not any(map(any, repeats)):
+            break
+        if not (min(map(len, repeats)) >= needed or (is_numbered and (index == 0 or len(row) == 1))):
             break
         # "Week 3" on the third page, in bold or large type, is a heading.
         is_counting = not is_numbered and any(map(any, repeats)) and not _NUMBER_WITHIN.search(joined(row).text)

@@ -28,8 +28,30 @@ def tables(lines: list[Line], drawing: Drawing) -> tuple[list[Grid], list[Line]]
         inside = [line for line in lines if box.holds(line)]
         if len(inside) > 2 and (grid := _table(inside, rules, bars, box, drawing)):
             grids.append(grid)
-            lines = [line for line in lines if not box.holds(line)]
+            taken = {*inside, *_take_header_above(grid, lines)}
+            lines = [line for line in lines if line not in taken]
     return grids, lines
+
+
+def _take_header_above(grid: Grid, lines: list[Line]) -> list[Line]:
+    """The names of the columns may stand just outside the frame, each over its own. Gives the lines that it took."""
+    if grid.header_rows and not grid.is_guessed:
+        return []
+    above = [line for line in lines if 0 < grid.top - line.middle < 1.5 * line.height and line.overlap(grid) > 0]
+    slots: Slots = [
+        [line for line in above if column.left - 2 < line.left and line.right < column.right + 2]
+        for column in grid.columns
+    ]
+    if (
+        len(lines_in(slots)) != len(above)
+        or len(slots) < 3
+        or not all(slots[1:])
+        or any(marks.is_amount(line.text) for line in above)
+    ):
+        return []
+    grid.rows.insert(0, slots)
+    grid.top, grid.header_rows, grid.is_guessed = bounds(above).top, 1, False
+    return above
 
 
 def _lattices(drawing: Drawing) -> list[tuple[list[Box], list[Box]]]:
@@ -44,6 +66,10 @@ def _lattices(drawing: Drawing) -> list[tuple[list[Box], list[Box]]]:
             leaders[index] = index = leaders[leaders[index]]
         return index
 
+    # Bars stop at a double rule, and begin again below it.
+    for index, (a, b) in enumerate(pairwise(rules)):
+        if b.top - a.top < 2 * _REACH and abs(a.left - b.left) + abs(a.right - b.right) < _REACH:
+            leaders[leader(index + 1)] = leader(index)
     touched: list[tuple[Box, int]] = []
     for bar in drawing.bars:
         near = range(

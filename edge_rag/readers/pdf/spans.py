@@ -31,9 +31,14 @@ def name_spans(header: list[Row], columns: list[Box], rules: list[Box]) -> list[
 
 def _is_unit(row: Row, columns: list[Box]) -> bool:
     """Whether a row of the header is a remark on all the figures, such as "(in thousands)"."""
-    text, figures = row[0].text, bounds(columns[1:])
-    is_centred = abs(row[0].centre - figures.centre) < 0.1 * figures.width
-    return len(row) == 1 and text[0] + text[-1] == "()" and (is_centred or bool(_UNIT.search(text)))
+    text = row[0].text
+    is_remark = len(row) == 1 and text[0] + text[-1] == "()"
+    return is_remark and (_is_centred_on_the_figures(row[0], columns) or bool(_UNIT.search(text)))
+
+
+def _is_centred_on_the_figures(line: Line, columns: list[Box]) -> bool:
+    figures = bounds(columns[1:])
+    return abs(line.centre - figures.centre) < 0.08 * figures.width
 
 
 def _spans(row: Row, below: list[tuple[Line, list[int]]], columns: list[Box], rules: list[Box]) -> Spans:
@@ -62,6 +67,8 @@ def _spans(row: Row, below: list[tuple[Line, list[int]]], columns: list[Box], ru
             span = ruled
         elif len(under) == 1 and (count == len(below) or (not rule and _wraps_into(line, under[0][0]))):
             span = under[0][1]
+        elif count == 1 and len(below) > 1 and _is_centred_on_the_figures(line, columns):
+            span = list(range(1, len(columns)))
         elif len(below) >= 2 * count and (len(span) > 1 or are_repeated or not covered(line, columns)):
             span = _centred(line, span, free, columns, sum(len(theirs) for _, theirs in below) / count)
         elif not under:

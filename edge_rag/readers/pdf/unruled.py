@@ -104,7 +104,9 @@ def _is_numbered_text(row: Row) -> bool:
     """Whether a row is a heading or a footnote after its number."""
     if _DIVISION.fullmatch(row[0].text):
         return True
-    is_text = word_count(row[1]) > 8 or (row[0].bold and row[1].bold and word_count(row[1]) > 2)
+    is_text = word_count(row[1]) > 8 or (
+        row[0].bold and row[1].bold and (word_count(row[1]) > 2 or row[0].text.isdigit())
+    )
     return len(row[0].text) < 4 and is_text and row[1].left - row[0].right < 3 * row[1].height
 
 

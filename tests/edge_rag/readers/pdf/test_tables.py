@@ -165,6 +165,22 @@ def test_a_wrapped_name_spans_the_columns_of_its_last_line():
     assert cells_of(found) == [["", "June 30, 2024", "<", "June 30, 2023", "<"], *rows]
 
 
+@pytest.mark.parametrize("look", ["plain", "grid"], ids=["outside the frame", "over a double rule"])
+def test_a_header_that_is_set_apart_from_the_grid(look):
+    page = table(LEDGER[:1], EDGES, 80.5, ALIGNS, look) + table(LEDGER[1:], EDGES, 100, ALIGNS, "grid", bold_rows=0)
+    assert [(cells_of(block), block.header_rows) for block in blocks_of(page)] == [(LEDGER, 1)]
+
+
+def test_a_year_over_the_tables_of_two_pages_is_no_running_header():
+    def sheet(*quarters):
+        top = text(40, 50, "(In pounds)") + text(325, 50, "2022", align="centre") + stroke(40, 54, 450, 54)
+        rows = [["", *quarters], ["Sales", "910", "880"], ["Cost", "455", "440"]]
+        return top + table(rows, [40, 200, 325, 450], 66, ["left", "centre", "centre"])
+
+    prose = [text(40, 300, word) for word in WORDS[:4]]
+    assert "2022 Q4: 880" in text_of("a.pdf", pdf(*prose, sheet("Q1", "Q2"), sheet("Q3", "Q4")))
+
+
 def test_merged_cells_of_a_ruled_table():
     page = rectangle(40, 100, 300, 80) + stroke(140, 100, 140, 180) + stroke(240, 100, 240, 160)
     page += stroke(40, 120, 340, 120) + stroke(140, 140, 340, 140) + stroke(40, 160, 340, 160)
