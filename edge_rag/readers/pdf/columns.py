@@ -169,6 +169,12 @@ class _Side:
         return len(self.far) * 2 > len(self)
 
     @property
+    def is_painted_by_rows(self) -> bool:
+        """Whether it has columns of its own, and so is a table by itself."""
+        steps = [min(line.order for line in b) >= max(line.order for line in a) for a, b in pairwise(self.rows)]
+        return self.has_columns and sum(steps) >= 0.9 * len(steps) > 0
+
+    @property
     def is_list(self) -> bool:
         """From its first line on: in a table, a header would come first."""
         has_marks = [bool(marks.mark_of(line)) for line in self.near]
@@ -207,10 +213,10 @@ class _Side:
 
 def _are_apart(band: list[Line], gutter: float, whole: list[Line]) -> bool:
     """Whether two sides that are not painted row by row are still no table, nor labels and their values."""
+    if max(line.bottom for line in band) - min(line.bottom for line in band) < 0.1 * band[0].height:
+        return False
     left, right = sides = _Side(whole, gutter, is_left=True), _Side(whole, gutter, is_left=False)
-    if any(all(marks.is_mark(line.text) for line in side.near) for side in sides) or sum(
-        marks.is_mark(line.text) for line in left.near
-    ) * 2 > len(right):
+    if sum(map(_is_mark, left.near)) * 2 > min(map(len, sides)) or all(map(_is_mark, right.near)):
         return False
     if any(not line.words for line in band):
         return True
@@ -219,14 +225,18 @@ def _are_apart(band: list[Line], gutter: float, whole: list[Line]) -> bool:
         return True
     # Figures with no label of their own have it on the other side.
     bare = [row[0] for row in right.rows if not any(_has_a_word(line) for line in row)]
-    if left.count_on_baselines(bare, 0.1) and not is_a_column:
+    if left.count_on_baselines(bare, 0.1) * 3 >= len(bare) > 0 and not is_a_column:
         return False
     fewer, more = sorted(sides, key=len)
     is_aligned = len(fewer) == 1 or more.count_on_baselines(fewer.near, 0.35) >= 0.7 * len(fewer)
-    if not is_aligned and (left.is_prose or right.is_prose or not (left.is_figures or right.is_figures)):
+    if not is_aligned and (
+        left.is_prose or right.is_prose or left.is_painted_by_rows or not (left.is_figures or right.is_figures)
+    ):
         return True
     if right.is_figures:
         return False
+    if left.is_painted_by_rows and len(left) > 5 and len(left) != len(right) and len(bare) * 2 < len(right):
+        return True
     # Prose beside more prose, a table, a caption or a few last lines.
     if left.is_prose and (right.is_prose or right.has_columns or right.words >= _PROSE_WORDS):
         return True
@@ -236,17 +246,20 @@ def _are_apart(band: list[Line], gutter: float, whole: list[Line]) -> bool:
     return (left.is_list and right.is_list) or are_long or _is_beside_fields(left, right)
 
 
+def _is_mark(line: Line) -> bool:
+    """A bullet or an item's number. "2.5" may be either a clause's number or an amount, and is not taken for one."""
+    return marks.is_mark(line.text) and not line.text[-1].isdigit()
+
+
 def _has_a_word(line: Line) -> bool:
     return bool(_LETTERS.search(line.text)) and not marks.is_figure(line.text)
 
 
 def _is_beside_fields(left: _Side, right: _Side) -> bool:
     """Whether a block, such as an address, stands beside labels and values that are painted row by row."""
-    if len(right) < 2 or not right.has_columns or (left.has_columns and len(left) == len(right)):
+    if not right.is_painted_by_rows or (left.has_columns and len(left) == len(right)):
         return False
-    orders = [line.order for row in right.rows for line in row]
-    has_a_header = right.rows[0][-1].bold and not right.rows[1][-1].bold
-    return orders == sorted(orders) and not has_a_header
+    return not right.rows[0][-1].bold or right.rows[1][-1].bold
 
 
 def _is_prose_painted_across(lines: list[Line], gutter: float) -> bool:

@@ -154,7 +154,7 @@ def line_of(words: list[Word], order: int) -> Line:
         return Line(word.left, word.top, word.right, word.bottom, words, word.text, word.bold, order)
     longest = max(words, key=lambda word: len(word.text))
     left, right = min([word.left for word in words]), max([word.right for word in words])
-    bold = longest.bold and all(word.bold or len(word.text) < 4 for word in words)
+    bold = longest.bold and all(word.bold or not word.text.isalpha() for word in words)
     return Line(left, longest.top, right, longest.bottom, words, _text_of(words), bold, order)
 
 

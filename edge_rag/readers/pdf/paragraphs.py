@@ -101,6 +101,7 @@ def _joined(row: list[Line], neighbours: list[list[Line]]) -> list[Line]:
             gap < 0.8
             or (gap < 8 and marks.is_mark(before.text))
             or marks.is_mark(line.text)
+            or (marks.has_box(before.text) and marks.has_box(line.text) and gap < 8)
             or (before.text.endswith(":") and word_count(before) < 7)
             or (is_bridged and (is_alike or is_painted_next))
             or (not all(in_blocks) and (is_painted_next or word_count(before) < 6) and (is_alike or not any(in_blocks)))
@@ -154,7 +155,9 @@ def _starts_afresh(passage: Passage, line: Line, pitches: dict[int, float]) -> b
         return True
     was_full = is_full(before, line, passage.measure) and word_count(before) > 2
     if mark := marks.mark_of(line):
-        is_in_a_list = bool(marks.mark_of(passage.lines[0])) and line.left < before.left + (len(passage.lines) == 1)
+        is_in_a_list = (
+            bool(marks.mark_of(passage.lines[0])) or line.left < before.left - size
+        ) and line.left < before.left + (len(passage.lines) == 1)
         is_bullet = marks.is_bullet(mark) and mark not in "-–—*"
         if (
             is_bullet
@@ -173,7 +176,8 @@ def _starts_afresh(passage: Passage, line: Line, pitches: dict[int, float]) -> b
     ):
         return True
     indent = (before.right - line.right if is_right_to_left([line]) else line.left - before.left) / size
-    is_indented = indent > 0.7 and not (len(passage.lines) == 1 and was_full and not has_ended)
+    is_hanging = len(passage.lines) == 1 and bool(marks.mark_of(before)) and not has_ended
+    is_indented = indent > 0.7 and not is_hanging and not (len(passage.lines) == 1 and was_full and not has_ended)
     is_outdented = indent < -0.7 and len(passage.lines) > 1
     is_centred = abs(line.centre - before.centre) < 0.3 * size and not has_ended
     return (has_ended and not was_full) or (

@@ -79,14 +79,20 @@ def _words(above: Slots, row: Slots, columns: list[Box], is_cased: list[bool]) -
     for at, (upper, lower) in enumerate(zip(above, row, strict=True)):
         if isinstance(upper, list) and isinstance(lower, list) and upper and lower:
             last, first = upper[-1], lower[0]
-            are_dates = marks.is_date(last.text) and marks.is_date(first.text)
-            if at == 0 and (last.bold != first.bold or last.text.endswith(":") or are_dates):
+            is_next = (marks.is_date(last.text) and marks.is_date(first.text)) or (
+                _is_numbered(first) and bool(lines_in(row[1:]))
+            )
+            if at == 0 and (last.bold != first.bold or last.text.endswith(":") or is_next):
                 return -_CERTAIN
             if (first.text[0].islower() and is_cased[at]) or _LINKING_WORD.search(last.text):
                 bond += 5
             elif at == 0 and not first.text.endswith(":"):
                 bond += _label(last, first, columns[0], bool(lines_in(above[1:])), bool(lines_in(row[1:])))
     return bond
+
+
+def _is_numbered(line: Line) -> bool:
+    return marks.is_mark(line.text) or marks.mark_of(line)[-1:] in (".", ")")
 
 
 def _label(last: Line, first: Line, column: Box, had_values: bool, has_values: bool) -> float:

@@ -1,10 +1,11 @@
 """The columns that each name stands for, in the header of a table that has no bars."""
 
 import re
+from itertools import combinations, pairwise
 
 from edge_rag.readers.pdf import marks
 from edge_rag.readers.pdf.alignment import covered, nearest
-from edge_rag.readers.pdf.page import Box, Line, Row, bounds
+from edge_rag.readers.pdf.page import Box, Line, Row, bounds, by_left
 
 Spans = list[list[int]]
 
@@ -54,7 +55,7 @@ def _spans(row: Row, below: list[tuple[Line, list[int]]], columns: list[Box], ru
         taken = {0, *(index for other in spans if other is not own for index in other)}
         free = sorted({*span, *range(len(columns))} - (taken - set(span)))
         under = [(cell, theirs) for cell, theirs in below if cell.overlap(line) > 0]
-        rule = _underline(line, [cell for cell, _ in below], rules)
+        rule = _underline(line, row, [cell for cell, _ in below], rules)
         ruled = [index for index, column in enumerate(columns) if rule and rule.overlap(column) > column.width / 2]
         if span == [0]:
             pass
@@ -83,10 +84,25 @@ def _spans(row: Row, below: list[tuple[Line, list[int]]], columns: list[Box], ru
     return widened
 
 
-def _underline(line: Line, below: list[Line], rules: list[Box]) -> Box | None:
-    top = line.bottom - 0.15 * line.height
-    floor = min([line.bottom + line.height, *(cell.middle for cell in below)])
-    return next((rule for rule in rules if top < rule.top < floor and rule.left < line.centre < rule.right), None)
+def _underline(line: Line, row: Row, below: list[Line], rules: list[Box]) -> Box | None:
+    """The rule under a name. It may be drawn column by column, so it is the widest run centred on it."""
+    pieces = [
+        rule
+        for rule in rules
+        if -0.15 < (rule.top - line.bottom) / line.height < 1
+        and not any(cell.middle < rule.top and cell.overlap(rule) > 0 for cell in below)
+    ]
+    if not (own := [rule for rule in pieces if rule.overlap(line) > 0]):
+        return None
+    others = [other for other in row if other is not line]
+    level = [rule for rule in pieces if abs(rule.top - own[0].top) < 1]
+    level = sorted(
+        (rule for rule in level if rule in own or all(rule.overlap(other) <= 0 for other in others)), key=by_left
+    )
+    runs = (level[start:end] for start, end in combinations(range(len(level) + 1), 2))
+    whole = (bounds(run) for run in runs if all(b.left - a.right < 1.2 * line.height for a, b in pairwise(run)))
+    centred = [rule for rule in whole if abs(rule.centre - line.centre) < line.height / 2]
+    return max(centred, key=lambda rule: rule.width, default=own[0])
 
 
 def _wraps_into(line: Line, below: Line) -> bool:

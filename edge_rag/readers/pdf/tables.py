@@ -1,5 +1,6 @@
 """The tables of pages as the document's: continued from one page to the next, and told from labels with values."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -12,6 +13,9 @@ from edge_rag.readers.pdf.page import Box, bounds, joined, rows_of
 from edge_rag.readers.pdf.wrapping import Wrapping
 
 Texts = list[str | Merged]
+
+# A form may have each label in brackets under its value.
+_CAPTION_OF_A_BLANK = re.compile(r"\([^\W\d][^()]+\)")
 
 
 @dataclass
@@ -79,6 +83,12 @@ class OpenTable:
         return self.rows[-1][1] if self.rows else self.page
 
     def blocks(self) -> Iterator[Block]:
+        if len(self.header) == len(self.rows) == 1 and all(
+            _CAPTION_OF_A_BLANK.fullmatch(str(cell)) for cell in self.rows[0][0]
+        ):
+            for value, label in zip(self.header[0], self.rows[0][0], strict=True):
+                yield Field(str(label)[1:-1], value if isinstance(value, str) else "", Locator(page=self.page))
+            return
         if self.header or not (self.is_form or len(self.columns) == 2 or len(self.rows) == 1):
             rows = [*(Row(row, self.page) for row in self.header), *(Row(row, page) for row, page in self.rows)]
             yield Table(rows, len(self.header), self.caption, Locator(page=self.page))

@@ -291,7 +291,8 @@ class Characters:
                 placed = unicodedata.normalize("NFC", letter + _ACCENTS.get(accent[0], accent[0]))
                 if len(placed) == 1 and letter.isalpha():
                     box = Box(*self._box(index, turns))
-                    if box.left < ink.centre < box.right and abs(ink.middle - box.middle) < box.height:
+                    rise = self._baseline(index, turns) - self._baseline(at, turns)
+                    if box.left < ink.centre < box.right and -0.3 < rise / self._style(index).size < 0.5:
                         characters[index], characters[at] = placed, _GONE
                         self._close_up(characters, at, turns)
                         break

@@ -243,6 +243,18 @@ def test_two_pairs_of_label_and_value_in_a_row():
     assert found.split("\n") == ["Name: Ida Marsh", "Phone: 555 0101", "Town: Dunmere", "Code: DM4"]
 
 
+def test_labels_in_brackets_under_their_values():
+    page = table([["Dunmere", "DM4"], ["(Town)", "(Postal code)"]], [40, 240, 440], aligns=["centre"] * 2)
+    assert text_of("a.pdf", pdf(page)) == "Town: Dunmere\nPostal code: DM4"
+
+
+def test_two_tables_side_by_side():
+    left = [["Crop", "Tons"], *([word.title(), f"{n}.5"] for n, word in enumerate(WORDS[:7]))]
+    right = [["Field", "Acres"], *([word.title(), f"{n}0"] for n, word in enumerate(WORDS[7:12], 1))]
+    found = blocks_of(table(left, [40, 140, 220]) + table(right, [320, 420, 500]))
+    assert list(map(cells_of, found)) == [left, right]
+
+
 def test_an_invoice():
     page = lines(40, 100, ["Marsh Pottery", "4 Kiln Lane", "Dunmere"], pitch=14)
     page += table(
