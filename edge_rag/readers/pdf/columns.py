@@ -5,7 +5,7 @@ sides, and by the order of painting: a table is mostly painted row by row, and e
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -88,16 +88,15 @@ def _gutters(lines: list[Line]) -> list[float]:
 
 def _stretches(lines: list[Line], rules: list[Box], gutter: float) -> Iterator[list[Line]]:
     """The runs of lines, from the top down, through which a gutter passes with text on both of its sides."""
-    crossing = [line for line in lines if line.left < gutter < line.right]
-    cuts = [line.middle for line in crossing] + [
-        rule.top for rule in rules if rule.left + 20 < gutter < rule.right - 20
-    ]
-    cuts.sort()
-    blocked = set(crossing)
+    crossing = [line.middle for line in lines if line.left < gutter < line.right]
+    cuts = sorted(crossing + [rule.top for rule in rules if rule.left + 20 < gutter < rule.right - 20])
     runs: dict[int, list[Line]] = {}
     for line in lines:
-        if line not in blocked:
-            runs.setdefault(bisect_right(cuts, (line.top + line.bottom) / 2), []).append(line)
+        # What is level with a crossing line, such as its bullet, goes with that.
+        quarter = (line.bottom - line.top) / 4 if line.words else 0
+        above = bisect_left(cuts, line.middle - quarter)
+        if above == bisect_right(cuts, line.middle + quarter):
+            runs.setdefault(above, []).append(line)
     yield from (run for run in runs.values() if len(run) > 2 and _has_two_sides(run, gutter))
 
 
@@ -130,7 +129,14 @@ def _side_by_side(stretch: list[Line], gutter: float) -> Iterator[list[Line]]:
         elif shared and _is_prose_painted_across(whole, gutter):
             yield whole
         else:
-            yield from (band for band in shared if len(band) >= 12 and _are_apart(band, gutter, band))
+            # Columns may be painted in a few frames each, taking turns.
+            apart = [band for band in shared if len(band) >= 12 and _are_apart(band, gutter, band)]
+            yield from (
+                [whole]
+                if len(apart) == len(shared) > 1
+                and not any(all(len(side) < 12 for side in _sides(band, gutter)) for band in apart)
+                else apart
+            )
 
 
 def _is_part_of_a_table(columns: list[Line], gutter: float, lines: list[Line]) -> bool:
@@ -217,6 +223,14 @@ def _are_apart(band: list[Line], gutter: float, whole: list[Line]) -> bool:
         return False
     left, right = sides = _Side(whole, gutter, is_left=True), _Side(whole, gutter, is_left=False)
     if sum(map(_is_mark, left.near)) * 2 > min(map(len, sides)) or all(map(_is_mark, right.near)):
+        return False
+    # Rows may be painted across the gutter although something else, such as a figure, is painted out of turn.
+    by_order = {line.order: line for line in left.near}
+    across = sum(
+        any(order in by_order and by_order[order].is_level_with(line) for order in (line.order - 1, line.order))
+        for line in right.near
+    )
+    if across > 2 and across * 3 > min(map(len, sides)) and not (left.is_prose and right.is_prose):
         return False
     if any(not line.words for line in band):
         return True

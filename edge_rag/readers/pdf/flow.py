@@ -218,5 +218,5 @@ class _Flow:
         turns = [(end, page) for end, before, page in zip(ends, pages, pages[1:], strict=False) if page != before]
         text, place = "".join(pieces), Locator(page=pages[0])
         if mark:
-            return Item(text, "" if marks.is_bullet(mark) else mark, paragraph.depth, place, turns)
+            return Item(text, "" if marks.is_bullet(mark) and mark != "*" else mark, paragraph.depth, place, turns)
         return Paragraph(text, place, turns)

@@ -7,7 +7,7 @@ from edge_rag.readers.pdf.page import Line, joined
 _BULLETS = ">•◦▪▫■□●○‣⁃∙·►▶▸➢➤➔→⇨❖◆◇♦✓✔✱✲✳❋∗*–—\x80-\x9f\ue000-\uf8ff-"
 _BULLET = re.compile(f"[{_BULLETS}o]")
 _BOX = re.compile(r"\[[x ]\]")
-_NUMBER = re.compile(r"\(?(\d{1,3}|[a-zA-Z]|[ivx]{1,5}|[IVX]{1,5})[.)]|\d{1,2}(\.\d{1,2}){1,4}\.?|\[\d{1,3}\]")
+_NUMBER = re.compile(r"\(?(\d{1,2}|[a-zA-Z]|[ivx]{1,5}|[IVX]{1,5})[.)]|\d{3}\.|\d{1,2}(\.\d{1,2}){1,4}\.?|\[\d{1,3}\]")
 _CODES = "USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SGD|HKD|SEK|NOK|DKK|PLN|CZK|ZAR|BRL|MXN"
 _CURRENCY = rf"(?:[A-Z]{{0,2}}[$£€¥₹₩₽]|Rs\.?|{_CODES})"
 _DIGITS = r"\d[\d.,'’ \u00a0\u202f]*|\.\d+"

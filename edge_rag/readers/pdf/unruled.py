@@ -223,8 +223,11 @@ def _table(rows: list[Row], drawing: Drawing, is_first: bool) -> Grid | None:
     # One row is no table by itself, but it may be the last of one that began before.
     if len(split) == 1 and not (_amounts(split[0]) > 1 or (is_first and (len(split[0]) > 2 or _amounts(split[0])))):
         return None
-    # The rows before the first amount may be a header, whose names need not keep to the columns.
+    # The rows before the first amount, or else the bold ones, may be a header, whose names may span columns.
     head = next((index for index, row in enumerate(rows[:10]) if _amounts(row)), 0)
+    head = head or next((index for index, row in enumerate(rows[:5]) if not all(line.bold for line in row)), 0)
+    if not any(map(_is_split, rows[head:])):
+        head = 0
     columns = columns_of(list(filter(_is_split, rows[head:])), rows[:head])
     box = bounds(chain.from_iterable(rows))
     rules = [rule for rule in drawing.rules if box.top - 9 < rule.top < box.bottom + 9 and rule.overlap(box) > 0]
@@ -233,9 +236,9 @@ def _table(rows: list[Row], drawing: Drawing, is_first: bool) -> Grid | None:
     rows = [[part for line in row for part in parted(line, columns)] for row in rows]
     body = list(filter(_is_split, rows[head:]))
     cells = list(chain.from_iterable(body))
-    if sum(len(covered(cell, columns)) > 1 for cell in cells) * 6 > len(cells) or len(cells) * 3 < len(columns) * len(
-        body
-    ):
+    touched = [covered(cell, columns) for cell in cells]
+    is_sparse = len(cells) * 3 < len({*chain.from_iterable(touched)}) * len(body)
+    if is_sparse or sum(len(indices) > 1 for indices in touched) * 6 > len(cells):
         return None
     names = name_spans(rows[:head], columns, rules)
     slots = [_slots(row, spans, len(columns)) for row, spans in zip(rows, names, strict=False)]

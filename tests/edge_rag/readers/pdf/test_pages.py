@@ -46,6 +46,14 @@ def test_a_note_in_the_margin_stays_out_of_the_sentence():
     assert stored(page).split("\n\n") == [STORY, "Times change in winter"]
 
 
+def test_a_tinted_box_is_read_by_itself():
+    rows = wrapped(STORY, 250)
+    box = rectangle(320, 90, 200, 90, grey=0.9) + lines(
+        330, 107, ["Fares", "Adults pay four pounds", "Dogs go free"], pitch=17
+    )
+    assert stored(lines(40, 100, rows[:3]) + box + lines(40, 136, rows[3:])).startswith(f"{STORY}\n\nFares")
+
+
 @pytest.mark.parametrize("footer", ["{}", "- {} -", "Page {} of 3", "Harbour guide | {}"])
 @pytest.mark.parametrize("first", [1, 41])
 def test_a_sentence_crosses_pages_whole(footer, first):
