@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from statistics import median
 
 from edge_rag.readers.pdf import marks
@@ -25,7 +25,9 @@ from edge_rag.readers.pdf.page import (
 )
 
 _PROSE_WORDS = 4
+# A map or a plan has labels in line everywhere, so the search is bounded.
 _DEPTH = 12
+_GUTTERS = 24
 _LETTERS = re.compile(r"[^\W\d]{2}")
 
 
@@ -76,14 +78,15 @@ def _gutters(lines: list[Line]) -> list[float]:
     texts = [line for line in lines if _LETTERS.search(line.text) or not line.words or marks.is_mark(line.text)]
     starts = Counter(int(line.left // 3) for line in texts)
     ends = Counter(int(line.right // 3) for line in texts if word_count(line) >= _PROSE_WORDS)
-    gutters = {3 * edge - 1.0 for edge, count in starts.items() if count + starts[edge + 1] > 1}
-    gutters |= {3 * edge + 4.0 for edge, count in ends.items() if count + ends[edge - 1] > 2}
+    gutters = Counter({3 * edge - 1.0: count + starts[edge + 1] for edge, count in starts.items()})
+    gutters.update({3 * edge + 4.0: count + ends[edge - 1] - 1 for edge, count in ends.items()})
     blocks: dict[int, list[float]] = {}
     for line in texts:
         blocks.setdefault(int(line.left // 3), []).extend([line.right] * (word_count(line) >= _PROSE_WORDS))
-    gutters |= {3 * (max(rights) // 3) + 4 for rights in blocks.values() if len(rights) > 2}
-    gutters |= {line.left - 2 for line in lines if not line.words}
-    return sorted(gutter for gutter in gutters if left < gutter < right)
+    gutters.update({3 * (max(rights) // 3) + 4: len(rights) - 1 for rights in blocks.values() if rights})
+    gutters.update({line.left - 2: 3 for line in lines if not line.words})
+    likely = (gutter for gutter, count in gutters.most_common() if count > 1 and left < gutter < right)
+    return sorted(islice(likely, _GUTTERS if len(lines) < 500 else _GUTTERS // 4))
 
 
 def _stretches(lines: list[Line], rules: list[Box], gutter: float) -> Iterator[list[Line]]:
@@ -239,7 +242,7 @@ def _are_apart(band: list[Line], gutter: float, whole: list[Line]) -> bool:
         return True
     # Figures with no label of their own have it on the other side.
     bare = [row[0] for row in right.rows if not any(_has_a_word(line) for line in row)]
-    if left.count_on_baselines(bare, 0.1) * 3 >= len(bare) > 0 and not is_a_column:
+    if left.count_on_baselines(bare, 0.1) * 3 >= len(bare) > len(right) / 8 and not is_a_column:
         return False
     fewer, more = sorted(sides, key=len)
     is_aligned = len(fewer) == 1 or more.count_on_baselines(fewer.near, 0.35) >= 0.7 * len(fewer)
@@ -257,7 +260,7 @@ def _are_apart(band: list[Line], gutter: float, whole: list[Line]) -> bool:
     if right.is_prose and (left.has_columns or left.words > _PROSE_WORDS):
         return True
     are_long = len(fewer) >= 15 and len(more) < 1.5 * len(fewer) and min(left.words, right.words) >= 3
-    return (left.is_list and right.is_list) or are_long or _is_beside_fields(left, right)
+    return (left.is_list and right.is_list) or are_long or _have_own_gaps(left, right) or _is_beside_fields(left, right)
 
 
 def _is_mark(line: Line) -> bool:
@@ -267,6 +270,16 @@ def _is_mark(line: Line) -> bool:
 
 def _has_a_word(line: Line) -> bool:
     return bool(_LETTERS.search(line.text)) and not marks.is_figure(line.text)
+
+
+def _have_own_gaps(left: _Side, right: _Side) -> bool:
+    """Whether both sides are long, and each has lines where the other has none, as two columns of names do."""
+    if min(len(left), len(right)) < 8 or sum(line.text.endswith(":") for line in left.near) * 3 > len(left):
+        return False
+    return all(
+        len(one) - other.count_on_baselines(one.near, 0.35) >= max(2, len(one) / 10)
+        for one, other in ((left, right), (right, left))
+    )
 
 
 def _is_beside_fields(left: _Side, right: _Side) -> bool:

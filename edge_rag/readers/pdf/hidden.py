@@ -18,7 +18,7 @@ from edge_rag.readers.pdf.text import Characters, Painted
 
 Colour = tuple[int, int, int]
 
-_LEGIBLE_POINTS = 1.0
+_ILLEGIBLE_POINTS = 1.0
 # Of 255, in any channel.
 _CONTRAST = 12
 _WHITE = (255, 255, 255)
@@ -47,7 +47,7 @@ def visible(page: Any, box: Box, characters: Characters, painting: Painting, wor
         is_outside = (
             place.right < box.left or place.left > box.right or place.bottom < box.top or place.top > box.bottom
         )
-        if is_outside or style.size < _LEGIBLE_POINTS:
+        if is_outside or style.size <= _ILLEGIBLE_POINTS:
             continue
         shown.append(word)
         if colour is None:

@@ -14,6 +14,7 @@ from edge_rag.readers.pdf.wrapping import Wrapping
 
 Texts = list[str | Merged]
 
+_SENTENCE_END = re.compile(r"[.!?](?=\s+[^a-z\d])|。|\n")
 # A form may have each label in brackets under its value.
 _CAPTION_OF_A_BLANK = re.compile(r"\([^\W\d][^()]+\)")
 
@@ -59,10 +60,7 @@ class OpenTable:
         elif grid.header_rows and not (grid.is_guessed and page != self.last_page):
             return False
         if rows and self.rows and page != self.last_page and _is_rest_of_a_row(rows[0]):
-            last = self.rows[-1][0]
-            for index, rest in enumerate(rows.pop(0)):
-                if rest and isinstance(rest, str):
-                    last[index] = f"{last[index]} {rest}".strip() if isinstance(last[index], str) else rest
+            rows[:1] = _finish(self.rows[-1][0], rows[0])
         self.rows += [(row, page) for row in rows]
         return True
 
@@ -153,6 +151,19 @@ def _is_rest_of_a_row(row: Texts) -> bool:
     return (not row[0] and (len(texts) == 1 or any(text[0].islower() for text in texts))) or (
         len(texts) < len(row) and all(text[0].islower() for text in texts)
     )
+
+
+def _finish(cut: Texts, rest: Texts) -> list[Texts]:
+    """Gives a row that a page cut the ends of its sentences. What is left stays on its page, under the same labels."""
+    left: Texts = []
+    for index, cell in enumerate(rest):
+        text = cell if isinstance(cell, str) else ""
+        end = _SENTENCE_END.search(text)
+        ending, more = (text[: end.end()], text[end.end() :].strip()) if end else (text, "")
+        if ending:
+            cut[index] = f"{cut[index]} {ending}".strip() if isinstance(cut[index], str) else ending
+        left.append(more or (Merged.ABOVE if not any(isinstance(own, str) for own in left) else ""))
+    return [left] if any(isinstance(cell, str) for cell in left) else []
 
 
 def _is_form(grid: Grid, rows: list[Texts]) -> bool:

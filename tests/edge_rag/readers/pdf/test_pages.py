@@ -36,6 +36,12 @@ def test_blocks_side_by_side_stay_apart(across, count):
     assert stored(page).split("\n\n") == [" ".join(block) for block in blocks]
 
 
+def test_two_columns_of_names_are_no_labels_and_values():
+    left = ["Ann Reed", "Chair", "", "Bo Lind", "Clerk", "and Treasurer", "", "Cy Moor", "Warden", "", "Di Holt"]
+    right = ["Flo Penn", "Member", "Eastfield", "", "Gus Vale", "", "Hal Cole", "Guest", "", "Ivy Dunn", "Guest"]
+    assert stored(lines(40, 100, left) + lines(300, 100, right)).split() == " ".join(left + right).split()
+
+
 def test_a_note_in_the_margin_stays_out_of_the_sentence():
     rows = wrapped(STORY, 300)
     page = (

@@ -105,10 +105,12 @@ def test_a_table_goes_on_over_pages(look, repeats):
 
 def test_a_row_that_a_page_cuts_is_whole():
     rows = [["Item", "Terms", "Fee"], ["Keys", "On loan", "5.00"], ["Hall", "To be left clean and", "40.00"]]
-    rest = [["", "locked by ten", ""], ["Urn", "Free", "0.00"]]
+    rest = [["", "locked by ten. No candles.", ""], ["Urn", "Free", "0.00"]]
     edges = [40, 140, 340, 420]
     (found,) = blocks_of(table(rows, edges, look="grid"), table(rest, edges, look="grid", bold_rows=0))
-    assert cells_of(found)[2:] == [["Hall", "To be left clean and locked by ten", "40.00"], rest[1]]
+    hall = ["Hall", "To be left clean and locked by ten.", "40.00"]
+    assert cells_of(found)[2:] == [hall, ["^", "No candles.", ""], rest[1]]
+    assert [row.page for row in found.rows] == [1, 1, 1, 2, 2]
 
 
 def test_another_table_on_the_next_page_keeps_its_own_header():
