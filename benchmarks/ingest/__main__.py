@@ -7,6 +7,7 @@ random. The last measure uses the real one.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import sqlite3
 import statistics
 import subprocess
 import sys
+import textwrap
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -28,6 +30,8 @@ from unittest.mock import patch
 
 import numpy as np
 import psutil
+import pypdfium2
+import pypdfium2.raw as pdfium
 from numpy.typing import NDArray
 
 from benchmarks.harness import FOLDER, ResultsLog, command_line
@@ -175,6 +179,33 @@ def table(rows: int) -> Path:
     return generated(f"table-{rows}", fill)
 
 
+def long_pdf(pages: int) -> Path:
+    """Each page has a running header and a number, three paragraphs and a table."""
+
+    def fill(folder: Path, generator: random.Random) -> None:
+        document = pypdfium2.PdfDocument.new()
+        for number in range(1, pages + 1):
+            texts = [(50, 760, "Annual report"), (300, 30, str(number))]
+            for block in range(3):
+                lines = textwrap.wrap(paragraph(generator), 110)
+                texts += [(50, 720 - 140 * block - 12 * row, line) for row, line in enumerate(lines)]
+            for row in range(12):
+                amounts = (f"{generator.random() * 9999:,.2f}" for _ in range(3))
+                cells = [generator.choice(WORDS).title(), *amounts] if row else ["Item", "North", "South", "West"]
+                texts += [(50 + 120 * column, 280 - 15 * row, cell) for column, cell in enumerate(cells)]
+            page = document.new_page(612, 792)
+            for x, y, text in texts:
+                item = pdfium.FPDFPageObj_NewTextObj(document, b"Helvetica", 10)
+                pdfium.FPDFText_SetText(item, (ctypes.c_ushort * (len(text) + 1))(*map(ord, text)))
+                pdfium.FPDFPageObj_Transform(item, 1, 0, 0, 1, x, y)
+                pdfium.FPDFPage_InsertObject(page, item)
+            page.gen_content()
+            page.close()
+        document.save(folder / "report.pdf")
+
+    return generated(f"pdf-{pages}", fill)
+
+
 def unchanged(count: int) -> dict[str, Any]:
     """The whole command, from the start of its process, beside a process that only lists the same folder."""
     folder, library = many_files(count, CHUNKS_PER_FILE), WORK / f"memory-{count * CHUNKS_PER_FILE}.db"
@@ -238,6 +269,8 @@ def main() -> None:
         runs[f"log-{megabytes:g}MB"] = partial(server_log, megabytes), "stand-in"
     for count in (2 * files, 20 * files):
         runs[f"table-{count}-rows"] = partial(table, count), "stand-in"
+    for count in (files // 50, files // 5):
+        runs[f"pdf-{count}-pages"] = partial(long_pdf, count), "stand-in"
     runs[f"busy-{files // 2}-rows"] = partial(table, files // 2), "real"
     runs[f"busy-{files // 10}-small-files"] = partial(many_files, files // 10, 2), "real"
     if options.folder:
