@@ -127,7 +127,9 @@ class Library:
                     )
                 if index:
                     store.choose_index(index)
-                report = Run(store, plan_for(store), passwords, progress).perform()
+                for path in (plan := plan_for(store)).named_secrets():
+                    notify(progress, f"{path} looks secret, but was named. `edge-rag remove` forgets it.")
+                report = Run(store, plan, passwords, progress).perform()
                 if report.embedded and (notice := store.language_notice()):
                     notify(progress, notice)
                 return report
@@ -298,7 +300,7 @@ class Library:
                 self._forget_cached(unwiped)
                 self._require_writable()
                 with lock.writing(self.path, None, patience_s=0):
-                    store.wipe()
+                    store.wipe(in_a_hurry=True)
 
     @cached_property
     def _refresher(self) -> Refresher:

@@ -157,10 +157,10 @@ class Database:
             finally:
                 db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log has grown as large as the file
 
-    def scrub(self) -> None:
-        """Leaves nothing of any deleted row in the file or its log."""
+    def scrub(self, in_a_hurry: bool = False) -> None:
+        """Leaves nothing of any deleted row in the file or its log. It must wait for those who are reading it."""
         program = Path(__file__).with_name("scrub.py")
-        command = [sys.executable, "-I", "-S", str(program), self._file, str(_PATIENCE_S)]
+        command = [sys.executable, "-I", "-S", str(program), self._file, str(_WAIT_S if in_a_hurry else _PATIENCE_S)]
         window = getattr(subprocess, "CREATE_NO_WINDOW", 0)
         with connections.closed():
             code = subprocess.run(command, input=b"", capture_output=True, creationflags=window).returncode

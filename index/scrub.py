@@ -15,6 +15,7 @@ import os
 import sqlite3
 import struct
 import sys
+import time
 
 _INTERIOR, _LEAF = (2, 5), (10, 13)
 _FILE_HEADER = 100
@@ -25,13 +26,11 @@ def scrub(path: str, patience_s: float) -> int:
         db = sqlite3.connect(path, patience_s, isolation_level=None)
         try:
             # With the write lock held and the log empty, the file is the whole database and nobody changes it.
-            while True:
-                if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            deadline = time.monotonic() + patience_s
+            while not _locks_with_empty_log(db, f"{path}-wal"):
+                if time.monotonic() > deadline:
                     return sqlite3.SQLITE_BUSY
-                db.execute("BEGIN IMMEDIATE")
-                if not (os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal")):
-                    break
-                db.rollback()
+                time.sleep(0.01)
             roots = [page for (page,) in db.execute("SELECT rootpage FROM sqlite_master WHERE rootpage > 0")]
             page_size, version = db.execute("SELECT * FROM pragma_page_size, pragma_user_version").fetchone()
             try:
@@ -48,6 +47,16 @@ def scrub(path: str, patience_s: float) -> int:
             return 0
         finally:
             db.close()
+
+
+def _locks_with_empty_log(db: sqlite3.Connection, log: str) -> bool:
+    """A checkpoint waits for readers and writers, but fails at once if another is under way."""
+    if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        return False
+    db.execute("BEGIN IMMEDIATE")
+    if os.path.exists(log) and os.path.getsize(log):
+        db.rollback()
+    return db.in_transaction
 
 
 def _used_gaps(file: io.FileIO, page_size: int, pages: list[int]) -> list[tuple[int, int]]:

@@ -149,14 +149,17 @@ class Store:
                     removed += 1
         return removed
 
-    def tidy(self, progress: Progress | None = None) -> None:
-        """Ends a round of changes: wipes what has gone, updates the graph, and shrinks the file if that is worth it."""
+    def tidy(self, progress: Progress | None = None, in_a_hurry: bool = False) -> None:
+        """Ends a round of changes: wipes what has gone, updates the graph, and shrinks the file if that is worth it.
+
+        In a hurry it does not shrink the file, and waits only a moment for other programs' readers.
+        """
         with self._database.writing() as db:
             documents.keep_keywords_current(db)
-        self.wipe()
+        self.wipe(in_a_hurry)
         update_graph(self._database, progress)
         with self._database.reading() as db:
-            if setting(db, "changed_chunks", 0) <= _CHANGE_WORTH_COMPACTING * status.counts(db)[1]:
+            if in_a_hurry or setting(db, "changed_chunks", 0) <= _CHANGE_WORTH_COMPACTING * status.counts(db)[1]:
                 return
             shards = keywords.shards(db)
         with suppress(IndexFault, OSError):  # this only saves space, and a disk that is nearly full has none for it
@@ -170,8 +173,8 @@ class Store:
     def unwiped(self) -> wiping.Pending:
         return wiping.Pending(self._database)
 
-    def wipe(self) -> None:
-        wiping.wipe(self._database, self._forget)
+    def wipe(self, in_a_hurry: bool = False) -> None:
+        wiping.wipe(self._database, self._forget, in_a_hurry)
 
     def choose_index(self, kind: IndexKind) -> None:
         """Whether to keep a graph. The library remembers, and `tidy` carries it out."""

@@ -41,7 +41,7 @@ class Pending:
         return isinstance(path, str) and _name(path) in self.rows
 
 
-def wipe(database: Database, forget: Forget) -> None:
+def wipe(database: Database, forget: Forget, in_a_hurry: bool) -> None:
     """It needs free space for one shard of the keyword index, and reads the rest of the file without rewriting it."""
     if not (pending := Pending(database)):
         return
@@ -52,7 +52,7 @@ def wipe(database: Database, forget: Forget) -> None:
     for shard in shards:
         with database.writing() as db:
             keywords.merge(db, shard)
-    database.scrub()
+    database.scrub(in_a_hurry)
     if is_forgotten:
         with database.writing() as db:
             db.executemany("DELETE FROM settings WHERE name = ? AND value = ?", pending.rows.items())

@@ -30,6 +30,7 @@ _THIS_FILE = re.compile(r"\b(?:file|document|doc|pdf|paper|report|book)\b", re.I
 _FILE_NAME = re.compile(
     r"[\w-]\.(?:pdf|docx?|txt|md|pptx|xlsx?|csv|html?|epub|odt|rtf|eml|ipynb|jsonl?)\b", re.IGNORECASE
 )
+_LEADING_FOLDER = re.compile(r"""(?<![^\s"'`(])(?:\.\.?|~)?[/\\](?:\S*[/\\])?""")
 _PART_TOKENS = 1536  # small models lose the thread in more, and attention grows dearer with length
 _LEAST_PART_TOKENS = 32
 _MOST_ENCODED = 100_000  # characters at once, since tokens take far more memory than text
@@ -42,6 +43,7 @@ def named_files(message: str, list_files: Callable[[], list[str]], last_source: 
     if not (request := _REQUEST.search(message)) or _OF_A_CLAUSE.match(request["named"] or ""):
         return []
     wanted, files = request["named"] or request["asked"] or request["opened"] or "", list_files()
+    wanted = _LEADING_FOLDER.sub(lambda folder: _in_full(folder[0], files), wanted)
     if by_path := _by_path(wanted, files):
         # "Summarize the risks in report.pdf" is a question, not a request for all of it.
         spelt = _folded(" ".join(by_path))
@@ -63,6 +65,12 @@ def named_files(message: str, list_files: Callable[[], list[str]], last_source: 
     return [last_source] if last_source in files and last_source and _THIS_FILE.search(wanted) else []
 
 
+def _in_full(folder: str, files: Sequence[str]) -> str:
+    """As the documents' paths spell it, if any lies there. Otherwise with its links followed."""
+    plain = os.path.join(os.path.abspath(os.path.expanduser(folder.replace("\0", ""))), "")
+    return plain if any(file.startswith(plain) for file in files) else os.path.join(os.path.realpath(plain), "")
+
+
 def _folded(path: str) -> str:
     """macOS often stores an accent apart from its letter, and a keyboard does not."""
     return unicodedata.normalize("NFC", path.replace("\\", "/").casefold())
@@ -73,14 +81,14 @@ def _bare_name(path: str) -> str:
 
 
 def _by_path(wanted: str, files: Sequence[str]) -> list[str]:
-    """For each name that is mentioned, the file of whose path the most is spelt out."""
+    """For each name that is mentioned, the file whose path ends with all that is spelt out."""
     wanted = _folded(wanted)
     mentions: dict[int, list[tuple[int, str]]] = {}  # by where they end
     for path in files:
         parts = _folded(path).split("/")
         if parts[-1] in wanted and "." in parts[-1]:
             for ending in ("/".join(parts[-count:]) for count in range(1, len(parts) + 1)):
-                for match in re.finditer(rf"(?<![\w.-]){re.escape(ending)}(?!\.?\w)", wanted):
+                for match in re.finditer(rf"(?<![\w./-]){re.escape(ending)}(?!\.?\w)", wanted):
                     mentions.setdefault(match.end(), []).append((len(ending), path))
     chosen = []
     for _, found in sorted(mentions.items()):

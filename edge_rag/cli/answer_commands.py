@@ -46,7 +46,6 @@ def _not_blank(invocation: click.Context, argument: click.Parameter, text: str) 
 @click.option(
     "--pin",
     "pins",
-    type=Path,
     multiple=True,
     metavar="FILE",
     help="Answer from the whole of this file, which is read only once.",
@@ -61,7 +60,7 @@ def ask(
     path: tuple[str, ...],
     deep: bool,
     insist: bool,
-    pins: tuple[Path, ...],
+    pins: tuple[str, ...],
     kv_keep: float | None,
     kv_scorer: Any,
     library_file: Path | None,
@@ -71,13 +70,13 @@ def ask(
     """Answer a question from your documents, and list the sources. With -, read it from standard input."""
     if len(set(pins)) > 1:
         raise click.UsageError("Only one file can be pinned. To answer from several, name each with --docs.")
-    pin = pins[0] if pins else None
-    if pin and (path or deep):
+    if pins and (path or deep):
         raise click.UsageError("--pin answers from one whole file, with no search. Drop --path and --deep.")
-    if not pin and (kv_keep or kv_scorer):
+    if not pins and (kv_keep or kv_scorer):
         raise click.UsageError("--kv-keep and --kv-scorer are for a pinned file. Add --pin FILE.")
-    if pin:
-        pin = file_to_pin(pin, library_file)
+    pin = file_to_pin(pins[0], library_file) if pins else None
+    if pin and docs and not any(_lies_in(pin, place) for place in docs):
+        raise click.UsageError("--pin answers from that file alone, and it is not among --docs. Drop one of them.")
     _import_ahead("edge_rag.chat", "edge_rag.index.store")
     offline, skipped = options["offline"], False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
@@ -157,6 +156,11 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
     finally:
         app.session.close()
     sys.exit(app.return_code or 0)
+
+
+def _lies_in(file: Path, place: Path) -> bool:
+    forms = (os.path.abspath, os.path.realpath)
+    return any(Path(form(at_home(file))).is_relative_to(form(at_home(place))) for form in forms)
 
 
 def _sources(library: "edge_rag.Library", docs: Sequence[Path], patterns: Sequence[str]) -> Sequence[str | Path]:

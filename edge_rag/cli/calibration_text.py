@@ -8,7 +8,7 @@ from contextlib import closing
 from edge_rag import settings
 from edge_rag.errors import InputError
 from edge_rag.ingest.pool import parse_in_order
-from edge_rag.ingest.walk import File, Selection
+from edge_rag.ingest.walk import local_files
 from edge_rag.ingest.worker import Job
 from edge_rag.library import Library
 from edge_rag.progress import ProgressCallback, notify
@@ -46,7 +46,7 @@ def _documents(
             yield from map(opened.text, chance.sample(names, min(len(names), _MOST_DOCUMENTS)))
         return
 
-    files = [found for found in Selection().walk([path]) if isinstance(found, File)]
+    files = local_files(path)
     chance.shuffle(files)
     taken = 0
     with closing(parse_in_order(((Job(file.path), file.size) for file in files), lambda: None)) as results:

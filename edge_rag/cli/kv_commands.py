@@ -1,5 +1,6 @@
 """The commands for stored KV: pinning a document, and listing or clearing the store."""
 
+import os
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -46,14 +47,18 @@ def pin_options(command: Command) -> Command:
     return keep(scorer(command))
 
 
-def file_to_pin(file: Path, library_file: Path | None) -> Path:
+def file_to_pin(typed: str, library_file: Path | None) -> Path:
     """As for `show`, the end of a document's path will do. Called first, so that no model is fetched in vain."""
-    if not at_home(file).exists():
+    from edge_rag.ingest.arguments import is_a_place
+
+    if not at_home(file := Path(typed)).exists():
+        ending = (Path(os.path.realpath(at_home(file))) if is_a_place(typed) else file).parts
         with edge_rag.Library(library_file, offline=True) as library:
-            held = [path for path in map(Path, library.files()) if path.parts[-len(file.parts) :] == file.parts]
+            held = [path for path in map(Path, library.files()) if path.parts[-len(ending) :] == ending]
         if len(held) > 1:
             raise InputError(f"{len(held)} files are called {file}, such as {held[0]} and {held[1]}. Name one.")
-        file = held[0] if held else file
+        if held:
+            return held[0]  # its disk may be unplugged
     if not at_home(file).is_file():
         problem = "is not a file" if at_home(file).exists() else "does not exist"
         raise InputError(f"{file} {problem}. Check the path.")
@@ -61,13 +66,13 @@ def file_to_pin(file: Path, library_file: Path | None) -> Path:
 
 
 @click.command(short_help="Read a whole document once, for `ask --pin`.")
-@click.argument("file", type=Path)
+@click.argument("file")
 @pin_options
 @library_option
 @json_option
 @model_options
 def pin(
-    file: Path, kv_keep: float | None, kv_scorer: Any, library_file: Path | None, as_json: bool, **options: Any
+    file: str, kv_keep: float | None, kv_scorer: Any, library_file: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Have the model read the whole of FILE, and store the result. `ask --pin FILE` then starts at once."""
     if options["kv_store"] is False:

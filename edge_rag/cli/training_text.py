@@ -7,6 +7,7 @@ from pathlib import Path
 
 from edge_rag import readers
 from edge_rag.errors import InputError
+from edge_rag.ingest.walk import local_files
 from edge_rag.readers.source import Skipped, Source, Unreadable
 from edge_rag.runtime import Passage
 
@@ -14,7 +15,9 @@ from edge_rag.runtime import Passage
 def read_passages(files: Sequence[Path]) -> list[Passage]:
     passages: list[Passage] = []
     for named in map(Path, map(os.path.expanduser, files)):
-        for path in sorted(filter(Path.is_file, named.rglob("[!.]*"))) if named.is_dir() else [named]:
+        for path in (
+            sorted(Path(file.path) for file in local_files(os.path.abspath(named))) if named.is_dir() else [named]
+        ):
             try:
                 passages += _records(path) or _paragraphs(path)
             except Skipped:

@@ -7,24 +7,32 @@ from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 from edge_rag.index.records import Stamp
-from edge_rag.ingest.disks import Disks, is_mark
+from edge_rag.ingest.disks import Disks, Presence, is_mark, volume_of
 from edge_rag.ingest.names import Tree, key_of, path_of, upwards
-from edge_rag.ingest.stamps import Digest, is_current
+from edge_rag.ingest.stamps import Digest, describes, is_current
+from edge_rag.ingest.walk import File
+
+_FAT_TICK_NS = 10**7
 
 
 class Fate(NamedTuple):
-    """A file is "kept" if it is there after all, or if its folder cannot be listed."""
+    """A file is "kept" if it is there after all, if its folder cannot be listed, or if it is a broken link."""
 
     kind: Literal["kept", "deleted", "unplugged"]
     place: str = ""  # the outermost folder that is missing or empty, or else the file
 
 
 class Absences:
-    def __init__(self, stamps: Mapping[str, Stamp]) -> None:
+    """`newcomers` are files that the library does not hold, which may be its documents at other paths."""
+
+    def __init__(self, stamps: Mapping[str, Stamp], newcomers: Iterable[File] = ()) -> None:
         self._stamps = stamps
+        self._newcomers = defaultdict(list)
+        for file in newcomers:
+            self._newcomers[os.path.basename(key_of(file.path)), file.size, file.mtime_ns].append(file)
         self._listing = cache(_listing)
         self._has_witness_in = cache(lambda folder: any(map(is_current, self._by_folder[folder])))
-        self.disks = Disks(lambda: self._by_disk, lambda mark: any(map(is_current, self._by_disk[mark])))
+        self.disks = Disks(lambda: self._by_disk, self._presence)
 
     def fate(self, key: str) -> Fate:
         path = path_of(key)
@@ -33,7 +41,10 @@ class Absences:
             folder, name = os.path.split(folder)
         names = self._listing(folder)
         # iCloud used to leave a hidden stub in place of a file that it had taken off the disk.
-        if names is None or (name in names and os.path.isfile(path)) or f".{name}.icloud" in names:
+        if names is None or f".{name}.icloud" in names:
+            return Fate("kept")
+        is_broken_link = key in self._stamps and os.path.islink(path) and not os.path.exists(path)
+        if name in names and (is_broken_link or os.path.isfile(path)):
             return Fate("kept")
         if key not in self._stamps:
             is_deleted = True  # it has no text to lose
@@ -52,12 +63,17 @@ class Absences:
             if checksum := Digest.of(stamp).checksum:
                 twins[checksum].append(stamp)
         live_twins = cache(lambda checksum: [twin.path for twin in twins[checksum] if is_current(twin)])
+        live_volumes = cache(lambda checksum: {_volume(stamps[path]) for path in live_twins(checksum)})
         moved, renamings = set(), set()
         for key in keys:
             checksum = Digest.of(stamps[key]).checksum
-            if len(twins[checksum]) > 1 and self.may_have_moved(key) and live_twins(checksum):
+            if len(twins[checksum]) < 2 or self.fate(key).kind == "kept" or not live_twins(checksum):
+                continue
+            if self.may_have_moved(key):
                 moved.add(key)
                 renamings.add(_renaming(key, live_twins(checksum)))
+            elif _volume(stamps[key]) in live_volumes(checksum):  # its disk is back, under another name
+                moved.add(key)
         for old, new in filter(None, renamings):
             held = self.tree.under(old)
             succeeded = [key for key in held if new + key[len(old) :] in stamps]
@@ -70,6 +86,23 @@ class Absences:
         """A copy of what is on an unplugged disk is no move. With no mark to tell by, no text is lost either way."""
         kind = self.fate(key).kind
         return kind == "deleted" or (kind == "unplugged" and not is_mark(Digest.of(self._stamps[key]).disk))
+
+    def _presence(self, mark: str) -> Presence:
+        """A change time cannot be copied, so one file shows its disk. FAT and some shares keep none, and need most."""
+        stamps, seen = self._by_disk[mark], 0
+        for stamp in stamps:
+            if is_current(stamp) or self._is_a_newcomer(stamp, mark):
+                if Digest.of(stamp).ctime_ns != str(stamp.mtime_ns) or stamp.mtime_ns % _FAT_TICK_NS:
+                    return "sure"
+                seen += 1
+        return "likely" if 2 * seen > len(stamps) else "unseen"
+
+    def _is_a_newcomer(self, stamp: Stamp, mark: str) -> bool:
+        """Renaming a folder leaves the times of the files in it as they were."""
+        return any(
+            describes(stamp, file) and self.disks.is_where_it_was(os.path.dirname(file.path), mark)
+            for file in self._newcomers.get((os.path.basename(stamp.path), stamp.size, stamp.mtime_ns), ())
+        )
 
     @cached_property
     def tree(self) -> Tree:
@@ -88,6 +121,10 @@ class Absences:
         for stamp in self._stamps.values():
             groups[os.path.dirname(stamp.path)].append(stamp)
         return groups
+
+
+def _volume(stamp: Stamp) -> str:
+    return volume_of(Digest.of(stamp).disk)
 
 
 def _renaming(key: str, twins: Iterable[str]) -> tuple[str, str] | None:

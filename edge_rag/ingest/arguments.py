@@ -30,15 +30,28 @@ def spellings(path: PathLike) -> list[str]:
     return list(dict.fromkeys(map(key_of, forms)))
 
 
+def is_a_place(path: PathLike) -> bool:
+    """Whether it exists, or says where it starts. If not, it may stand for the end of a document's path."""
+    return _exists(path) or os.path.isabs(os.path.expanduser(path)) or _starts_here(path)
+
+
+def _exists(path: PathLike) -> bool:
+    return os.path.lexists(path) or os.path.lexists(os.path.expanduser(path))
+
+
+def _starts_here(path: PathLike) -> bool:
+    return os.fspath(path).replace(os.sep, "/").startswith(("./", "../"))
+
+
 def chosen(paths: Iterable[PathLike]) -> Filter:
     """A path that exists, or that starts at the current folder, means that path. Others match from any folder."""
     places: list[str] = []
     patterns: list[str] = []
     for path in several(paths):
         *in_full, as_typed = spellings(path)
-        if os.path.lexists(path) or os.path.lexists(os.path.expanduser(path)):
+        if _exists(path):
             places += (*in_full, as_typed)
-        elif path.replace(os.sep, "/").startswith(("./", "../")):
+        elif _starts_here(path):
             patterns += in_full
         else:
             patterns += (*in_full, as_typed)

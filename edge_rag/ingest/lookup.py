@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from edge_rag import index
 from edge_rag.errors import InputError
-from edge_rag.ingest.arguments import PathLike, spellings
+from edge_rag.ingest.arguments import PathLike, is_a_place, spellings
 from edge_rag.ingest.names import Tree, absolute, key_of
 
 if TYPE_CHECKING:
@@ -23,7 +23,8 @@ def text_of(opened: Store | LeannIndex, path: PathLike, start: int, end: int | N
     stamps, problems = (opened.stamps(), opened.problems()) if isinstance(opened, index.Store) else ({}, {})
     ending = os.sep + key_of(os.path.normpath(path))
     keys = [key for key in spellings(path) if key in problems]
-    keys = keys or sorted(key for key in stamps.keys() | problems.keys() if key.endswith(ending))
+    if not (keys or is_a_place(path)):
+        keys = sorted(key for key in stamps.keys() | problems.keys() if key.endswith(ending))
     if not keys:
         raise InputError(f"The library holds no file {path}. Add it with `edge-rag ingest`.")
     if len(keys) > 1:

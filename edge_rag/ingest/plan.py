@@ -1,9 +1,11 @@
 """What an ingestion has to do, decided from the folders' listings alone: no file is opened."""
 
 import os
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 
 from edge_rag import readers
 from edge_rag.index.records import Problem, Stamp
@@ -16,6 +18,7 @@ from edge_rag.readers import ocr, withheld
 from edge_rag.readers.source import Skipped
 
 ONLINE_ONLY = "online only (--fetch-online downloads it)"
+LISTING_S = 1.0  # for which a question looks for a file that has gone: its folder may be the whole home
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Plan:
     to_record: list[Problem] = field(default_factory=list)
     # Documents elsewhere, which go if their files turn out to have moved to those that are read.
     elsewhere: list[str] = field(default_factory=list)
+    _newcomers: list[File] = field(default_factory=list)
 
     @cached_property
     def has_ocr(self) -> bool:
@@ -38,7 +42,7 @@ class Plan:
 
     @cached_property
     def absences(self) -> Absences:
-        return Absences(self.stamps)
+        return Absences(self.stamps, self._newcomers)
 
     def mark_of(self, file: File) -> str:
         """A file that gave a problem is tried again when this changes."""
@@ -58,6 +62,11 @@ class Plan:
         digest = Digest(str(readers.VERSION), str(file.ctime_ns), disk, checksum, str(depth), named)
         return Stamp(key_of(file.path), format_name, file.size, file.mtime_ns, ":".join(digest))
 
+    def named_secrets(self) -> list[str]:
+        """Those that are new to the library. A shell's `*` names files that the user never thought of."""
+        named = {key_of(file.path) for file in self.to_read if file.is_named} - self.stamps.keys()
+        return sorted(key for key in named if withheld.by_name(os.path.basename(key)) in withheld.SECRETS)
+
     def note(self, problem: Problem) -> None:
         """Report a problem, and have it recorded if it is news."""
         getattr(self.report, problem.kind).append(FileNote(problem.path, problem.reason))
@@ -68,7 +77,9 @@ class Plan:
         """Plan for everything at and below these paths."""
         present = {key_of(root): root for root in roots if os.path.exists(root)}
         seen, clutter = set(), set()
-        for found in selection.walk(list(present.values())):
+        listing = list(selection.walk(list(present.values())))
+        self._newcomers = [each for each in listing if isinstance(each, File) and key_of(each.path) not in self.stamps]
+        for found in listing:
             seen.add(key := key_of(found.path))
             if isinstance(found, File):
                 self._add_file(key, found)
@@ -111,9 +122,11 @@ class Plan:
                 reason = found.reason if isinstance(found, Obstacle) and os.path.lexists(found.path) else ""
                 self.report.failed.append(FileNote(key, reason or "it is missing, with its folder or its disk"))
         neighbours = {key for root in roots for key in self.absences.tree.under(root)}
+        deadline = time.monotonic() + LISTING_S
+        listing = takewhile(lambda _: time.monotonic() < deadline, Selection().walk(sorted(map(path_of, roots))))
         found_since = {
             (file.size, file.mtime_ns): key_of(file.path)
-            for file in Selection().walk(sorted(map(path_of, roots)))
+            for file in listing
             if isinstance(file, File) and key_of(file.path) not in self.stamps
         }
         for key in filter(self._is_deleted, sorted(neighbours)):

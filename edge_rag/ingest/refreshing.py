@@ -66,7 +66,7 @@ class Refresher:
             if event.stage == "ingest" and event.done != event.total and time.monotonic() > deadline:
                 raise _TooSlow
 
-        run = Run(store, plan, (), watch)
+        run = Run(store, plan, (), watch, in_a_hurry=True)
         try:
             run.perform()
         except _TooSlow:

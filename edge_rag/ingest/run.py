@@ -35,9 +35,16 @@ def rehearse(plan: Plan) -> IngestReport:
 
 
 class Run:
-    def __init__(self, store: "Store", plan: Plan, passwords: Sequence[str], progress: ProgressCallback | None) -> None:
+    def __init__(
+        self,
+        store: "Store",
+        plan: Plan,
+        passwords: Sequence[str],
+        progress: ProgressCallback | None,
+        in_a_hurry: bool = False,
+    ) -> None:
         self._store, self._plan, self._passwords, self._progress = store, plan, passwords, progress
-        self._report = plan.report
+        self._report, self._in_a_hurry = plan.report, in_a_hurry
         self._stamps = dict(plan.stamps)  # as they are now
         # Handed to the store and not yet committed, each with what could not be read of it.
         self._in_flight: deque[tuple[File, str]] = deque()
@@ -68,7 +75,7 @@ class Run:
         if gone := {*plan.to_remove, *abandoned, *plan.absences.moved(plan.elsewhere, self._stamps)}:
             report.removed += self._store.remove(sorted(gone))
         self._write_notes()
-        self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"))
+        self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"), self._in_a_hurry)
         return report
 
     def _documents(self) -> Generator[Document, None, None]:

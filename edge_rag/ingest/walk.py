@@ -116,6 +116,12 @@ class Selection:
         return is_folder or self._include is None or _matches(self._include, path, root, is_folder)
 
 
+def local_files(root: str) -> list[File]:
+    """Those that an ingestion would open by default."""
+    files = (found for found in Selection().walk([root]) if isinstance(found, File))
+    return [file for file in files if file.is_named or not file.is_online_only]
+
+
 def _matches(patterns: "tuple[GitIgnoreSpec, GitIgnoreSpec]", path: str, root: str, is_folder: bool) -> bool:
     """A pattern may be written from the root, from the current folder or in full."""
     anywhere, anchored = patterns

@@ -12,7 +12,8 @@ CREDENTIALS = "credential file (name it to ingest it)"
 PASSWORDS = "password export (name it to ingest it)"
 CONVERSATION = "exported conversation (name it to ingest it)"
 LOCK_FILE = "lock file of a package manager"
-KINDS = (KEY, CREDENTIALS, PASSWORDS, CONVERSATION, LOCK_FILE)
+SECRETS = (KEY, CREDENTIALS, PASSWORDS)
+KINDS = (*SECRETS, CONVERSATION, LOCK_FILE)
 
 HEAD_BYTES = 1 << 16
 
@@ -23,6 +24,7 @@ _NAMES = {
         rf".*\.env|\.env\..*|(.*[._-])?credentials|(.*[._ -])?(credentials|secrets)([._ -].*)?\.{_DATA}"
         r"|client_secret.*\.json|(auth|tokens?)\.json|.*accesskeys\.csv|rootkey\.csv|.*\.tf(state|vars)(\.backup|\.json)?"
         r"|.*kubeconfig|[._]netrc|\.?htpasswd|\.?pgpass(\.conf)?|\.(npm|pypi)rc|wp-config\.php|rclone\.conf"
+        r"|(.*[ _-])?(recovery|backup)[ _-]codes([ _-].*)?\.txt"
     ),
     PASSWORDS: (
         r"([^ _-]+[ _-]){0,2}passwords([ _-]?(export|backup|list))?\.(csv|tsv|json|xml|html?|xlsx?|ods)"

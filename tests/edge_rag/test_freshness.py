@@ -127,6 +127,22 @@ def test_ask_answers_from_what_was_named_and_reads_standard_input(run_command, l
     assert "tomatoes" in run_command("search", "-", "-k", 1, "--mode", "keyword", input="tomatoes").stdout
 
 
+def test_showing_or_pinning_a_path_takes_no_other_file_of_that_name(run_command, library, tmp_path, monkeypatch):
+    monkeypatch.chdir(here := write(tmp_path / "here", {"lease.txt": "Not ingested."}))
+    assert library.text("garden.txt") == FILES["garden.txt"]
+    for path in ("lease.txt", "./lease.txt", "./garden.txt"):
+        with pytest.raises(InputError, match="holds no file"):
+            library.text(path)
+    assert "does not exist" in run_command("ask", QUESTION, "--pin", "./garden.txt").stderr
+    assert "not among --docs" in run_command("ask", QUESTION, "--pin", "garden.txt", "--docs", here).stderr
+
+
+def test_a_pinned_file_whose_folder_is_away_is_used_and_called_old(run_command, library, docs, random_model):
+    docs.rename(docs.with_name("away"))
+    result = run_command("ask", QUESTION, "--pin", docs / "lease.txt", "--model", random_model, "--max-tokens", 1)
+    assert result.returncode == 0 and "lease.txt may be old" in result.stderr
+
+
 def test_two_pins_are_refused(run_command, docs):
     result = run_command("ask", QUESTION, "--pin", docs / "lease.txt", "--pin", docs / "garden.txt")
     assert result.returncode == 2 and "Only one file can be pinned" in result.stderr

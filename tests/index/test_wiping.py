@@ -78,7 +78,7 @@ def test_the_record_stays_until_the_caches_and_the_file_are_wiped(tmp_path, monk
         asked.append([path for path in ("zanzibar.txt", "b.txt") if path in paths])
         return results.pop(0)
 
-    def fail(_):
+    def fail(*_):
         raise IndexFault("full")
 
     with Store(tmp_path / "library.db", lambda _: BagOfWords(), forget=forget) as store:

@@ -59,5 +59,8 @@ async def test_the_chat_keeps_to_its_paths_and_to_their_present_text(notes_libra
         await user.do(f"/add {docs} {other}")
         assert user.sees("Skipped, exported conversation")
         assert list(user.app.conversation.filters) == [str(docs), str(other)]
+        await user.do("Who mended the roof?")
+        await user.do(f"/export {docs / 'chat.html'}")
+        assert user.sees("An export is Markdown") and not (docs / "chat.html").exists()
     with edge_rag.Library() as library:
         assert library.files([docs]) == [str(docs / "flat.txt")]

@@ -16,6 +16,8 @@ from edge_rag.tui.view import ChatView
 from edge_rag.tui.widgets.blocks import summary_line
 from edge_rag.tui.widgets.dialogs import Confirm, Picker
 
+_MARKDOWN = ("", ".md", ".markdown", ".txt")
+
 
 async def new(app: ChatView, _: str) -> None:
     await app.open(Conversation(filters=app.session.scope))
@@ -83,6 +85,8 @@ def _write_markdown(conversation: Conversation, place: str) -> Path:
             stem = "-".join(re.findall(r"\w+", conversation.title.lower()))[:50] or "conversation"
             names = (f"{stem}-{number}.md" if number > 1 else f"{stem}.md" for number in count(1))
             file = next(file / name for name in names if not os.path.lexists(file / name))
+        elif file.suffix.lower() not in _MARKDOWN:  # a browser would run the code that an answer only quotes
+            raise InputError(f"An export is Markdown. Name it {file.stem}.md, or name a folder.")
         with open(file, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
             output.write(inert(conversation_markdown(conversation)))
     except FileExistsError:

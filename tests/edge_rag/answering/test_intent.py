@@ -91,3 +91,17 @@ def test_a_name_is_found_however_its_accents_are_encoded(held, typed):
     files = [normalize(held, "/a/Résumé.pdf"), "/a/other.pdf"]
     assert named_files(normalize(typed, "Summarize résumé.pdf"), files.copy, None) == files[:1]
     assert named_files(normalize(typed, "Summarize the risks in résumé.pdf"), files.copy, None) == []
+
+
+@pytest.mark.parametrize("start", ["./", "../b/", "b/", "~/b/", "{home}/b/"])
+def test_a_path_that_is_spelt_out_is_not_taken_for_another_folders_file(tmp_path, monkeypatch, start):
+    home = tmp_path.resolve()
+    (home / "b").mkdir()
+    monkeypatch.chdir(home / "b")
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    files = [str(home / folder / "lease.txt") for folder in "ab"]
+    message = f"Summarize {start.format(home=home)}lease.txt briefly."
+    assert named_files(message, files.copy, None) == files[1:]
+    with pytest.raises(InputError, match="no file"):
+        named_files(message, files[:1].copy, None)

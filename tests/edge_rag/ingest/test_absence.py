@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_rag import Library
+from edge_rag.cli import calibration_text, training_text
 from edge_rag.index import Store
-from edge_rag.ingest import disks
+from edge_rag.ingest import disks, plan, walk
 from edge_rag.ingest.names import Tree, is_within
 from tests.index.stand_in import prose
 from tests.support.ingesting import counts, reasons, write
@@ -47,6 +50,95 @@ def swap_drives(folder, second_place, identity):
 @pytest.mark.parametrize("second_place", ["A", "B"])
 def test_another_drive_does_not_take_the_place_of_the_first(tmp_path, second_place, identity):
     with_mounts(swap_drives, tmp_path, second_place, identity)
+
+
+def as_on_fat(identity):
+    """Its times are coarse, and it gives the modification time for the change time."""
+
+    def with_one_time(kind, path, size, _mtime_ns, _ctime_ns, *rest):
+        return tuple.__new__(kind, (path, size, 10**18, 10**18, *rest))
+
+    walk.File.__new__ = with_one_time
+    disks._IDENTIFIED_SYSTEMS.clear()
+    disks._uuid_of = lambda _: identity[0]
+
+
+def swap_sticks_that_share_files(folder, has_uuid):
+    as_on_fat(uuid := ["1111-AAAA" * bool(has_uuid)])
+    files, stick = {f"{number}.txt": f"text {number}" for number in range(5)}, folder / "stick"
+    with Library(folder / "library.db") as library:
+        library.ingest(write(mount(stick), files))
+        (stick / "4.txt").unlink()
+        assert library.ingest(stick).removed == 1
+        unmount(stick)
+        uuid[0] = "2222-BBBB" * bool(has_uuid)
+        write(mount(stick), dict(list(files.items())[: 3 if has_uuid else 1]))
+        for _ in range(2):
+            assert library.ingest(stick).removed == 0 and len(library.files()) == 4
+
+
+@pytest.mark.parametrize("has_uuid", ["", "yes"])
+def test_a_copied_file_does_not_make_one_stick_pass_for_another(tmp_path, has_uuid):
+    with_mounts(swap_sticks_that_share_files, tmp_path, has_uuid)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs device files")
+def test_a_partition_is_looked_up_by_its_device(tmp_path, monkeypatch):
+    for name, target in {"0000": tmp_path / "gone", "1111": "/dev/null", "2222": "/dev/zero"}.items():
+        (tmp_path / name).symlink_to(target)
+    monkeypatch.setattr(disks, "_BY_UUID", tmp_path)
+    assert [disks._uuid_of(device) for device in (os.stat("/dev/zero").st_rdev, -1)] == ["2222", None]
+
+
+def rename_on_a_disk_without_identity(folder):
+    disks._IDENTIFIED_SYSTEMS.clear()
+    docs = write(mount(folder / "disk") / "docs", {"s/a.txt": "one", "s/b.txt": "two", "s/c.txt": "three"})
+    with Library(folder / "library.db") as library:
+        library.ingest(docs)
+        (docs / "s").rename(docs / "t")
+        assert (counts(report := library.ingest(docs)), report.failed) == ((3, 0, 0, 3), [])
+        papers = write(docs.rename(docs.with_name("papers")), {"t/c.txt": "edited"})
+        assert counts(library.ingest(papers)) == (3, 0, 0, 3)
+
+
+def test_a_folder_renamed_on_a_disk_without_identity_leaves_no_dead_copies(tmp_path):
+    with_mounts(rename_on_a_disk_without_identity, tmp_path)
+
+
+def mount_under_another_name(folder):
+    with Library(folder / "library.db") as library:
+        library.ingest(first := write(mount(folder / "A"), {"a.txt": "one"}))
+        (second := folder / "A1").mkdir()
+        subprocess.run(["mount", "--no-mtab", "--move", first, second], check=True)
+        library.ingest(write(mount(folder / "B"), {"copy.txt": "one"}))
+        assert names(library) == ["a.txt", "copy.txt"]
+        assert counts(library.ingest(second)) == (1, 0, 0, 1) and not library.files([first])
+
+
+def test_a_disk_that_comes_back_under_another_name_leaves_no_dead_copies(tmp_path):
+    with_mounts(mount_under_another_name, tmp_path)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links")
+def test_a_question_keeps_a_link_to_a_disk_that_is_away(library, folder, tmp_path):
+    disk = write(tmp_path / "disk", {"boiler.txt": "one"})
+    (write(folder, {"a.txt": "two"}) / "boiler.txt").symlink_to(disk / "boiler.txt")
+    library.ingest(folder)
+    disk.rename(tmp_path / "away")
+    (folder / "a.txt").unlink()
+    assert reasons(library.refresh(*library.files())) == {"boiler.txt": "broken link"}
+    assert names(library) == ["boiler.txt"]
+    (folder / "boiler.txt").unlink()
+    assert library.refresh(*library.files()) == library.files() == []
+
+
+def test_a_question_does_not_list_all_of_the_folder_that_a_named_file_was_in(library, folder, monkeypatch):
+    library.ingest(write(folder, {"a.txt": "one"} | {f"big/{number}.txt": "x" for number in range(100)}) / "a.txt")
+    (folder / "a.txt").unlink()
+    listed, look_at = [], walk.look_at
+    monkeypatch.setattr(plan, "LISTING_S", 0.02)
+    monkeypatch.setattr(walk, "look_at", lambda *given: listed.append(time.sleep(0.01)) or look_at(*given))
+    assert library.refresh(*library.files()) == library.files() == [] and len(listed) < 20
 
 
 def lose_a_bind_mount(folder):
@@ -136,6 +228,8 @@ def test_files_that_are_online_only_are_not_opened(library, folder, monkeypatch,
     assert (counts(report), len(report.skipped), report.failed) == ((1, 0, 0, 0), 3, [])
     assert list(reasons(library.refresh(*library.files())).items()) == [("cloud-edited.txt", report.skipped[0].reason)]
     assert (library.text("cloud-held.txt"), library.text("cloud-edited.txt")) == ("one", "two")
+    assert [passage.text for passage in training_text.read_passages([folder])] == ["four"]
+    assert calibration_text.excerpts([str(folder)], None, None) == ["four"]
     assert counts(library.ingest(folder, fetch_online=True)) == (1, 1, 2, 0)
 
 

@@ -3,6 +3,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -78,6 +80,27 @@ def test_any_next_run_completes_what_a_killed_one_began(held, folder):
     with Library(held.path) as library:
         assert library.text("a.txt") == "No code."
     assert not has_word(held.path) and cached() == ["b.txt"]
+
+
+READER = """
+import sqlite3, sys
+db = sqlite3.connect(sys.argv[1])
+print(db.execute("BEGIN").execute("SELECT count(*) FROM settings").fetchall(), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_program_that_goes_on_reading_holds_up_no_question_and_no_search(held, folder, monkeypatch):
+    waits, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda words, **options: waits.append(words[-1]) or run(words, **options))
+    with subprocess.Popen([sys.executable, "-c", READER, held.path], stdin=-1, stdout=-1) as reader:
+        reader.stdout.readline()
+        assert held.refresh(str(write(folder, {"a.txt": "No code."}) / "a.txt")) == []
+        with Library(held.path) as library:
+            assert library.search("code", 1, mode="keyword")[0].text == "No code." and cached() == ["b.txt"]
+    assert waits == ["1", "1"]
+    with Library(held.path) as library:
+        assert library.check() == [] and not has_word(held.path)
 
 
 def remove_on_a_nearly_full_disk(folder):

@@ -4,6 +4,7 @@ import gzip
 
 import pytest
 
+from edge_rag.cli.training_text import read_passages
 from edge_rag.ingest import pool
 from edge_rag.readers import clutter, withheld
 from tests.support.ingesting import counts, reasons, write
@@ -27,6 +28,7 @@ SECRETS = {
         "credentials.json": '{"password": "hunter2"}',
         "credentials (1).JSON": "{}",
         "secrets.yaml": "db: hunter2",
+        "github-recovery-codes.txt": "1a2b3-4c5d6",
         "terraform.tfstate": "{}",
         "aws": f"[default]\naws_access_key_id = AKIA\naws_secret_access_key = {BODY[:40]}\n",
         "settings.local": "# Production\nexport DB_HOST=db\nDB_PASSWORD=hunter2\n",
@@ -103,3 +105,15 @@ def test_dependencies_and_packages_are_skipped_unless_named(library, folder):
     assert (report.added, {note.path for note in report.skipped}) == (0, {str(folder / place) for place in skipped})
     assert library.ingest(folder, folder / "py311", folder / "web/node_modules/left-pad").added == 2
     assert counts(library.ingest(folder)) == (0, 0, 0, 0) and len(library.files()) == 2
+
+
+def test_a_secret_that_a_shell_pattern_named_is_not_taken_without_a_word(library, folder):
+    told, files = [], sorted(write(folder, {"id_rsa": KEY, "notes.txt": "one"}).iterdir())
+    for _ in range(2):
+        library.ingest(*files, progress=lambda event: told.append(event.message))
+    assert [message.split()[0] for message in told if "looks secret" in message] == [str(folder / "id_rsa")]
+
+
+def test_an_adapter_learns_nothing_that_a_library_would_not_take(folder):
+    write(folder, {".docker/config.txt": "token", "node_modules/a/README.md": "Left pad", "id_rsa": KEY, "a.md": "one"})
+    assert [passage.text for passage in read_passages([folder])] == ["one"]
