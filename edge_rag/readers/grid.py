@@ -36,6 +36,10 @@ class GridRow:
     def text(self, column: int) -> str:
         return self.texts[column] if column < len(self.texts) else ""
 
+    def note(self, column: int) -> str:
+        cell = self.cells.get(column)
+        return one_line(clean(cell.note)) if cell and cell.note else ""
+
     def name(self, column: int) -> str:
         """A cell as a column's name, in which a line break is only a wrap."""
         return one_line(clean(self.cells[column].text)) if column in self.cells else self.text(column)
@@ -50,7 +54,7 @@ def grid(table: Table) -> Iterator[GridRow]:
         number = source.number or number + 1
         row = GridRow([], number, source.page, number > last + 1 and table.place.line is None)
         _fill(row, source.cells, above, covered)
-        while row.texts and not row.texts[-1] and not ((cell := row.cells.get(len(row.texts) - 1)) and cell.note):
+        while row.texts and not row.texts[-1] and not row.note(len(row.texts) - 1):
             row.texts.pop()
         above = row
         # A row that only goes on with the cells above it says nothing.
@@ -68,7 +72,9 @@ def _fill(row: GridRow, cells: Cells, above: GridRow, covered: dict[int, int]) -
     def copy(source: GridRow, column: int) -> None:
         if column in source.cells:
             row.cells[len(texts)] = source.cells[column]
-        if source is row or column in source.from_left:
+        # Where merges overlap, the place to the left may belong to another cell.
+        is_same = texts[-1:] == [source.text(column)] and row.cells.get(column - 1) is source.cells.get(column)
+        if source is row or (column in source.from_left and is_same):
             row.from_left.add(len(texts))
         if source is above or column in source.from_above:
             row.from_above.add(len(texts))

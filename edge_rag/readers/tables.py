@@ -89,7 +89,7 @@ def _worded(row: GridRow, head: TableHead, names: Sequence[str], is_pair: bool =
         cell = row.cells.get(column)
         if cell and cell.value is not None and (value := _unshown(cell.value, text)) is not None:
             values.append((column, value))
-        note = inline.aside("note", inline.one_line(clean(cell.note))) if cell and cell.note else ""
+        note = inline.aside("note", row.note(column)) if cell else ""
         if column in row.from_left:
             places += (-len(text), len(text))
             continue

@@ -2,6 +2,9 @@
 
 import datetime
 
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from edge_rag.index.records import Locator
 from edge_rag.readers import wording
 from edge_rag.readers.document import About, Cell, Field, Heading, Item, Merged, Note, Paragraph, Part, Row, Table
@@ -102,3 +105,23 @@ def test_a_long_file_comes_in_small_pieces(monkeypatch):
     assert max(len(piece.text) for piece in pieces) < 120
     assert [piece.continues for piece in pieces] == [False] + [True] * (len(pieces) - 1)
     assert "".join(piece.text for piece in pieces) == "\n\n".join(block.text for block in blocks)
+
+
+TEXTS = st.sampled_from(["", "", " ", "word", "Label:", "other\nLine", "7", "2024", "1.5%", "2024-03-05", "A-1", "²"])
+SPANS = st.sampled_from([1, 1, 1, 2, 3])
+CELLS = TEXTS | st.sampled_from(Merged) | st.builds(Cell, TEXTS, st.none(), SPANS, SPANS, TEXTS, st.booleans())
+ROWS = st.builds(Row, st.lists(CELLS, max_size=5), st.none(), st.none(), st.booleans())
+
+
+@settings(max_examples=200)
+@given(st.lists(ROWS, max_size=9), st.sampled_from([None, None, 0, 1, 2]), st.sampled_from([None, 1]))
+def test_any_table_keeps_its_words_and_marks_its_cells(rows, header_rows, first_row):
+    found = worded(Table(rows, header_rows, place=Locator(row=first_row)))
+    texts = [getattr(cell, "text", cell) for row in rows for cell in row.cells if not isinstance(cell, Merged)]
+    assert all(word in " ".join(section.text for section in found) for text in texts for word in text.split())
+    for section in found:
+        for row in section.rows:
+            assert section.text[row.start : row.end] in section.text.split("\n")
+            cells = [section.text[span] for span in row.cell_spans()]
+            assert len(cells) <= len(row.table.columns)
+            assert set(cells) <= {"", *(text.strip().replace("\n", "; ") for text in texts)}
