@@ -59,20 +59,21 @@ _IN_NAMES = _forms(
 )
 # What stands before a document's own date, at the start of a line or of a cell.
 _LABEL = re.compile(
-    r"(?:^|\| |  )\W*(?:"
+    r"(?:^|\| |  )\W{0,8}(?:"
     r"(?:(?:invoice|bill|billing|statement|issue|report|order|meeting|letter|document|revision) )?date"
     r"|date of (?:issue|invoice|meeting|report)|issued|published|sent|(?:last )?(?:updated|revised|modified)"
-    r"|(?:rechnungs|ausstellungs)?datum|stand|fecha|data|日付|日期|날짜|дата)(?: on)?\W*(?:\w+day,? |\w{3}, )?$",
+    r"|(?:rechnungs|ausstellungs)?datum|stand|fecha|data|日付|日期|날짜|дата)(?: on)?\W{0,8}(?:\w+day,? |\w{3}, )?$",
     re.I,
 )
 _MADE_ON = re.compile(
     r"(?:\bthis \w+(?: \w+){0,3}(?: \([^)]*\))?,? (?:is |was )?(?:dated|made|entered into)(?: and entered into)?"
-    r"|^\W*dated)(?: as of| on)?(?: the| this)?\W*$",
+    r"|^\W{0,8}dated)(?: as of| on)?(?: the| this)?\W{0,8}$",
     re.I,
 )
-_EFFECTIVE = re.compile(r"\W*effective(?: date| from| as of)?\W*", re.I)
+_EFFECTIVE = re.compile(r"\W{0,8}effective(?: date| from| as of)?\W{0,8}", re.I)
+_GAP = re.compile(r"\s\s+|\t")
 # A letter's head: nothing but a place or a weekday before the date.
-_PLACE = re.compile(r"\W*(?:[^\W\d]+(?:[ -][^\W\d]+)?, (?:den |le |a )?|[^\W\d]+day )?")
+_PLACE = re.compile(r"\W{0,8}(?:[^\W\d]+(?:[ -][^\W\d]+)?, (?:den |le |a )?|[^\W\d]+day )?")
 
 
 def of_document(stored: str | None, path: str, mtime_ns: int) -> Dated:
@@ -90,7 +91,7 @@ def of_document(stored: str | None, path: str, mtime_ns: int) -> Dated:
 def stated(opening: str) -> str | None:
     """The date that the first lines of a document give it. One with a label comes first, then one that stands alone."""
     found: list[tuple[int, str]] = []
-    lines = [line.strip() for line in opening.split("\n") if line.strip()]
+    lines = [_GAP.sub("  ", line.strip()) for line in opening[:OPENING_CHARACTERS].split("\n") if line.strip()]
     for number, (previous, line) in enumerate(pairwise(["", *lines])):
         is_heading = number < _HEADING_LINES and len(line) < _HEADING_CHARACTERS and not line.endswith(".")
         matches = [match for form in _DAYS for match in form.finditer(line)]

@@ -14,6 +14,7 @@ from tests.index.stand_in import document
         ("Date\nMarch 5th, 2024\nAmount", "2024-03-05"),
         ("Subject: Hello\nDate: Tue, 01 Oct 2024 12:34:56 +0000", "2024-10-01"),
         ("Erika Muster\nKöln, den 3. März 2024\n\nSehr geehrte Frau Roth,", "2024-03-03"),
+        ("Acme Ltd" + " " * 900 + "Date:" + " " * 30 + "2024-04-03", "2024-04-03"),
         ("Datum: 03.04.2024", "2024-04-03"),
         ("通知\n日期：2024年3月5日", "2024-03-05"),
         ("Lease\nThis agreement is made on 20 August 2024 between A and B.", "2024-08-20"),
