@@ -15,7 +15,7 @@ from edge_rag.readers.pdf.grid import Slots, lines_in, text_in
 from edge_rag.readers.pdf.page import Box, Line, bounds
 
 _CERTAIN = 100.0
-_LINKING_WORD = re.compile(r"(?:[,&/(]|\w-|\b(?:and|or|of|to|for|in|on|from|by|the|with|per|at|before|under))$")
+_LINKING_WORD = re.compile(r"(?:[,&/]|\w-|\b(?:and|or|of|to|for|in|on|from|by|the|with|per|at|before|under))$")
 
 
 def unwrapped(rows: list[Slots], columns: list[Box], dividers: list[float]) -> list[Slots]:
@@ -70,6 +70,8 @@ def _shape(above: Slots, row: Slots, had_figures: set[int], figures: set[int]) -
         return 2.5 if not figures else 1 if not had_figures - {0} and not is_title else -1
     if not above[0]:
         return -2
+    if any(a and b for a, b in zip(above[1:], row[1:], strict=True)):
+        return -7
     return -3.5 if lines_in(row[1:]) and lines_in(above[1:]) else -1.5
 
 
@@ -84,7 +86,8 @@ def _words(above: Slots, row: Slots, columns: list[Box], is_cased: list[bool]) -
             )
             if at == 0 and (last.bold != first.bold or last.text.endswith(":") or is_next):
                 return -_CERTAIN
-            if (first.text[0].islower() and is_cased[at]) or _LINKING_WORD.search(last.text):
+            is_in_brackets = last.text.count("(") > last.text.count(")")
+            if (first.text[0].islower() and is_cased[at]) or _LINKING_WORD.search(last.text) or is_in_brackets:
                 bond += 5
             elif at == 0 and not first.text.endswith(":"):
                 bond += _label(last, first, columns[0], bool(lines_in(above[1:])), bool(lines_in(row[1:])))

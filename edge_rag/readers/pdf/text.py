@@ -311,16 +311,29 @@ class Characters:
                 characters[before + 1 : after] = _GONE * (after - before - 1)
 
     def _mend_spaces(self, row: list[Painted]) -> None:
-        """PDFium adds spaces around raised figures, and in letter-spaced text where the gap is like any other."""
+        """PDFium adds spaces of its own around raised figures, at loose kerning, and in letter-spaced text."""
         for before, word in pairwise(row):
             style, gap = word.style, word.left - before.right
-            if gap < 0.22 * style.size and word.spaced:
+            if gap < 0.22 * style.size and word.spaced and self._is_added(word.start - 1):
                 if not _is_alike(before.style, style):
-                    word.spaced = pdfium.FPDFText_IsGenerated(self._handle, word.start - 1) != 1
-                elif before.end - before.start > 1 and pdfium.FPDFText_IsGenerated(self._handle, before.end) == 1:
-                    letters = self._box(before.end - 1, style.turns)[0] - self._box(before.end - 2, style.turns)[2]
-                    if letters > 0.05 * style.size and abs(gap - letters) < 0.05 * style.size:
-                        word.spaced, word.left = False, before.right
+                    word.spaced = False
+                elif self._is_added(before.end) and self._is_within_a_word(gap, before, row):
+                    word.spaced, word.left = False, before.right
+
+    def _is_added(self, index: int) -> bool:
+        return bool(pdfium.FPDFText_IsGenerated(self._handle, index) == 1)
+
+    def _is_within_a_word(self, gap: float, before: Painted, row: list[Painted]) -> bool:
+        size, turns = before.style.size, before.style.turns
+        # Where a file writes its spaces out, a narrow gap without one is none.
+        are_letters = before.text[-1].isalpha() and self._text[before.end + 1 : before.end + 2].islower()
+        spaces = (word.end for word in row[:-1] if self._text[word.end : word.end + 1] == " ")
+        if are_letters and 0.02 * size < gap < 0.19 * size and not all(map(self._is_added, spaces)):
+            return True
+        if before.end - before.start < 2:
+            return False
+        letters = self._box(before.end - 1, turns)[0] - self._box(before.end - 2, turns)[2]
+        return letters > 0.05 * size and abs(gap - letters) < 0.05 * size
 
     def _struck(self, words: list[Painted], text: str, strokes: list[Box]) -> Iterator[Painted]:
         """A stroke strikes out if it runs through words and ends with them, which the grid of a chart does not."""

@@ -232,7 +232,13 @@ def test_a_table_in_one_column_of_two():
 @pytest.mark.parametrize("leader", ["", " . . . . . . . . . . . .", " ________"])
 @pytest.mark.parametrize("values_last", [False, True])
 def test_labels_keep_their_values(leader, values_last):
-    pairs = [("Name", "Ida Marsh"), ("Born", "2 May 1980"), ("Town", "Dunmere"), ("Rent", "640.00")]
+    pairs = [
+        ("Name", "Ida Marsh"),
+        ("Pay by", "2 May 2024"),
+        ("Town", "Dunmere"),
+        ("eMail", "None"),
+        ("Rent", "640.00"),
+    ]
     labels = [text(40, 100 + 18 * n, label + leader) for n, (label, _) in enumerate(pairs)]
     values = [text(160, 99 + 18 * n, value, font="C") for n, (_, value) in enumerate(pairs)]
     page = labels + values if values_last else itertools.chain(*zip(labels, values, strict=True))

@@ -37,6 +37,10 @@ def test_an_accent_joins_the_letter_that_it_is_painted_over(shown, expected):
     assert stored(f"BT /F 10 Tf 40 700 Td {shown} ET") == expected
 
 
+def test_loose_kerning_parts_no_word():
+    assert stored("BT /F 10 Tf 40 700 Td [(P) -150 (aid in J) -150 (une)] TJ ET") == "Paid in June"
+
+
 def test_symbol_fonts():
     pieces = [("F", "50 "), ("S", "m"), ("F", "g "), ("S", r"\261"), ("F", " 2 "), ("S", r"\264"), ("F", " 3")]
     assert stored(runs(*((font, 10, 0, words) for font, words in pieces))).replace("µ", "μ") == "50 μg ± 2 × 3"
