@@ -78,8 +78,8 @@ def is_date(text: str) -> bool:
 
 
 def is_amount(text: str) -> bool:
-    """A figure that is not likely to name a column, as a year may."""
-    return is_figure(text) and not is_period(text)
+    """A figure that is not likely to name a column, as a year or the day of a date may."""
+    return is_figure(text) and not is_period(text) and text[-1] != ","
 
 
 def ends_sentence(text: str) -> bool:

@@ -22,7 +22,7 @@ def name_spans(header: list[Row], columns: list[Box], rules: list[Box]) -> list[
         elif _is_unit(row, columns):
             found.append([list(range(1, len(columns)))])
         else:
-            found.append(_spans(row, below, columns, rules))
+            found.append(_spans(row, header, below, columns, rules))
             own = [(line, span) for line, span in zip(row, found[-1], strict=True) if span != [0]]
             # A name that wraps in one column hides none of those beside it from the row above.
             named = {index for _, span in own for index in span}
@@ -42,7 +42,9 @@ def _is_centred_on_the_figures(line: Line, columns: list[Box]) -> bool:
     return abs(line.centre - figures.centre) < 0.08 * figures.width
 
 
-def _spans(row: Row, below: list[tuple[Line, list[int]]], columns: list[Box], rules: list[Box]) -> Spans:
+def _spans(
+    row: Row, header: list[Row], below: list[tuple[Line, list[int]]], columns: list[Box], rules: list[Box]
+) -> Spans:
     spans = [covered(line, columns) or [nearest(line, columns)] for line in row]
     if len(row) == len(columns) or (len(row) == len(columns) - 1 and spans[0][0] > 0):
         return [[index] for index in range(len(columns) - len(row), len(columns))]
@@ -73,13 +75,11 @@ def _spans(row: Row, below: list[tuple[Line, list[int]]], columns: list[Box], ru
         elif len(below) >= 2 * count and (len(span) > 1 or are_repeated or not covered(line, columns)):
             span = _centred(line, span, free, columns, sum(len(theirs) for _, theirs in below) / count)
         elif not under:
-            span = _centred(
-                line,
-                span,
-                [index for index in free if index in span or not any(index in theirs for _, theirs in below)],
-                columns,
-                None,
-            )
+            # The last line of a name may take in a neighbouring column that has no name of its own.
+            fuller = (own for own in header if len(own) >= len(row) and len(own) > 1)
+            named = {nearest(other, columns) for own in fuller for other in own if other.overlap(line) <= 0}
+            named |= {index for _, theirs in below for index in theirs}
+            span = _centred(line, span, [index for index in free if index in span or index not in named], columns, None)
         widened.append(span)
     return widened
 

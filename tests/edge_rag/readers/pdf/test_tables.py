@@ -183,6 +183,14 @@ def test_a_year_over_the_tables_of_two_pages_is_no_running_header():
     assert "2022 Q4: 880" in text_of("a.pdf", pdf(*prose, sheet("Q1", "Q2"), sheet("Q3", "Q4")))
 
 
+def test_names_of_several_lines_in_narrow_columns():
+    names = [["June", "30,", "2024"], ["June", "30,", "2023"], ["Change"], ["Change", "without", "the sale", "of land"]]
+    page = "".join(lines(240 + 60 * at, 100, name, align="centre", font="B") for at, name in enumerate(names))
+    rows = [["Sales", "910", "800", "110", "7"], ["Cost", "455", "440", "15", "2"]]
+    (found,) = blocks_of(page + table(rows, [40, 215, 275, 335, 395, 455], 142, ["left", *["right"] * 4], bold_rows=0))
+    assert cells_of(found) == [["", *map(" ".join, names)], *rows]
+
+
 def test_merged_cells_of_a_ruled_table():
     page = rectangle(40, 100, 300, 80) + stroke(140, 100, 140, 180) + stroke(240, 100, 240, 160)
     page += stroke(40, 120, 340, 120) + stroke(140, 140, 340, 140) + stroke(40, 160, 340, 160)
