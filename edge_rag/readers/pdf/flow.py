@@ -135,6 +135,7 @@ class _Flow:
     def _add_passage(self, passage: Passage, text: str, page: int | None, later: list[layout.Piece]) -> None:
         if (
             isinstance(self.open, OpenTable)
+            and page == self.open.last_page
             and passage.size < 0.93 * self.headings.body_size
             and not passage.bold
             and not any(isinstance(piece, Grid) for piece in later)

@@ -140,10 +140,12 @@ def _running(rows: list[list[Line]], own: _Surveyed, others: list[_Surveyed]) ->
             break
         if not (min(map(len, repeats)) >= needed or (is_numbered and (index == 0 or len(row) == 1))):
             break
-        # "Week 3" on the third page, in bold or large type, is a heading.
-        is_counting = not is_numbered and any(map(any, repeats)) and not _NUMBER_WITHIN.search(joined(row).text)
-        if is_counting and (row[0].bold or row[0].height > 1.1 * type_size(own.page.lines)):
-            break
+        # "Week 3" on the third page is a title, unless it is set as footers are, with the number at an end.
+        text = joined(row).text
+        if not is_numbered and any(map(any, repeats)) and not _NUMBER_WITHIN.search(text):
+            is_plain = not row[0].bold and row[0].height <= 1.1 * type_size(own.page.lines)
+            if not (is_plain and index < 2 and (text[0].isdigit() or text[-1].isdigit() or index == 0)):
+                break
         if index + 1 == len(rows):
             return rows if is_numbered and index == 0 else rows[:count]
         box, inner = bounds(row), bounds(rows[index + 1])

@@ -26,11 +26,26 @@ def tables(lines: list[Line], drawing: Drawing) -> tuple[list[Grid], list[Line]]
     for rules, bars in _lattices(drawing):
         box = bounds([*rules, *bars])
         inside = [line for line in lines if box.holds(line)]
-        if len(inside) > 2 and (grid := _table(inside, rules, bars, box, drawing)):
+        if (
+            len(inside) > 2
+            and not _has_labels_outside(box, inside, lines)
+            and (grid := _table(inside, rules, bars, box, drawing))
+        ):
             grids.append(grid)
             taken = {*inside, *_take_header_above(grid, lines)}
             lines = [line for line in lines if line not in taken]
     return grids, lines
+
+
+def _has_labels_outside(box: Box, inside: list[Line], lines: list[Line]) -> bool:
+    """Whether strokes frame only the figures of a wider table, which is then better read by its alignment."""
+    firsts = [row[0] for row in rows_of(inside)]
+    if sum(marks.is_figure(line.text) or not any(map(str.isalpha, line.text)) for line in firsts) * 3 < len(firsts) * 2:
+        return False
+    beside = [line for line in lines if line.right < box.left and box.top < line.middle < box.bottom]
+    labels = [row[0] for row in rows_of(beside)]
+    level = sum(any(abs(label.bottom - line.bottom) < 0.15 * line.height for label in labels) for line in firsts)
+    return level * 4 >= len(firsts) * 3 and sum(label.text[0].islower() for label in labels) * 3 < len(labels)
 
 
 def _take_header_above(grid: Grid, lines: list[Line]) -> list[Line]:

@@ -191,6 +191,21 @@ def test_names_of_several_lines_in_narrow_columns():
     assert cells_of(found) == [["", *map(" ".join, names)], *rows]
 
 
+def test_a_grid_round_the_figures_alone():
+    rows = [["", "2024", "2023"], ["Rent", "700", "650"], ["Rates", "90", "85"], ["Water", "31", "29"]]
+    page = table([row[:1] for row in rows[1:]], [40, 200], 116, bold_rows=0) + table(
+        [row[1:] for row in rows], [200, 280, 360], look="grid"
+    )
+    assert list(map(cells_of, blocks_of(page))) == [rows]
+
+
+def test_a_title_on_the_next_page_begins_another_table():
+    prose = lines(40, 50, wrapped(" ".join(WORDS * 3).capitalize() + ".", 480))
+    second = text(40, 60, "The same for the other account", size=8) + table(LEDGER, EDGES, 70, ALIGNS)
+    _, first, title, other = blocks_of(prose + table(LEDGER, EDGES, 120, ALIGNS), second)
+    assert (cells_of(first), title.place.page, cells_of(other)) == (LEDGER, 2, LEDGER)
+
+
 def test_merged_cells_of_a_ruled_table():
     page = rectangle(40, 100, 300, 80) + stroke(140, 100, 140, 180) + stroke(240, 100, 240, 160)
     page += stroke(40, 120, 340, 120) + stroke(140, 140, 340, 140) + stroke(40, 160, 340, 160)
