@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from edge_rag.runtime import ContextOverflow, InputFault, ModelFault
-
 
 class EdgeRagError(Exception):
     """The base of everything that edge-rag raises on purpose."""
@@ -70,8 +68,9 @@ def translated(place: os.PathLike[str] | str | None = None) -> Iterator[None]:
     except MemoryError as error:
         raise EdgeRagError("Out of memory. Close other programs, or use a smaller model or context.") from error
     except Exception as error:
-        # Imported only now, so that running a model loads nothing of the index.
+        # Imported only now, so that a command starts quickly, and running a model loads nothing of the index.
         from edge_rag.index.errors import IndexFault
+        from edge_rag.runtime import ContextOverflow, InputFault, ModelFault
 
         of_the_runtime = (InputFault, InputError), (ContextOverflow, ContextError), (ModelFault, ModelError)
         for fault, public in (*of_the_runtime, (IndexFault, LibraryError)):
