@@ -278,3 +278,15 @@ def test_stored_kv_outlasts_midnight_and_the_model_is_told_the_true_date(dated, 
     _, later, read = resumed(40, history)
     assert later > restored > 60
     assert "31 December 2031" in read and read.count("(Today's date is 2032-02-09.)") == 1
+
+
+@pytest.mark.slow
+def test_smollm3_answers_after_a_thought_that_is_cut_and_reads_its_boilerplate_once(notes_library):
+    def ask(question, **options):
+        with Library() as library, Model("HuggingFaceTB/SmolLM3-3B", think=True, seed=1, context=1024) as model:
+            return Chat(library, model).ask(question, **options)
+
+    first, second = ask("Who serviced the boiler?", max_tokens=80), ask("When are the tomatoes watered?", max_tokens=80)
+    assert "Northgate" in first.text and "Tuesday" in second.text
+    assert first.reasoning and "reasoning was cut short" in first.notices[0]
+    assert first.stats.restored_tokens == 0 and second.stats.restored_tokens > 50
