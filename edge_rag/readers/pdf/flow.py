@@ -18,7 +18,7 @@ from edge_rag.readers.pdf.wrapping import Wrapping
 # A paragraph that runs on for longer is cut, so that it is not held without end.
 _PARAGRAPH_PARTS = 40
 # How many pieces may stand between two parts of a paragraph.
-_INTERRUPTIONS = 12
+_INTERRUPTIONS = 40
 
 
 def blocks(
@@ -150,7 +150,7 @@ class _Flow:
                 return
             is_small = passage.size < 0.93 * paragraph.last.size and not passage.bold
             is_caption = CAPTION.match(text) and paragraph.last.is_cut_short
-            if is_small or is_caption or self._is_resumed(paragraph, [passage, *later], page):
+            if is_small or is_caption or self._is_resumed(paragraph.last, [passage, *later]):
                 self.held += self._aside(passage, page)
                 return
         if level := self.headings.level(passage, text, later[0] if later and isinstance(later[0], Passage) else None):
@@ -183,14 +183,18 @@ class _Flow:
         is_prose = len(passage.lines) > 1 or marks.ends_sentence(first.text) or bool(UNSPACED.match(first.text))
         return has_moved and is_long and is_prose and last.bold == first.bold
 
-    def _is_resumed(self, paragraph: _OpenParagraph, pieces: list[layout.Piece], page: int | None) -> bool:
-        """Whether the next prose among some pieces finishes a paragraph, after such as the labels of a figure."""
-        before = paragraph.last
-        for piece in pieces if len(before.lines) > 1 else ():
-            if isinstance(piece, Passage) and piece.is_set_like(before) and word_count(first := piece.lines[0]) > 4:
-                runs_on = first.text[0].islower() and is_full(before.lines[-1], first, before.measure)
-                return runs_on and self._goes_on(paragraph, piece, page)
-        return False
+    def _is_resumed(self, before: Passage, pieces: list[layout.Piece]) -> bool:
+        """Whether a paragraph goes on after some pieces, such as a figure's: in the next prose, or on the next page."""
+        if not before.is_cut_short or not 0.85 < before.size / self.headings.body_size < 1.15:
+            return False
+        for piece in pieces:
+            if not isinstance(piece, Passage) or CAPTION.match((first := piece.lines[0]).text) or word_count(first) < 4:
+                continue
+            if piece.is_set_like(before):
+                return first.text[0].islower() and not marks.mark_of(first) and piece is not pieces[0]
+            if len(piece.lines) > 2 and piece.size > 0.85 * before.size and not piece.bold:
+                return False
+        return len(pieces) <= _INTERRUPTIONS and before.lines[-1].words[-1].text.islower()
 
     def _depth(self, passage: Passage) -> int:
         line = passage.lines[0]

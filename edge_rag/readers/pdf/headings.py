@@ -83,7 +83,7 @@ class Headings:
         if not (is_larger or is_bold) or (is_sentence and size < 1.5 * body):
             return 0
         number = _NUMBERED.match(text)
-        if size > max(1.3 * body, self._title_size + 0.5) and not number:
+        if size > max(1.3 * body, self._title_size + 0.5) and not number and "contents" not in text.lower()[-8:]:
             self.title, self._title_size = " ".join(text.split()), size
         return self._entered(
             Rank(False, round(size), -number[0].count(".") if number else 0, passage.bold, text.isupper())

@@ -19,7 +19,8 @@ _AMOUNT = re.compile(
 _NIL = re.compile(rf"{_CURRENCY}? ?[-–—−]{{1,3}} ?%?|(?i:nil|n/[am]|n\.a\.)|NA|NM")
 _PERIOD = re.compile(r"(19|20)\d\d([-–/](\d\d){1,2})? ?(\(\w\)|\*+|\^\S+)?|\d\d?[./]\d\d?[./](\d\d){1,2}")
 _DATE = re.compile(r"\d{1,2}[ ./-]([^\W\d]{3,9}\.?|\d{1,2}[./-]\d{2,4})\b|\d{4}-\d\d-\d\d|[^\W\d]{3,9}\.? \d{1,2}\b")
-_SENTENCE_END = re.compile(r"""[.!?:;。！？：；؟।][)"'”’」』]*(\^?\d{1,3})?$""")
+# A footnote's number may follow the stop, but "2.5" ends nothing.
+_SENTENCE_END = re.compile(r"""(?!(?<=\d)[.:]\d)[.!?:;。！？：；؟।][)"'”’」』]*(\^?\d{1,3})?$""")
 
 
 def is_bullet(text: str) -> bool:

@@ -88,6 +88,23 @@ def test_a_footnote_does_not_part_a_sentence():
     assert STORY in found and "Not on Sundays." in found
 
 
+@pytest.mark.parametrize("turns", [False, True], ids=["on its page", "on the next"])
+def test_a_figure_does_not_part_a_sentence(turns):
+    rows = wrapped(STORY, 300)
+    start = (
+        lines(40, 100, rows[:2])
+        + text(40, 160, "Sailings by month", size=13)
+        + text(40, 260, "THE HARBOUR BOARD", font="B", size=8)
+    )
+    found = stored(start, lines(40, 90, rows[2:])) if turns else stored(start + lines(40, 300, rows[2:]))
+    assert found.split("\n\n") == [STORY, "Sailings by month", "THE HARBOUR BOARD"]
+
+
+def test_a_decimal_point_ends_no_sentence():
+    start = ["The new pier and the road that leads down to it", "cost the people of the two islands about 2.5"]
+    assert "2.5 million pounds." in stored(lines(40, 700, start), text(40, 90, "million pounds."))
+
+
 def test_what_differs_from_page_to_page_is_no_footer():
     pages = [
         text(40, 50, f"Week {n}", font="B") + lines(40, 90, wrapped(STORY, 300)) + text(40, 760, f"Total due {total}")
