@@ -16,7 +16,7 @@ _FAT_TICK_NS = 10**7
 
 
 class Fate(NamedTuple):
-    """A file is "kept" if it is there after all, if its folder cannot be listed, or if it is a broken link."""
+    """A file is "kept" if it is there after all, if it cannot be looked for, or if it is a broken link."""
 
     kind: Literal["kept", "deleted", "unplugged"]
     place: str = ""  # the outermost folder that is missing or empty, or else the file
@@ -43,8 +43,7 @@ class Absences:
         # iCloud used to leave a hidden stub in place of a file that it had taken off the disk.
         if names is None or f".{name}.icloud" in names:
             return Fate("kept")
-        is_broken_link = key in self._stamps and os.path.islink(path) and not os.path.exists(path)
-        if name in names and (is_broken_link or os.path.isfile(path)):
+        if name in names and (os.path.isfile(path) or (key in self._stamps and _is_out_of_reach(path))):
             return Fate("kept")
         if key not in self._stamps:
             is_deleted = True  # it has no text to lose
@@ -121,6 +120,17 @@ class Absences:
         for stamp in self._stamps.values():
             groups[os.path.dirname(stamp.path)].append(stamp)
         return groups
+
+
+def _is_out_of_reach(path: str) -> bool:
+    """A link may lead to a disk that is away. A lack of permission, or a failing disk, says nothing of the file."""
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return os.path.islink(path)
+    except OSError:
+        return True
+    return False
 
 
 def _volume(stamp: Stamp) -> str:

@@ -119,7 +119,7 @@ class Plan:
                 roots.add(root_of(self.stamps[key]))
             else:
                 self.elsewhere.append(key)
-                reason = found.reason if isinstance(found, Obstacle) and os.path.lexists(found.path) else ""
+                reason = found.reason if isinstance(found, Obstacle) and self.absences.fate(key).kind == "kept" else ""
                 self.report.failed.append(FileNote(key, reason or "it is missing, with its folder or its disk"))
         neighbours = {key for root in roots for key in self.absences.tree.under(root)}
         deadline = time.monotonic() + LISTING_S

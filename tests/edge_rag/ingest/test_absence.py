@@ -18,7 +18,7 @@ from edge_rag.ingest import disks, plan, walk
 from edge_rag.ingest.names import Tree, is_within
 from tests.index.stand_in import prose
 from tests.support.ingesting import counts, reasons, write
-from tests.support.namespaces import mount, unmount, with_mounts
+from tests.support.namespaces import mount, unmount, with_mounts, with_permissions
 
 
 def names(library):
@@ -139,6 +139,22 @@ def test_a_question_does_not_list_all_of_the_folder_that_a_named_file_was_in(lib
     monkeypatch.setattr(plan, "LISTING_S", 0.02)
     monkeypatch.setattr(walk, "look_at", lambda *given: listed.append(time.sleep(0.01)) or look_at(*given))
     assert library.refresh(*library.files()) == library.files() == [] and len(listed) < 20
+
+
+def lose_leave_to_enter(folder):
+    docs = write(folder / "docs", {"a.txt": "one", "old/b.txt": "two", "old/older/c.txt": "three"})
+    with Library(folder / "library.db") as library:
+        library.ingest(docs)
+        (docs / "old").chmod(0o644)  # as `chmod -R 644` does: it can still be listed
+        try:
+            assert list(reasons(library.refresh(*library.files()))) == ["b.txt", "c.txt"]
+            assert list(reasons(library.ingest(docs).failed)) == ["b.txt", "older"] and len(library.files()) == 3
+        finally:
+            (docs / "old").chmod(0o755)
+
+
+def test_files_that_cannot_be_looked_at_are_not_taken_for_deleted(tmp_path):
+    with_permissions(lose_leave_to_enter, tmp_path)
 
 
 def lose_a_bind_mount(folder):
