@@ -61,22 +61,10 @@ class Headings:
         size, body = passage.size, self.body_size
         if following and len(following.lines) > 2 and not following.bold:
             body = max(body, following.size) if following.size > 0.95 * size else body
-        letters = sum(map(str.isalpha, text))
-        if len(text) > _CHARACTERS or len(passage.lines) > 3 or letters < 2 or letters * 2 < len(text) - 8:
+        if len(passage.lines) > 3 or not _may_be_a_heading(text, marks.mark_of(passage.lines[0])):
             return 0
-        mark = marks.mark_of(passage.lines[0])
-        if (
-            text[0].islower()
-            or text[-1] in ",;"
-            or marks.is_bullet(mark)
-            or mark[:1] == "["
-            or (text[0] == "(" and not mark)
-            or CAPTION.match(text)
-        ):
-            return 0
-        is_sentence = (text[-1] in ".:" and sum(word.islower() and len(word) > 3 for word in text.split()) > 2) or text[
-            -1
-        ] == "。"
+        plain_words = sum(word.islower() and len(word) > 3 for word in text.split())
+        is_sentence = text[-1] == "。" or (text[-1] in ".:" and plain_words > 2)
         is_bold = passage.bold and self._weights[True] < self._weights[False] and size > 0.88 * body
         # Where prose is set in two sizes, the larger is no heading's.
         is_larger = size > _LARGER * body and self._prose[round(size * 2) / 2] <= max(5, self._prose.total() / 10)
@@ -92,6 +80,14 @@ class Headings:
     def _entered(self, rank: Rank) -> int:
         self._open = [above for above in self._open if above > rank] + [rank]
         return len(self._open)
+
+
+def _may_be_a_heading(text: str, mark: str) -> bool:
+    letters = sum(map(str.isalpha, text))
+    if len(text) > _CHARACTERS or letters < max(2, len(text) / 2 - 4) or text[0].islower() or text[-1] in ",;":
+        return False
+    is_remark = text[0] == "(" and not mark
+    return not (marks.is_bullet(mark) or marks.has_box(mark) or is_remark or CAPTION.match(text))
 
 
 def printed_at(bookmarks: list[Bookmark], texts: list[str]) -> list[tuple[int, Bookmark, bool]]:

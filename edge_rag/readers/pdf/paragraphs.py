@@ -118,9 +118,9 @@ def _pitches(stacks: list[list[Line]]) -> dict[int, float]:
     for stack in stacks:
         for a, b in pairwise(stack):
             if round(a.height) == round(b.height) and word_count(a) > 3 and not marks.ends_sentence(a.text):
-                seen.setdefault(round(a.height), Counter())[round((b.bottom - a.bottom) / a.height, 1)] += 1 + 2 * (
-                    not b.text[0].isupper()
-                )
+                pitch = round((b.bottom - a.bottom) / a.height, 1)
+                # A line that begins with a capital may begin a paragraph, and is weaker evidence.
+                seen.setdefault(round(a.height), Counter())[pitch] += 1 if b.text[0].isupper() else 3
     return {size: pitch for size, counts in seen.items() for pitch, count in counts.most_common(1) if count > 2}
 
 
@@ -133,13 +133,10 @@ def _parted(stack: list[Line], pitches: dict[int, float]) -> list[Passage]:
         found[-1].lines.append(line)
     for passage in found:
         own = bounds(passage.lines)
-        # An indented quotation or a caption is set in a measure of its own.
-        is_wrapped = sum(line.text[0].islower() for line in passage.lines[1:]) > 0
-        passage.measure = (
-            own
-            if is_wrapped
-            else Box(own.left, own.top, max(own.right, measure.right - (own.left - measure.left)), own.bottom)
-        )
+        # Text that surely wraps shows its own measure. Other text is taken to be indented alike on both sides.
+        if not any(line.text[0].islower() for line in passage.lines[1:]):
+            own.right = max(own.right, measure.right - (own.left - measure.left))
+        passage.measure = own
     return found
 
 
@@ -154,32 +151,28 @@ def _starts_afresh(passage: Passage, line: Line, pitches: dict[int, float]) -> b
     if pitch > pitches.get(round(before.height), 1.35) + (0.7 if runs_on else 0.25):
         return True
     was_full = is_full(before, line, passage.measure) and word_count(before) > 2
-    if mark := marks.mark_of(line):
-        is_in_a_list = (
-            bool(marks.mark_of(passage.lines[0])) or line.left < before.left - size
-        ) and line.left < before.left + (len(passage.lines) == 1)
-        is_bullet = marks.is_bullet(mark) and mark not in "-–—*"
-        if (
-            is_bullet
-            or is_in_a_list
-            or has_ended
-            or not was_full
-            or (before.text.endswith((" and", " or")) and mark[-1] == ")" and "; " in before.text[-6:])
-        ):
-            return True
+    if (mark := marks.mark_of(line)) and (has_ended or not was_full or _is_next_item(passage, line, mark)):
+        return True
     if runs_on:
         return False
-    if (
-        before.bold != line.bold
-        and (passage.bold or line.bold)
-        and (has_ended or not was_full or (passage.bold and len(passage.lines) < 3 and word_count(before) < 9))
-    ):
+    if has_ended and not was_full:
         return True
+    if before.bold != line.bold and (passage.bold or line.bold):
+        is_heading = passage.bold and len(passage.lines) < 3 and word_count(before) < 9
+        if has_ended or not was_full or is_heading:
+            return True
+    if abs(line.centre - before.centre) < 0.3 * size and not has_ended:
+        return False
     indent = (before.right - line.right if is_right_to_left([line]) else line.left - before.left) / size
-    is_hanging = len(passage.lines) == 1 and bool(marks.mark_of(before)) and not has_ended
-    is_indented = indent > 0.7 and not is_hanging and not (len(passage.lines) == 1 and was_full and not has_ended)
-    is_outdented = indent < -0.7 and len(passage.lines) > 1
-    is_centred = abs(line.centre - before.centre) < 0.3 * size and not has_ended
-    return (has_ended and not was_full) or (
-        ((is_indented and (has_ended or not was_full)) or is_outdented) and not is_centred
-    )
+    is_second_line = len(passage.lines) == 1
+    is_hanging = is_second_line and not has_ended and (was_full or bool(marks.mark_of(before)))
+    return (indent > 0.7 and not is_hanging and (has_ended or not was_full)) or (indent < -0.7 and not is_second_line)
+
+
+def _is_next_item(passage: Passage, line: Line, mark: str) -> bool:
+    """Whether a mark after a full line begins an item. A sentence too may wrap before a dash or a number."""
+    before = passage.lines[-1]
+    is_in_a_list = bool(marks.mark_of(passage.lines[0])) and line.left < before.left + (len(passage.lines) == 1)
+    is_last_clause = before.text.endswith(("; and", "; or"))
+    is_bullet = marks.is_bullet(mark) and mark not in "-–—*"
+    return is_bullet or is_in_a_list or is_last_clause or line.left < before.left - line.height

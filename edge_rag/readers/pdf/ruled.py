@@ -143,11 +143,8 @@ def _table(lines: list[Line], rules: list[Box], bars: list[Box], box: Box, drawi
     rows = [_slots(owners, cells, row, kept_columns) for row in kept_rows]
     # A chart has figures scattered over a grid with few crossings.
     is_merged = [isinstance(slot, Merged) for row in rows for slot in row]
-    if (
-        sum(is_merged) * 3 > len(is_merged)
-        and sum(marks.is_figure(line.text) for line in lines) * 3 > len(lines) * 2
-        and len(cells) * 1.5 < len(lines)
-    ):
+    figures = sum(marks.is_figure(line.text) for line in lines)
+    if sum(is_merged) * 3 > len(is_merged) and figures * 3 > len(lines) * 2 and len(cells) * 1.5 < len(lines):
         return None
     ends = [start + min(owners[row].count((row, own)) for row, own in cells if own == start) for start in kept_columns]
     columns = [Box(xs[start], box.top, xs[end], box.bottom) for start, end in zip(kept_columns, ends, strict=True)]

@@ -83,13 +83,8 @@ class Wrapping:
             return False
         are_words = min(len(last), len(first)) > 2 and self._is_word(last) and first in self._words
         is_compound = "-" in start + end and (self._is_word(last) or first in self._words) and len(last) > 1
-        return not (
-            (last in _PREFIXES and len(first) > 3)
-            or (first in _SUFFIXES and len(last) > 3)
-            or are_words
-            or is_compound
-            or len(last) == 1
-        )
+        has_an_affix = (last in _PREFIXES and len(first) > 3) or (first in _SUFFIXES and len(last) > 3)
+        return not (has_an_affix or are_words or is_compound or len(last) == 1)
 
 
 def _halves(line: str, following: str) -> tuple[str, str] | None:
@@ -97,9 +92,6 @@ def _halves(line: str, following: str) -> tuple[str, str] | None:
     start, end = _LAST_WORD.search(line[-62:]), _FIRST_WORD.match(following)
     if not start or not end or start[0][-2].isdigit():
         return None
-    is_capitals = start[0].isupper() and end[0].isupper() and end[0].isalpha() and len(start[0]) > 2
-    return (
-        (start[0][:-1].lower(), end[0].lower())
-        if (end[0][0].islower() and not (start[0].isupper() and len(start[0]) > 2)) or is_capitals
-        else None
-    )
+    is_capitals = start[0].isupper() and len(start[0]) > 2
+    goes_on = end[0].isupper() and end[0].isalpha() if is_capitals else end[0][0].islower()
+    return (start[0][:-1].lower(), end[0].lower()) if goes_on else None
