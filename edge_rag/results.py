@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from edge_rag.index import records
 from edge_rag.ingest.report import FileNote
@@ -32,6 +32,9 @@ class Hit:
     relevance: float | None = None  # the reranker's logit, which can be compared between searches
     last_page: int | None = None  # set if its last sentence runs over the page
     date: str | None = None  # the document's or the message's own: "2024-03-05", "2024-03" or "2024"
+    name: str = ""  # the file's, after the folders that tell it from others in the library
+    is_named: bool = False  # whether the query names its document
+    copies: tuple[str, ...] = ()  # other documents in which the search met the same passage
 
 
 @dataclass(frozen=True)
@@ -56,16 +59,19 @@ class LibraryStatus:
 
 
 def public_hit(hit: records.Passage) -> Hit:
-    score, relevance = (hit.score, hit.relevance) if isinstance(hit, records.Hit) else (0.0, None)
+    found = hit if isinstance(hit, records.Hit) else records.Hit(hit.path, "", "", 0, 0, hit.locator, score=0.0)
     return Hit(
         path=hit.path,
         text=hit.text,
-        score=score,
+        score=found.score,
         title=hit.title,
         location=_in_words(hit.locator),
         start=hit.start,
         end=hit.end,
-        relevance=relevance,
+        relevance=found.relevance,
+        name=found.name or PureWindowsPath(hit.path).name,
+        is_named=found.is_named,
+        copies=found.copies,
         date=hit.date,
         **asdict(hit.locator),
     )

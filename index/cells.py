@@ -56,7 +56,7 @@ def parse(text: str, decimal_comma: bool = False, day_first: bool | None = None)
 
 
 def _is_unit(word: str) -> bool:
-    return word.lower().rstrip(".") not in _NOT_UNITS and not dates.is_month(word)
+    return word.lower().rstrip(".") not in _NOT_UNITS and not dates.month_of(word)
 
 
 def _number(amount: re.Match[str], decimal_comma: bool) -> int | float | None:

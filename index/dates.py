@@ -134,8 +134,12 @@ def is_day_first(text: str) -> bool | None:
     return int(match["day"]) > 12 if match and max(int(match["day"]), int(match["month"])) > 12 else None
 
 
-def is_month(word: str) -> bool:
-    return word.lower().rstrip(".") in _MONTHS
+def month_of(word: str) -> int | None:
+    return _MONTHS.get(word.lower().rstrip("."))
+
+
+def names_of(month: int) -> list[str]:
+    return _MONTH_NAMES[month - 1].split()
 
 
 def _iso(match: re.Match[str]) -> str | None:

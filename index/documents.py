@@ -118,7 +118,7 @@ def stamp_values(stamp: Stamp) -> tuple[Any, ...]:
     return (to_column(stamp.path), *astuple(stamp)[1:])
 
 
-def _entry(row: Sequence[Any]) -> Entry:
+def entry_from(row: Sequence[Any]) -> Entry:
     with decoding(what := f"the document of chunk {row[0]}"):
         first_chunk, chunks, _, title, path, _, _, mtime_ns, _, *later = row
     date = later[0] if later else None
@@ -127,17 +127,17 @@ def _entry(row: Sequence[Any]) -> Entry:
 
 
 def entries(db: Connection) -> list[Entry]:
-    return [_entry(row) for row in db.execute(f"{_SELECT} ORDER BY first_chunk")]
+    return [entry_from(row) for row in db.execute(f"{_SELECT} ORDER BY first_chunk")]
 
 
 def entry_at(db: Connection, path: str) -> Entry | None:
     row = db.execute(f"{_SELECT} WHERE path = ?", (to_column(path),)).fetchone()
-    return _entry(row) if row else None
+    return entry_from(row) if row else None
 
 
 def entry_of(db: Connection, chunk: int) -> Entry:
     row = db.execute(f"{_SELECT} WHERE first_chunk <= ? ORDER BY first_chunk DESC LIMIT 1", (chunk,)).fetchone()
-    if not row or chunk not in (entry := _entry(row)).ids:
+    if not row or chunk not in (entry := entry_from(row)).ids:
         raise Damage(f"chunk {chunk} has no document")
     return entry
 

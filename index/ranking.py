@@ -1,5 +1,7 @@
 """What any search shares: the query's checks, the fusion of two rankings, and reranking."""
 
+import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
@@ -24,6 +26,7 @@ class Ranked:
     id: int
     score: float
     similarity: float | None = None
+    is_named: bool = False
 
 
 def checked_query(query: str, k: int, mode: str) -> str:
@@ -55,7 +58,12 @@ def fuse(
 
 def to_hit(passage: Passage, ranked: Ranked) -> Hit:
     values = {field.name: getattr(passage, field.name) for field in fields(Passage)}
-    return Hit(**values, score=ranked.score, similarity=ranked.similarity)
+    return Hit(**values, score=ranked.score, similarity=ranked.similarity, is_named=ranked.is_named)
+
+
+def in_words(name: str) -> str:
+    """A file's name as the reranker reads it, before a passage of a document that the query names."""
+    return re.sub("[_/]", " ", os.path.splitext(name)[0])
 
 
 def reranked(
@@ -68,7 +76,7 @@ def reranked(
 
     def judge(hit: Hit) -> float:
         heading = " > ".join(name for name in (hit.title, *hit.locator.headings) if not hit.text.startswith(name))
-        return reranker.relevance(query, f"{heading}\n{hit.text}")
+        return reranker.relevance(query, f"{in_words(hit.name)}\n" * hit.is_named + f"{heading}\n{hit.text}")
 
     best = max((abs(hit.score) for hit in hits), default=0) or 1
     judged = [

@@ -217,6 +217,9 @@ class Hit(Passage):
     score: float
     similarity: float | None = None
     relevance: float | None = None
+    name: str = ""  # its file's, after the folders that tell that from others
+    is_named: bool = False  # whether the query names its document
+    copies: tuple[str, ...] = ()  # the other documents in which the same passage was found
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from edge_rag.index.errors import decoding
 from edge_rag.index.filters import matcher
 from edge_rag.index.keywords import scores as keyword_scores
 from edge_rag.index.languages import is_foreign
+from edge_rag.index.naming import common_folder, named, short_name
 from edge_rag.index.quantizer import Floats, Probe
 from edge_rag.index.ranking import Ranked, fuse, to_hit
 from edge_rag.index.records import Embedder, Filter, Hit, Mode, Passage
@@ -31,6 +32,9 @@ _MOST_DOUBTS = 64
 _MOST_JOINED = 3
 # How far an English embedder's cosines count, for a query in another language.
 _FOREIGN_QUERY_WEIGHT = 0.25
+# For a document that the query names: what it gains, in cosine; and how far the whole query orders its chunks.
+_NAME_GAIN = 0.2
+_WHOLE_QUERY_WEIGHT = 0.3
 
 
 def decide(
@@ -72,8 +76,11 @@ class Searcher:
             else:
                 ranked = self.by_vector(db, self._space, query, k, mode, allowed)
             if mode == "hybrid":
-                return _joined_hits(db, ranked, k)
-            return [to_hit(fetch(db, one.id)[0], one) for one in ranked]
+                hits = _joined_hits(db, self._with_named(db, self._space, query, k, allowed, ranked), k)
+            else:
+                hits = [to_hit(fetch(db, one.id)[0], one) for one in ranked]
+            common = common_folder(db)
+            return [replace(hit, name=short_name(hit.path, common)) for hit in hits]
 
     def forget(self) -> None:
         """Give back the memory of the codes and of the recomputed embeddings."""
@@ -98,6 +105,29 @@ class Searcher:
         estimates |= zip(keywords, self._vectors.estimates(probe, list(keywords)), strict=True)
         weight = _FOREIGN_QUERY_WEIGHT if space.english_only and is_foreign(query) else 1
         return fuse(query, len(self._vectors.native), estimates, weight / probe.spread, keywords, count)
+
+    def _with_named(
+        self, db: Connection, space: Space, query: str, k: int, allowed: bytes, ranked: list[Ranked]
+    ) -> list[Ranked]:
+        """The chunks of the documents that the query names are ordered mostly by the rest of it.
+
+        They start from the score of their best for the whole query, so a name met in passing buries nothing else.
+        """
+        if not ranked or not (naming := named(db, query, allowed)):
+            return ranked
+        check_ids(db, end := max(ids.stop for ids in naming.weights))
+        weights = np.zeros(end)
+        for ids, weight in naming.weights.items():
+            weights[ids.start : ids.stop] = weight
+        within = self.by_vector(db, space, naming.rest, k, "hybrid", (weights > 0).tobytes())
+        whole = {one.id: one.score for one in ranked if one.id < end and weights[one.id]}
+        least = ranked[-1].score
+        shift = max(whole.values(), default=least) - max((one.score for one in within), default=0)
+        merged = {one.id: one for one in ranked}
+        for one in within:
+            score = (1 - _WHOLE_QUERY_WEIGHT) * (one.score + shift) + _WHOLE_QUERY_WEIGHT * whole.get(one.id, least)
+            merged[one.id] = Ranked(one.id, score + _NAME_GAIN * float(weights[one.id]), one.similarity, is_named=True)
+        return sorted(merged.values(), key=lambda one: -one.score)
 
     def _recompute(self, space: Space, reading: str) -> Floats:
         return self._embedder_for(space).embed_passage(reading)
@@ -126,12 +156,21 @@ def fetch(db: Connection, id: int) -> tuple[Passage, str]:
 
 
 def _joined_hits(db: Connection, ranked: list[Ranked], k: int) -> list[Hit]:
-    """Neighbouring chunks of one record make one hit, so that a record cut in two does not take two places."""
+    """Neighbouring chunks of one record make one hit, so that a record cut in two does not take two places.
+
+    So do copies of a passage: the best stands for them all.
+    """
     found: list[tuple[range, Hit]] = []
+    places: dict[tuple[object, ...], int] = {}
     for one in ranked:
+        hit = to_hit(fetch(db, one.id)[0], one)
+        if (original := places.get(said := (hit.title, hit.locator.headings, *hit.text.split()))) is not None:
+            ids, held = found[original]
+            if hit.path not in (held.path, *held.copies):
+                found[original] = ids, replace(held, copies=(*held.copies, hit.path))
+            continue
         if len(found) == k:
             break
-        hit = to_hit(fetch(db, one.id)[0], one)
         for place, (ids, held) in enumerate(found if hit.locator.id is not None else ()):
             same_record = (held.path, held.locator.id) == (hit.path, hit.locator.id)
             if same_record and one.id in (ids.start - 1, ids.stop) and len(ids) < _MOST_JOINED:
@@ -143,5 +182,6 @@ def _joined_hits(db: Connection, ranked: list[Ranked], k: int) -> list[Hit]:
                 found[place] = (range(min(ids.start, one.id), max(ids.stop, one.id + 1)), joined)
                 break
         else:
+            places[said] = len(found)
             found.append((range(one.id, one.id + 1), hit))
     return [hit for _, hit in found]

@@ -11,7 +11,7 @@ from edge_rag.index.languages import ENGLISH_STOP_WORDS
 
 # A contentless index can delete a row only if given the very terms that it was given before. So a library records the
 # rules that made its terms, and is indexed again when they differ. Raise the number with any change to this file.
-RULES = f"1, Unicode {unicodedata.unidata_version}"
+RULES = f"2, Unicode {unicodedata.unidata_version}"
 
 _HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _PAIRED = f"{_HAN}\u3041-\u3096\u30a1-\u30fa\u30fc\uac00-\ud7a3"  # with kana and Hangul
@@ -38,6 +38,7 @@ _COMPOUND = re.compile(r"[A-Za-z0-9]+(?:[-_./\u2010-\u2013]+[A-Za-z0-9]+)*")
 _IDENTIFIER_SIGN = re.compile(r"[0-9_]|[a-z][A-Z]|[A-Z]{2}[a-z]{2}")
 _DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _PIECE = re.compile(r"[A-Z]+(?![a-z]{2})[a-z]?|[A-Z]?[a-z]+|[0-9]+")
+_GROUPED_DIGITS = re.compile(r"(?<![0-9][.,])\b[1-9][0-9]{0,2}([,.'’ ])[0-9]{3}(?:\1[0-9]{3})*(?![0-9])")
 _MOST_QUERY_TERMS = 128
 
 
@@ -48,7 +49,7 @@ def terms(text: str) -> list[str]:
         text = unicodedata.normalize("NFKC", text)
         bare = _IGNORED.sub("", unicodedata.normalize("NFD", text.casefold()))
         found = list(_words(unicodedata.normalize("NFC", bare).translate(_PLAIN_LETTERS)))
-    return [term[:_LONGEST_TERM] for term in (*found, *_identifier_forms(text))]
+    return [term[:_LONGEST_TERM] for term in (*found, *_identifier_forms(text), *_whole_numbers(text))]
 
 
 def query_terms(query: str) -> list[str]:
@@ -82,6 +83,11 @@ def _words(text: str) -> Iterator[str]:
 
 def _overlapping(run: str, length: int) -> Iterator[str]:
     return (run[start : start + length] for start in range(max(len(run) - length, 0) + 1))
+
+
+def _whole_numbers(text: str) -> Iterator[str]:
+    """So that "12500" finds "12,500", and the other way round."""
+    return (number[0].replace(number[1], "") for number in _GROUPED_DIGITS.finditer(text))
 
 
 def _identifier_forms(text: str) -> Iterator[str]:

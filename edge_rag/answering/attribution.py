@@ -37,7 +37,7 @@ class _Source:
 
     @cached_property
     def stems(self) -> set[str]:
-        return stems(" ".join((self.hit.title, *self.hit.headings, self.hit.text)))
+        return stems(" ".join((self.hit.name, self.hit.title, *self.hit.headings, self.hit.text)))
 
     @cached_property
     def spans(self) -> list[tuple[Span, set[str], int]]:

@@ -48,7 +48,7 @@ def choose(hits: Sequence[Hit], judge: Judge) -> list[Excerpt]:
             new = spans
         elif relevances := judge(sentence_readings(hit, new)) or []:
             new = [span for span, relevance in zip(new, relevances, strict=True) if relevance >= bar]
-        text = headed(hit, _joined(hit.text, new))
+        text = _labelled(hit, _joined(hit.text, new))
         if new and len("".join((text, *(one.text for one in chosen))).encode()) <= _MOST_BYTES:
             chosen.append(Excerpt(hit, text, _judged(hit, new, [one for one in relevances if one >= bar])))
             seen.update((_subject(hit), hit.text[slice(*span)]) for span in new)
@@ -58,7 +58,7 @@ def choose(hits: Sequence[Hit], judge: Judge) -> list[Excerpt]:
 
 
 def whole(hit: Hit) -> Excerpt:
-    return Excerpt(hit, headed(hit, hit.text))
+    return Excerpt(hit, _labelled(hit, hit.text))
 
 
 def key_sentences(chosen: Sequence[Excerpt]) -> str:
@@ -76,15 +76,25 @@ def key_sentences(chosen: Sequence[Excerpt]) -> str:
         return ""  # there is little else to distract the model
     # The best passage comes just before, so a sentence with no heading is taken to be on its subject.
     mixed = any(_subject(hit) != _subject(chosen[0].hit) for _, hit in keys)
-    return "\n".join(headed(hit, text) if mixed else text for text, hit in reversed(keys))
+    return "\n".join(_labelled(hit, text) if mixed else text for text, hit in reversed(keys))
 
 
 def _judged(hit: Hit, spans: Sequence[Span], relevances: Sequence[float]) -> tuple[tuple[float, str], ...]:
     return tuple(zip(relevances, (hit.text[start:end] for start, end in spans), strict=False))
 
 
+def _file_label(hit: Hit) -> str:
+    """A record with a title of its own is a document in itself, whichever file holds it."""
+    is_record = hit.id and hit.title and not hit.is_named
+    return f"File: {' '.join(hit.name.split())}\n" if hit.name and not is_record else ""
+
+
+def _labelled(hit: Hit, text: str) -> str:
+    return _file_label(hit) + headed(hit, text)
+
+
 def _subject(hit: Hit) -> str:
-    return heading(hit, "")
+    return _file_label(hit) + heading(hit, "")
 
 
 def _is_table(hit: Hit) -> bool:

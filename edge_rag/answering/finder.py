@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
-from pathlib import PurePath
 
 from edge_rag.answering import intent
 from edge_rag.answering.prompt import Turn
 from edge_rag.answering.words import Span, names, sentences, stems
 from edge_rag.errors import DownloadError, InputError, LibraryError, translated
 from edge_rag.index.languages import is_foreign, is_plainly_english
+from edge_rag.index.ranking import in_words
 from edge_rag.index.records import Reranker
 from edge_rag.library import Library
 from edge_rag.results import Hit
@@ -121,7 +121,7 @@ class Finder:
         """A passage that only shares a subject with the question has no sentence to match, or lacks a name in it."""
         by_sentence = self.relevances(question, sentence_readings(best, sentences(best.text))) or [relevance]
         relevance += _WEIGHT_OF_A_SENTENCE * (max(by_sentence) - relevance)
-        missing = stems(" ".join(names(question))) - stems(f"{PurePath(best.path).name} {reading(best)}")
+        missing = stems(" ".join(names(question))) - stems(f"{best.name} {reading(best)}")
         return relevance - _COST_OF_A_MISSING_NAME * bool(missing)
 
     def _bar(self) -> float:
@@ -153,7 +153,7 @@ def heading(hit: Hit, text: str) -> str:
 
 
 def reading(hit: Hit) -> str:
-    return f"{heading(hit, hit.text)}\n{hit.text}"
+    return f"{_name_if_asked(hit)}{heading(hit, hit.text)}\n{hit.text}"
 
 
 def headed(hit: Hit, text: str) -> str:
@@ -161,7 +161,11 @@ def headed(hit: Hit, text: str) -> str:
 
 
 def sentence_readings(hit: Hit, spans: Sequence[Span]) -> list[str]:
-    return [headed(hit, hit.text[start:end]) for start, end in spans]
+    return [_name_if_asked(hit) + headed(hit, hit.text[start:end]) for start, end in spans]
+
+
+def _name_if_asked(hit: Hit) -> str:
+    return f"{in_words(hit.name)}\n" * hit.is_named
 
 
 def _subject(history: Sequence[Turn]) -> str:

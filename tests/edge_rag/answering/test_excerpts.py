@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from edge_rag import Hit
@@ -25,6 +27,11 @@ def test_overlap_and_weak_passages_are_dropped():
 def test_the_same_words_under_another_title_are_read():
     hits = hit("The key is brass.", title="Shed"), hit("The key is brass.", title="Garage")
     assert read(*hits) == ["Shed\nThe key is brass.", "Garage\nThe key is brass."]
+
+
+def test_each_file_is_named_and_keeps_a_sentence_that_another_has_too():
+    hits = [replace(hit("The key is brass."), name=name) for name in ("shed/keys.txt", "garage\n/keys.txt")]
+    assert read(*hits) == ["File: shed/keys.txt\nThe key is brass.", "File: garage /keys.txt\nThe key is brass."]
 
 
 def test_a_table_keeps_its_header():

@@ -1,0 +1,1 @@
+"""People's questions over whole folders of real documents."""
