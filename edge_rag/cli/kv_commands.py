@@ -77,13 +77,13 @@ def pin(
     """Have the model read the whole of FILE, and store the result. `ask --pin FILE` then starts at once."""
     if options["kv_store"] is False:
         raise click.UsageError("With --no-kv-store nothing would be kept. Drop it, or use `ask --pin`.")
-    file = file_to_pin(file, library_file)
+    found = file_to_pin(file, library_file)
     with (
         ProgressDisplay() as progress,
         edge_rag.Library(library_file, offline=options["offline"], progress=progress) as library,
         edge_rag.Model(**options, progress=progress) as model,
     ):
-        result = edge_rag.Chat(library, model).pin(file, keep=kv_keep, scorer=kv_scorer)
+        result = edge_rag.Chat(library, model).pin(found, keep=kv_keep, scorer=kv_scorer)
     if as_json:
         say_json(result)
     elif result.held:

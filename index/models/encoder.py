@@ -66,7 +66,7 @@ def prepare_graph(folder: Path, cache: Path, quantize: bool = True) -> Path:
 
 def _checksum(graph: Path) -> str:
     with graph.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def open_session(graph: Path) -> Any:
