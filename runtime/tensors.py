@@ -81,7 +81,8 @@ class StoredTensor:
 def widened(kind: str, stored: NDArray[np.uint8], machine: _engine.Machine | None = None) -> NDArray[np.float32]:
     """The values of rows as they lie in a file. A `machine` makes quantized ones quicker."""
     if kind == "BF16":
-        return np.left_shift(stored.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+        bits: NDArray[np.uint32] = np.left_shift(stored.view("<u2"), 16, dtype=np.uint32)
+        return bits.view(np.float32)
     if kind in ("F16", "F32"):
         return stored.view("<f2" if kind == "F16" else "<f4").astype(np.float32)
     machine, block = machine or _engine.Machine("portable", 1), TENSOR_TYPES[kind]

@@ -118,7 +118,7 @@ def test_a_name_that_the_best_passage_and_its_file_lack_counts_against_it(librar
     finder = Finder(library)
     finder.relevances = lambda query, texts: [-8.5]  # just over a small library's bar
     for file, answerable in [("lease.md", False), ("Mill Lane lease.md", True)]:
-        hit = Hit(file, None, None, "The rent is 950 pounds.", 0.0, relevance=-8.5)
+        hit = Hit(file, None, None, "The rent is 950 pounds.", 0.0, relevance=-8.5, name=file)
         finder.search = lambda query, hit=hit: [hit]
         assert finder.find("What is the rent at Mill Lane?", ()).answerable == answerable
 
