@@ -142,6 +142,7 @@ class Session:
                     return bool(cancelled and cancelled.is_set()) or is_wanted()
 
                 generator = self._open_generator()
+                generator.running = None  # a cancelled run that is read on must not store these tokens as its own
                 self._restore(prompt, tokens, progress, must_stop)
                 generator.prefill(tokens, self._counter(progress, "prefill", "Reading the conversation"), must_stop)
 
@@ -241,7 +242,7 @@ class Session:
                 if self._running is not run:
                     raise ModelFault("The model was closed or used again before this stream ended. Start another.")
                 piece = next(run, None)
-                if piece is None and run.stop_reason != "cancelled":
+                if piece is None and run.stop_reason != "cancelled" and generator.running is run.stats:
                     self._save(prompt, tokens, run.text)
             if piece is None:
                 break

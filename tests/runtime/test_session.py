@@ -191,6 +191,23 @@ def test_what_cannot_be_scored_or_run_is_refused(session):
         model.score(WHY, ["Yes"], cancelled=cancelled)
 
 
+def test_a_run_cancelled_at_its_last_piece_never_stores_another_conversation_as_its_own(session):
+    model, cancelled = session(), threading.Event()
+    ours = Prompt([*TALK, Message("user", "Why?")], store="history", sources=("ours.txt",))
+    run = model.run(ours, max_tokens=1, cancelled=cancelled)
+    next(run)
+    cancelled.set()
+    model.prefill(Prompt([Message("user", f"A secret. {TRAINING_TEXT}"), Message("assistant", "Kept.")]))
+    assert "A secret." in model.loaded.tokenizer.decode(model.loaded.engine.tokens)
+    assert not list(run)
+    assert not [entry for entry in model.setup.store.entries() if "A secret." in stored_text(model, entry)]
+
+
+def stored_text(session, entry):
+    with session.setup.store.read(entry.path) as reader:
+        return session.loaded.tokenizer.decode(reader.tokens)
+
+
 def test_one_thread_may_interleave_runs(session):
     model = session(max_tokens=9)
     prompts = [Prompt([Message("user", text)]) for text in ("One", "Two")]
