@@ -44,6 +44,8 @@ class Sampling:
         for each in fields(self):
             if (value := getattr(self, each.name)) is not None:
                 _check(each.name, value, each.type, **each.metadata)
+                if each.metadata.get("metavar") == "N" and "least" in each.metadata:  # 1e3 is a whole number too
+                    object.__setattr__(self, each.name, int(value))
 
 
 class GenerationOptions(TypedDict, total=False):

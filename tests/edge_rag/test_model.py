@@ -115,6 +115,12 @@ def test_impossible_options_are_refused(random_model, options):
         Model(random_model, **options)
 
 
+def test_a_count_may_be_a_whole_float(random_model):
+    with Model(random_model, context=1e2, threads=1.0) as model:
+        assert model.generate("Hello", max_tokens=5.0).text == model.generate("Hello", max_tokens=5).text
+        assert model.context == 100
+
+
 def test_a_misspelt_option_is_a_type_error(model):
     with pytest.raises(TypeError, match="temprature"):
         model.generate("Hello", temprature=1)
