@@ -63,8 +63,6 @@ class Generator:
         **details: Unpack["Details"],
     ) -> "Run":
         """Check the request now, and do the work as the result is iterated."""
-        if max_tokens < 1:
-            raise ValueError(f"max_tokens must be 1 or more, not {max_tokens}.")
         if not prompt:
             raise ModelFault("The prompt is empty. Give the model some text to continue.")
         self._check_room(len(prompt))

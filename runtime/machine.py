@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from edge_rag.kernels_cpu import _engine
 from edge_rag.kernels_cpu.cpus import usable_cores
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.options import MOST_THREADS
 from edge_rag.runtime.weights.memory import allocate, allocate_rows
 
 SUSTAINED_SHARE = 0.6  # of the probe's rate, reached by a whole model; measured with SmolLM2-1.7B on AVX2 and AVX-512
@@ -36,11 +35,8 @@ def selected_kernels() -> str:
 
 
 def start_machine(threads: int | None = None) -> _engine.Machine:
-    threads = default_threads() if threads is None else threads
-    if not 1 <= threads <= MOST_THREADS:
-        raise ModelFault(f"Cannot run on {threads} threads. Choose from 1 to {MOST_THREADS}.")
     try:
-        return _engine.Machine(selected_kernels(), threads)
+        return _engine.Machine(selected_kernels(), threads or default_threads())
     except (RuntimeError, ValueError) as error:
         raise ModelFault(
             f"Cannot start the kernels: {error}. Try fewer --threads, or unset EDGE_RAG_KERNELS."

@@ -1,4 +1,4 @@
-// Which experts each token of a batch uses, and with what weights. runtime/config.py describes the rule.
+// Which experts each token of a batch uses, and with what weights. runtime/graph.py describes the rule.
 #pragma once
 
 #include "step.h"

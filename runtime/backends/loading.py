@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.errors import ModelFault, Unsupported, UnsupportedModel
+from edge_rag.runtime.errors import Unsupported, UnsupportedModel
 from edge_rag.runtime.graph import EMBEDDING, Graph, HeadLinear, Norm
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.machine import THREAD_BYTES, start_machine
@@ -21,8 +21,6 @@ from edge_rag.runtime.weights.rows import TensorRows
 from edge_rag.runtime.weights.sources import GgufSource, PackSource, Source, staging_bytes
 
 Loaded = TypeVar("Loaded")
-
-KV_TYPES = ("f16", "q8")
 
 
 @dataclass(frozen=True)
@@ -58,12 +56,6 @@ class Loading:
     resources: ExitStack = field(default_factory=ExitStack)  # what has been opened, until the back end takes it over
 
     def __post_init__(self) -> None:
-        if self.kv_type not in KV_TYPES:
-            raise ModelFault(f"There is no KV cache type {self.kv_type!r}. Choose from {', '.join(KV_TYPES)}.")
-        if not 1 <= self.context <= LARGEST_DIMENSION:
-            raise ModelFault(
-                f"A context of {self.context} tokens is out of range. Choose from 1 to {LARGEST_DIMENSION}."
-            )
         check_shape(self.checkpoint)
 
     @property

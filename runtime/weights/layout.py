@@ -6,12 +6,10 @@ from weakref import WeakKeyDictionary
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.graph import ROUTER, Graph
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 from edge_rag.runtime.weights.disk import PAGE, whole_pages
 
-QUANTIZATIONS = ("q4", "q8", "none")
 LINE = 64
 ROW_MULTIPLE = 64  # the kernels pad a matrix to this, so only a tensor's last piece may have fewer
 
@@ -41,8 +39,6 @@ _planned: WeakKeyDictionary[Checkpoint, dict[str, Layout]] = WeakKeyDictionary()
 
 def effective_quantization(checkpoint: Checkpoint, quantize: str) -> str:
     """A GGUF file keeps the types that it has."""
-    if quantize not in QUANTIZATIONS:
-        raise ModelFault(f"There is no quantization {quantize!r}. Choose from {', '.join(QUANTIZATIONS)}.")
     return quantize if checkpoint.format == "safetensors" else "none"
 
 

@@ -97,8 +97,6 @@ def test_requests_that_cannot_work_are_refused_at_once(toy):
         generator.generate([1] * 10)
     with pytest.raises(ModelFault, match="empty"):
         generator.generate([])
-    with pytest.raises(ValueError, match="max_tokens"):
-        generator.generate([1], max_tokens=0)
     assert finished(generator.generate([1] * 9)).tokens == [1]
 
 

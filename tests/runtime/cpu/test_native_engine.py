@@ -63,12 +63,6 @@ def test_what_cannot_run_is_refused_and_changes_nothing(load):
         engine.extend([1])
 
 
-@pytest.mark.parametrize("options", [{"threads": 0}, {"kv_type": "q2"}, {"quantize": "q1"}, {"context": 0}])
-def test_bad_options_are_named(load, options):
-    with pytest.raises(ModelFault, match=f"{next(iter(options.values()))}.*Choose from"):
-        load(**options)
-
-
 @pytest.mark.parametrize("name", ["output_norm.weight", "blk.0.ffn_norm.weight", "blk.1.attn_norm.weight"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_weights_that_are_not_numbers_give_an_error_and_no_text(tmp_path, name, value):
