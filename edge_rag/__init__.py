@@ -31,12 +31,12 @@ if TYPE_CHECKING:
     from edge_rag.ingest.report import IngestReport as IngestReport
     from edge_rag.library import Library as Library
     from edge_rag.model import Model as Model
-    from edge_rag.progress import Progress as Progress
     from edge_rag.results import Hit as Hit
     from edge_rag.results import LibraryBytes as LibraryBytes
     from edge_rag.results import LibraryStatus as LibraryStatus
     from edge_rag.runtime import Generation as Generation
     from edge_rag.runtime import Pin as Pin
+    from edge_rag.runtime import Progress as Progress
     from edge_rag.runtime import Stats as Stats
     from edge_rag.streams import Stream as Stream
 
@@ -49,8 +49,7 @@ _EXPORTS = {
     "library": "Library",
     "results": "Hit LibraryBytes LibraryStatus",
     "model": "Model",
-    "runtime": "Generation Pin Stats",
-    "progress": "Progress",
+    "runtime": "Generation Pin Progress Stats",
     "streams": "Stream",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -16,15 +16,12 @@ from edge_rag.answering.finder import Finder
 from edge_rag.answering.freshness import Check, Exchange, origins_of
 from edge_rag.answering.pinning import Pinned
 from edge_rag.answering.planning import Request, plan_answer, unstarted
-from edge_rag.answering.results import Answer as Answer
-from edge_rag.answering.results import AnswerStream as AnswerStream
-from edge_rag.answering.results import Plan
+from edge_rag.answering.results import Answer, AnswerStream, Plan
 from edge_rag.errors import ContextError, EdgeRagError, InputError, LibraryError, translated
 from edge_rag.ingest.arguments import PathLike, several
 from edge_rag.library import Library
 from edge_rag.model import Model, usable_text
-from edge_rag.progress import ProgressCallback
-from edge_rag.runtime import Cancelled, GenerationOptions, Pin, Prompt
+from edge_rag.runtime import Cancelled, GenerationOptions, Pin, ProgressCallback, Prompt
 from edge_rag.streams import in_thread
 
 

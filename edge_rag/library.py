@@ -24,8 +24,8 @@ from edge_rag.ingest.arguments import PathLike, absolute_paths, chosen, seconds,
 from edge_rag.ingest.lookup import held_under, text_of
 from edge_rag.ingest.report import FileNote, IngestReport
 from edge_rag.models import library_memory, search_models
-from edge_rag.progress import ProgressCallback, counter, notify
 from edge_rag.results import Hit, LibraryStatus, public_hit, public_status
+from edge_rag.runtime import ProgressCallback, counter, notify
 
 if TYPE_CHECKING:
     from edge_rag.index import LeannIndex, Store

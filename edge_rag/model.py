@@ -10,8 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, Unpack
 from edge_rag import paths, settings
 from edge_rag.errors import require, translated
 from edge_rag.models.opening import open_model
-from edge_rag.progress import ProgressCallback
-from edge_rag.runtime import Generation, GenerationOptions, Message, Options, Prompt, load_model
+from edge_rag.runtime import Generation, GenerationOptions, Message, Options, ProgressCallback, Prompt, load_model
 from edge_rag.streams import Stream
 
 Fields = ParamSpec("Fields")

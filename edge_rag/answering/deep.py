@@ -13,8 +13,8 @@ from threading import Event
 from edge_rag.answering.finder import Finder, Found, reading
 from edge_rag.answering.results import SearchStep
 from edge_rag.answering.words import names, sentences, stems
-from edge_rag.progress import Progress, ProgressCallback
 from edge_rag.results import Hit
+from edge_rag.runtime import Progress, ProgressCallback
 
 _MOST_PASSAGES = 4
 _LEADS = 10

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from edge_rag.library import Library
-from edge_rag.progress import ProgressCallback
+from edge_rag.runtime import ProgressCallback
 
 _MOST_NAMED = 3
 

@@ -15,8 +15,7 @@ from edge_rag.answering.results import Plan
 from edge_rag.errors import ContextError, InputError
 from edge_rag.ingest.names import absolute, key_of, path_of
 from edge_rag.library import Library
-from edge_rag.progress import ProgressCallback
-from edge_rag.runtime import Document, Message, Pin, Prompt, Session
+from edge_rag.runtime import Document, Message, Pin, ProgressCallback, Prompt, Session
 
 
 class Pinned:

@@ -8,8 +8,17 @@ from edge_rag.answering import deep, echo, excerpts, intent, prompt, summary
 from edge_rag.answering.finder import Finder
 from edge_rag.answering.results import Plan
 from edge_rag.errors import InputError
-from edge_rag.progress import Progress, ProgressCallback, counter
-from edge_rag.runtime import Cancelled, Generation, GenerationOptions, Message, Prompt, Session
+from edge_rag.runtime import (
+    Cancelled,
+    Generation,
+    GenerationOptions,
+    Message,
+    Progress,
+    ProgressCallback,
+    Prompt,
+    Session,
+    counter,
+)
 
 DECLINED = "I found no answer to that in the documents."
 _NEAREST = 3

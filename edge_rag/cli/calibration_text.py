@@ -11,7 +11,7 @@ from edge_rag.ingest.pool import parse_in_order
 from edge_rag.ingest.walk import local_files
 from edge_rag.ingest.worker import Job
 from edge_rag.library import Library
-from edge_rag.progress import ProgressCallback, notify
+from edge_rag.runtime import ProgressCallback, notify
 
 OWN_LIBRARY = "library"
 _MOST_DOCUMENTS = 32  # from each source

@@ -12,7 +12,7 @@ from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import FAILED, say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import EdgeRagError, translated
-from edge_rag.progress import ProgressCallback, format_size
+from edge_rag.runtime import ProgressCallback, format_size
 
 
 @click.command()

@@ -14,8 +14,7 @@ from edge_rag.cli.options import at_home, json_option, library_option
 from edge_rag.cli.output import say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import InputError
-from edge_rag.progress import format_size
-from edge_rag.runtime import parse_size
+from edge_rag.runtime import format_size, parse_size
 
 if TYPE_CHECKING:
     from edge_rag.runtime import Entry

@@ -15,7 +15,7 @@ from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import count, faults, print_report, short
 from edge_rag.paths import conversations_file
-from edge_rag.progress import format_size
+from edge_rag.runtime import format_size
 
 _DATES = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m", "%Y"]
 _EMBEDDERS = "default, multilingual, a Hugging Face repository or a folder"

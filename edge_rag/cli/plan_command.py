@@ -9,7 +9,7 @@ from edge_rag.cli.options import json_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import translated
-from edge_rag.progress import format_size
+from edge_rag.runtime import format_size
 
 _PLACES = {"gpu": "On the card", "memory": "In memory", "disk": "Left on the disk"}
 

@@ -11,7 +11,7 @@ from edge_rag.cli.options import json_option, library_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import InputError, translated
-from edge_rag.progress import format_size
+from edge_rag.runtime import format_size
 
 
 @click.command(short_help="Pack a model, and fit its compressed output head thoroughly.")

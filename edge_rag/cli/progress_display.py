@@ -5,7 +5,7 @@ import sys
 from time import monotonic
 
 from edge_rag.cli.output import printable, warn
-from edge_rag.progress import Progress
+from edge_rag.runtime import Progress
 
 _QUIET_S = 0.5  # work that is over sooner shows nothing
 _TERMINAL_INTERVAL_S = 0.1

@@ -5,7 +5,7 @@ import click
 from edge_rag.cli.options import json_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.errors import translated
-from edge_rag.progress import format_size
+from edge_rag.runtime import format_size
 
 
 @click.command("list")

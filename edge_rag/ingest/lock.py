@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from edge_rag.errors import LibraryError
-from edge_rag.progress import Progress, ProgressCallback, notify
+from edge_rag.runtime import Progress, ProgressCallback, notify
 
 _PATIENCE_SECONDS = 0.25
 

@@ -23,9 +23,9 @@ from edge_rag.errors import EdgeRagError
 from edge_rag.index import records, usable_cpus
 from edge_rag.index.spool import Scratch, Spool, SpooledText
 from edge_rag.ingest.worker import Job, Outcome
-from edge_rag.progress import format_size
 from edge_rag.readers import limits
 from edge_rag.readers.source import Section
+from edge_rag.runtime import format_size
 
 # -P and the parent's own path: a json.py in the current folder is a document, not a module.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from edge_rag.ingest.worker import main; main()"

@@ -12,7 +12,7 @@ from edge_rag.ingest.plan import Plan
 from edge_rag.ingest.report import FileNote
 from edge_rag.ingest.run import Run
 from edge_rag.ingest.walk import File, Obstacle, look_at
-from edge_rag.progress import Progress, ProgressCallback
+from edge_rag.runtime import Progress, ProgressCallback
 
 if TYPE_CHECKING:
     from edge_rag.index import Store

@@ -14,8 +14,8 @@ from edge_rag.ingest.report import FileNote, IngestReport
 from edge_rag.ingest.stamps import Digest
 from edge_rag.ingest.walk import File
 from edge_rag.ingest.worker import NO_TEXT, Job, Outcome, checksum_of
-from edge_rag.progress import Progress, ProgressCallback, counter
 from edge_rag.readers import withheld
+from edge_rag.runtime import Progress, ProgressCallback, counter
 
 if TYPE_CHECKING:
     from edge_rag.index.store import Store

@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import IO, Literal, NamedTuple
 
 from edge_rag import readers
-from edge_rag.progress import format_size
 from edge_rag.readers import limits
 from edge_rag.readers.cleaning import clean
 from edge_rag.readers.source import Reading, Section, Skipped, Source, Unreadable, check_text
+from edge_rag.runtime import format_size
 
 NO_TEXT = "no text"
 _BATCH_CHARACTERS = 1 << 18

@@ -9,8 +9,17 @@ from edge_rag import paths
 from edge_rag.errors import DownloadError, ModelError, StorageError
 from edge_rag.models import library_memory, model_files
 from edge_rag.models.hub import NotOnHub
-from edge_rag.progress import format_size, notify
-from edge_rag.runtime import COMFORTABLE_CONTEXT, ModelFiles, Options, atomic_write, machine, memory, process_bytes
+from edge_rag.runtime import (
+    COMFORTABLE_CONTEXT,
+    ModelFiles,
+    Options,
+    atomic_write,
+    format_size,
+    machine,
+    memory,
+    notify,
+    process_bytes,
+)
 
 PATIENCE_S = 15
 TYPICAL_PROMPT_TOKENS = 500

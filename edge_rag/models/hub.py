@@ -15,7 +15,7 @@ from typing import Any
 
 from edge_rag import paths
 from edge_rag.errors import DownloadError, ModelError, StorageError, storage_error
-from edge_rag.progress import ProgressCallback, counter, format_size, notify
+from edge_rag.runtime import ProgressCallback, counter, format_size, notify
 
 _PATIENCE_S = 10  # for an answer about a repository or a file; a dead network must not look like a hang
 

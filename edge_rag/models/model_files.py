@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edge_rag.errors import ModelError
 from edge_rag.models import hub
-from edge_rag.progress import ProgressCallback
+from edge_rag.runtime import ProgressCallback
 
 # Taken in this order where a repository has several GGUF files and the user named none.
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")

@@ -5,8 +5,7 @@ from pathlib import Path
 from edge_rag import paths
 from edge_rag.errors import ModelError, StorageError
 from edge_rag.models import hub
-from edge_rag.progress import ProgressCallback, notify
-from edge_rag.runtime import ADAPTER_FILES, model_name
+from edge_rag.runtime import ADAPTER_FILES, ProgressCallback, model_name, notify
 
 _PUBLISHED = {name.lower(): f"higokri/RestoreKV-{name}" for name in ("Qwen3-8B", "Llama-3.1-8B-Instruct")}
 

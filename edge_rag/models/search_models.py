@@ -11,7 +11,7 @@ from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.files import RERANKER, WEIGHTS, model_files, resolve_embedder
 from edge_rag.index.records import Embedder, Reranker
 from edge_rag.models import hub, library_memory
-from edge_rag.progress import ProgressCallback
+from edge_rag.runtime import ProgressCallback
 
 
 def embedder_name(given: str | os.PathLike[str] | None) -> str:

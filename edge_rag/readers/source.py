@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from edge_rag.index.records import Locator, RowSpan
-from edge_rag.progress import format_size
 from edge_rag.readers import limits
+from edge_rag.runtime import format_size
 
 # How old Office files begin, and new ones that are encrypted.
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
