@@ -1,6 +1,7 @@
 """`edge-rag train-restore`, on a small random model."""
 
 import json
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from edge_rag.models.opening import open_model
 from edge_rag.runtime import Course, InputFault, Options, train_adapter
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.training import trainer, warm_start
-from tests.support.small_gguf import TRAINING_TEXT
+from edge_rag.runtime.text import chat_template
+from tests.support.small_gguf import CHAT_TEMPLATE, TRAINING_TEXT, write_small_qwen3
 
 
 @pytest.fixture
@@ -39,8 +41,13 @@ def test_training_lowers_the_divergence_and_leaves_an_adapter_where_pinning_find
     assert not list(paths.cache_folder().rglob("*.example"))
 
 
-def test_a_resumed_run_ends_where_an_unbroken_one_does(random_model, texts, tmp_path):
+def test_a_run_resumed_on_a_later_day_ends_where_an_unbroken_one_does(texts, tmp_path, monkeypatch):
     passages, steps = read_passages([texts]), []
+    dated = {"tokenizer.chat_template": "{{ strftime_now('%d %B %Y') }}" + CHAT_TEMPLATE}
+    model = write_small_qwen3(tmp_path / "dated.gguf", metadata=dated)
+
+    class Tomorrow(datetime):
+        now = staticmethod(lambda: datetime.now() + timedelta(1))
 
     def stop_once(event):
         if event.stage == "train":
@@ -49,13 +56,14 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(random_model, texts, tmp_
                 raise KeyboardInterrupt
 
     def train(name, progress):
-        setup = open_model(Options(random_model, threads=1, context=1200, progress=progress))
+        setup = open_model(Options(model, threads=1, context=1200, progress=progress))
         train_adapter(setup, passages, Course(3, 128, 3, 5, 0), "cpu", tmp_path / name, tmp_path / "work")
         return setup
 
     setup = train("whole", None)
     with pytest.raises(KeyboardInterrupt):
         train("resumed", stop_once)
+    monkeypatch.setattr(chat_template, "datetime", Tomorrow)
     train("resumed", stop_once)
     assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
     whole, resumed = (adapter.Adapter(tmp_path / name, setup.checkpoint) for name in ("whole", "resumed"))

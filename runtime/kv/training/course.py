@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from edge_rag.runtime.progress import counter
 from edge_rag.runtime.text import ChatTemplate, load_tokenizer
 
 _HELD_OUT = 7  # one context in so many is never trained on
+_DAY = date(2025, 6, 16)  # for templates that print the date: any will do, but a resumed run needs the same
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def train_adapter(
     if checkpoint.graph.moe or checkpoint.graph.mla:
         raise ModelFault(f"{setup.name} is not a dense model, and only those take an adapter. Choose another.")
     tokenizer = load_tokenizer(checkpoint)
-    wording = Wording(tokenizer, ChatTemplate(tokenizer))
+    wording = Wording(tokenizer, ChatTemplate(tokenizer), day=_DAY)
     sizes = course.contexts, course.context_tokens, course.questions
     contexts = examples.make_contexts(passages, wording, *sizes, course.seed)
     if len(contexts) < 2:
