@@ -15,7 +15,7 @@ _PROPERTIES = {"display", "visibility", "opacity", "color", "background", "backg
 _PROPERTIES |= {"font-size", "font-family", "font-weight", "text-decoration", "text-decoration-line", "vertical-align"}
 _PROPERTIES |= {"height", "max-height", "width", "max-width", "overflow", "overflow-y", "left", "top", "text-indent"}
 _PROPERTIES |= {"position", "list-style-type", "list-style", "white-space", "transform", "transition", "animation"}
-_PROPERTIES |= {"background-clip", "-webkit-background-clip", "font"}
+_PROPERTIES |= {"background-clip", "-webkit-background-clip", "font", "gap", "justify-content", "flex-direction"}
 _COMMENT = re.compile(r"/\*.*?(?:\*/|$)|<!--|-->", re.S)
 _TOKEN = re.compile(r"([^{}]*)([{}]|$)")
 _SIMPLE = re.compile(r"([a-zA-Z][\w-]*)?((?:[.#][\w-]+)*)")
@@ -26,6 +26,9 @@ _FAR_OFF = re.compile(r"-(\d{4,}(px|pt)|\d{3,}(r?em|vw|vh))")
 _CLEAR = re.compile(
     r"transparent|(rgb|hsl)a?\((?:[^,/()]*,[^,/()]*,[^,/()]*,|[^/()]*/)\s*0*\.?0+%?\s*\)|#\w{3}0|#\w{6}00"
 )
+_HEXADECIMAL = re.compile("#[0-9a-f]{6}")
+# Of 255, in each channel.
+_FAINTEST_CONTRAST = 5
 _SHOWING = {"display", "visibility", "opacity", "max-height", "height", "left", "top"}
 _PAINTING = {"font-size", "color", "background", "background-color", "background-image"}
 _MOST_RULES_A_NAME = 50
@@ -41,12 +44,14 @@ class Sheet:
     def __init__(self) -> None:
         self._rules: dict[str, list[_Rule]] = defaultdict(list)
         self._count = 0
+        self.has_counters = False
         self._shown: set[str] = set()
         self._repainted: set[str] = set()
 
     def add(self, text: str) -> None:
         preludes: list[str] = []
         conditions = 0
+        self.has_counters |= "counter" in text
         for token in _TOKEN.finditer(_COMMENT.sub("", text)):
             if token[2] == "{":
                 preludes.append(token[1].rpartition(";")[2].strip())
@@ -115,6 +120,13 @@ def hides(style: Style) -> bool:
     return any(_FAR_OFF.fullmatch(style.get(name, "")) for name in offsets)
 
 
+def spaces_out(style: Style) -> bool:
+    """Whether an element's children stand apart, even where no space is written between them."""
+    display = style.get("display", "")
+    is_spread = "space" in style.get("justify-content", "") or "column" in style.get("flex-direction", "")
+    return display.endswith("grid") or (display.endswith("flex") and (is_spread or "gap" in style))
+
+
 def is_tiny(size: str, was_tiny: bool) -> bool:
     """Whether type of a size cannot be read, given its parent's."""
     is_relative = not size or (size.endswith(("%", "em", "inherit", "er")) and not size.endswith("rem"))
@@ -128,9 +140,18 @@ def colour(value: str) -> str:
         return "clear"
     if channels := re.fullmatch(r"rgb\(\s*(\d+)[,\s]+(\d+)[,\s]+(\d+)\s*\)", value):
         return "#" + "".join(f"{int(channel):02x}" for channel in channels.groups())
+    value = f"#{value}" if _HEXADECIMAL.fullmatch(f"#{value}") else value.partition(" none")[0]
     if re.fullmatch(r"#\w{3}", value):
         return "#" + "".join(digit * 2 for digit in value[1:])
     return {"white": "#ffffff", "black": "#000000", "inherit": "", "none": ""}.get(value, value)
+
+
+def blends(text: str, background: str) -> bool:
+    """Whether letters of one `colour` cannot be made out on another."""
+    if _HEXADECIMAL.fullmatch(text) and _HEXADECIMAL.fullmatch(background):
+        channels = zip(bytes.fromhex(text[1:]), bytes.fromhex(background[1:]), strict=True)
+        return all(abs(a - b) < _FAINTEST_CONTRAST for a, b in channels)
+    return text in ("clear", background or "clear")
 
 
 def _is_condition(prelude: str) -> bool:

@@ -32,6 +32,15 @@ _ALIASES = {"windows-874": "cp874", "iso-8859-8-i": "iso8859-8"}
 # A log's terminal colours, and NULs that pad its words, would make it look binary.
 _NOISE = re.compile(rb"\x1b\[[0-9;]*[mK]|(?<=[\t-~]{4})\0+\x1a?")
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]")
+# Windows' signs, where only a sign would stand: "£45", "50 µg", "20°C", "m²", "1½", "©". chardet knows only letters.
+_SIGN = re.compile(
+    rb"(?<![A-Za-z\x80-\xff])(?:[\x80\xa3](?=[\d)])|\xb5(?=[A-Za-z]\b|mol)|\xb0(?=[CF]\b)"
+    rb"|[\xa9\xb1\xbc-\xbe](?![A-Za-z.\x80-\xff]))|(?<=[\d ck]m)[\xb2\xb3](?![A-Za-z\x80-\xff])"
+)
+# Where letters beyond ASCII outnumber signs by more than this, they decide, and a lone one may look like a sign.
+_LETTERS_A_SIGN = 8
+# A few accents fit many encodings almost equally. Western Windows is by far the commonest, so it wins if it is close.
+_CLOSE = 0.7
 
 
 @contextmanager
@@ -56,13 +65,25 @@ def _encoding_of(sample: bytes, declared: str | None) -> str:
     """Unicode shows itself, and is often declared wrongly. Of the older encodings, a declaration says more."""
     import chardet
 
-    found = chardet.detect(sample, prefer_superset=True, include_encodings=_CANDIDATES)
-    encoding = _codec(found["encoding"])
+    found = chardet.detect_all(
+        sample, ignore_threshold=True, prefer_superset=True, include_encodings=_candidates(sample)
+    )
+    close = [_codec(one["encoding"]) for one in found if one["confidence"] >= _CLOSE * found[0]["confidence"]]
+    encoding = "cp1252" if "cp1252" in close else close[0]
     if encoding and (encoding.startswith("utf") or not declared or declared.startswith(("utf", "ascii"))):
         return encoding
     if not declared:
         raise Skipped("binary file")
     return declared
+
+
+def _candidates(sample: bytes) -> list[str]:
+    """The encodings that have the sample's signs."""
+    signs = b"".join(_SIGN.findall(sample))
+    if len(signs) * _LETTERS_A_SIGN < len(_BEYOND_ASCII.findall(sample)):
+        return _CANDIDATES
+    shown = signs.decode("cp1252")
+    return [name for name in _CANDIDATES if name.startswith("utf") or signs.decode(name, "replace") == shown]
 
 
 def _sample(stream: IO[bytes]) -> bytes:

@@ -48,7 +48,8 @@ _EXACT = Context(prec=700, rounding=ROUND_HALF_UP)
 
 
 class _Section(NamedTuple):
-    """One of a code's parts between semicolons. `clock` holds its letters for dates and times, and "[" if elapsed."""
+    """One of a code's parts between semicolons. `clock` holds its letters for dates and times, "[" if elapsed, and
+    a "0" for each decimal of a second."""
 
     tokens: tuple[str, ...]
     condition: tuple[str, float] | None
@@ -98,6 +99,7 @@ def _sections(code: str) -> list[_Section]:
         condition = next(((m[1], float(m[2])) for m in map(_CONDITION.fullmatch, tokens) if m), None)
         clock = "".join(token.lower() for token in tokens if token in tuple("ymdhsYMDHS"))
         clock = "" if "general" in map(str.lower, tokens) or (len(clock) < 3 and "#" in tokens) else clock
+        clock += "0" * tokens.count("0") if "s" in clock else ""
         sections.append(_Section(tuple(tokens), condition, clock + "[" * any(map(_ELAPSED.fullmatch, tokens))))
     return [section for section in sections if "@" not in section.tokens] or _sections("General")
 
@@ -123,6 +125,10 @@ def _literal(token: str) -> str:
 
 
 def _moment(days: float, clock: str, from_1904: bool) -> Cell:
+    if (decimals := clock.count("0")) and "d" not in clock:
+        seconds, fraction = divmod(round(abs(days) * 86400 * 10**decimals), 10**decimals)
+        text = f"{'-' * (days < 0)}{text_of(datetime.timedelta(seconds=seconds))}.{fraction:0{decimals}}"
+        return Cell(text, datetime.timedelta(days))
     span = datetime.timedelta(seconds=round(days * 86400))
     if "[" in clock or ("y" not in clock and "d" not in clock and clock.strip("m")):
         if "[" in clock or not 0 <= days < 1:

@@ -210,13 +210,19 @@ class _Document:
         own = _settings(run.find("{*}rPr"))
         settings = inherited | self._styles.settings(own.get("rStyle", "")) | own
         is_unseen = settings.get("color", "").lower() == "ffffff" and self._is_bare(run, settings)
-        raised = integer(settings.get("position", ""), 0) >= 6
+        is_unseen |= (
+            settings.get("color", "auto").lower() == settings.get("shd") != "auto" and "highlight" not in settings
+        )
+        is_unseen |= settings.get("textFill") == "none" and settings.get("textOutline", "none") == "none"
+        height = integer(settings.get("position", ""), 0)
         return Look(
             font=settings.get("rFonts", ""),
             hidden=_is_set(settings, "vanish") or is_unseen or 0 <= integer(settings.get("sz", ""), 20) <= 2,
             struck=_is_set(settings, "strike") or _is_set(settings, "dstrike"),
             bold=_is_set(settings, "b"),
-            shift={"superscript": 1, "subscript": -1}.get(settings.get("vertAlign", ""), raised),
+            shift={"superscript": 1, "subscript": -1}.get(
+                settings.get("vertAlign", ""), (height >= 6) - (height <= -6)
+            ),
             link=link,
         )
 
@@ -341,6 +347,10 @@ def _settings(properties: Element | None) -> Settings:
             case "shd":
                 is_plain = attribute(setting, "val") in ("", "clear", "nil")
                 settings[name] = attribute(setting, "fill").lower() if is_plain else "pattern"
+            case "textFill" | "textOutline":
+                # Word's "alpha" is transparency, in thousandths of a percent.
+                is_clear = setting.find("{*}noFill") is not None or _value(setting, "solidFill/*/{*}alpha") == "100000"
+                settings[name] = "none" if is_clear else "1"
             case _:
                 settings[name] = attribute(setting, "val") or "1"
     return settings

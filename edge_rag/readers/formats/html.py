@@ -42,7 +42,8 @@ _BLOCKS = {
 _ROLES = {"table": "table", "grid": "table", "row": "tr", "cell": "td", "gridcell": "td", "rowheader": "td"}
 _ROLES |= {"columnheader": "th"}
 _LIST_STYLES = {"lower-alpha": "a", "lower-latin": "a", "upper-alpha": "A", "upper-latin": "A", "lower-roman": "i"}
-_LIST_STYLES |= {"upper-roman": "I", "lower-greek": "α", "decimal-leading-zero": "01"}
+_LIST_STYLES |= {"upper-roman": "I", "lower-greek": "α", "decimal-leading-zero": "01", "decimal": "1"}
+_LIST_STYLES |= dict.fromkeys(("none", "disc", "circle", "square"), "bullet")
 _DATES = {"article:published_time", "date", "dc.date", "dc.date.issued", "dcterms.issued", "datepublished"}
 # What pages call the things that open on a click, the attributes that scripts open them by, and what fades in.
 _FOLDING = re.compile(
@@ -163,6 +164,8 @@ class _Table:
     are_bold: bool = True
     # The first row of the open group, to whose end a span of 0 rows reaches.
     group_start: int = 0
+    # Shown last, wherever they are written.
+    foot: list[block_tables.Line] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -183,6 +186,7 @@ class _State:
     in_main: bool = False
     in_head: bool = False
     is_control: bool = False
+    lays_out_boxes: bool = False
     # "dt" or "dd", within the term or the description of a list of definitions.
     definition: str = ""
     # How many more levels down a hidden element is taken for a panel of this one.
@@ -297,7 +301,7 @@ class _Page:
             elif is_hidden:
                 return None
         self._paint(state, tag, attributes, style)
-        is_unseen = state.is_invisible or state.is_tiny or state.colour in ("clear", state.background or "clear")
+        is_unseen = state.is_invisible or state.is_tiny or css.blends(state.colour, state.background)
         position = style.get("vertical-align", tag) if tag not in ("td", "th") else ""
         decoration = style.get("text-decoration-line", style.get("text-decoration", ""))
         is_struck = "line-through" in decoration or (tag in ("s", "strike", "del") and not decoration)
@@ -313,7 +317,9 @@ class _Page:
         state.keeps_lines |= style.get("white-space", "").startswith("pre")
         if tag in ("ol", "ul"):
             state.items = self._list(tag, attributes, style)
-        elif tag in ("span", "a", "label") and style.get("display") in ("block", "inline-block"):
+        state.lays_out_boxes = css.spaces_out(style)
+        is_box = parent.lays_out_boxes or style.get("display") in ("block", "inline-block", "table-cell")
+        if is_box and tag not in ("sup", "sub"):
             self._runs.add(" ")
         return state
 
@@ -359,10 +365,13 @@ class _Page:
     def _list(self, tag: str, attributes: Attributes, style: css.Style) -> _List:
         outer = self._states[-1].items
         named = (_LIST_STYLES.get(word) for word in style.get("list-style-type", style.get("list-style", "")).split())
-        kind = numbering.STYLES.get(next(filter(None, named), attributes.get("type", "")), "decimal")
+        first_shown = next(filter(None, named), attributes.get("type", "") if tag == "ol" else "bullet")
+        # A sheet may take a list's numbers away only to draw them itself.
+        is_redrawn = tag == "ol" and (self._survey.sheet.has_counters or self._survey.has_unknown_styles)
+        kind = "bullet" if first_shown == "bullet" and not is_redrawn else numbering.STYLES.get(first_shown, "decimal")
         step = -1 if "reversed" in attributes else 1
         first = integer(attributes.get("start", ""), self._survey.list_lengths[self._list_count - 1] if step < 0 else 1)
-        return _List(kind if tag == "ol" else "bullet", first - step, step, outer.depth + 1 if outer else 0)
+        return _List(kind, first - step, step, outer.depth + 1 if outer else 0)
 
     def _open(self, state: _State, attributes: Attributes) -> None:
         state.level = _LEVELS.get(state.tag, state.level)
@@ -390,6 +399,8 @@ class _Page:
                 state.in_head, state.items = False, None
             case "thead":
                 state.in_head = True
+            case "tfoot" if state.table:
+                _end_group(state.table)
             case "caption" if state.table:
                 state.output = state.table.caption
             case "tr" if state.table:
@@ -414,12 +425,17 @@ class _Page:
             table.are_headers &= state.tag == "th" or state.in_head or not state.output
         elif state.tag == "tr":
             _end_row(table)
-        elif state.tag in ("thead", "tbody", "tfoot"):
+        elif state.tag in ("thead", "tbody"):
             _end_group(table)
+        elif state.tag == "tfoot":
+            start = table.group_start
+            _end_group(table)
+            table.foot += table.lines[start:]
+            table.lines, table.group_start = table.lines[:start], start
         elif state.tag == "table":
             _end_group(table)
             caption = " ".join(block.text for block in table.caption if isinstance(block, Paragraph | Heading))
-            state.output += block_tables.table(block_tables.squared(table.lines), caption)
+            state.output += block_tables.table(block_tables.squared(table.lines + table.foot), caption)
 
     def _keep(self, name: str, attributes: Attributes) -> None:
         name = name if re.fullmatch("[a-z][a-z0-9-]*", name) else "other"

@@ -23,7 +23,7 @@ from edge_rag.readers.source import Source
 _CHARACTERS = {"s": " ", "tab": "\t", "line-break": "\n"}
 _DROPPED = {"tracked-changes", "note-citation", "ruby-text", "page-number", "forms", "number", "script", "notes"}
 _DROPPED |= {"binary-data", "meta", "automatic-styles", "styles", "master-styles", "settings"}
-_FURNITURE = {"page-number", "date-time", "header", "page"}
+_FURNITURE = {"page-number", "header", "page"}
 _DRAWING = "{urn:oasis:names:tc:opendocument:xmlns:drawing:1.0}"
 _SPACES = re.compile(r"[ \t\r\n]+")
 _LENGTH = re.compile(r"(-?\d*\.?\d+)(cm|mm|in|pt|pc|px)")
@@ -115,6 +115,8 @@ class _Document:
         for shape in parent.iterchildren(f"{_DRAWING}*"):
             if attribute(shape, "class") in _FURNITURE or attribute(shape, "display") == "none":
                 continue
+            if attribute(shape, "class") == "date-time" and shape.find(".//{*}date") is not None:
+                continue  # Today's date. One that was typed is the deck's own.
             if name_of(shape) in ("g", "a"):
                 yield slides.grouped(self._shapes(shape))
                 continue

@@ -18,6 +18,7 @@ from edge_rag.readers.decoding import decode
 from edge_rag.readers.document import About, Block, Field, Heading, Note, Paragraph, Part, Table
 from edge_rag.readers.formats import docx, html, odt, txt, xls
 from edge_rag.readers.package import Element, attribute, integer, name_of
+from edge_rag.readers.runs import PLAIN, Look, Runs
 from edge_rag.readers.source import Source
 
 # Entities that the file itself defines are expanded, within libxml2's limits. No other file is ever opened.
@@ -26,8 +27,8 @@ _DECLARATION = re.compile(r"\A\s*<\?xml[^>]*\?>")
 _ENCODING = re.compile(rb"""\s*<\?xml[^>]{0,50}?encoding\s*=\s*["']([\w:.-]+)""")
 _MARKUP = re.compile(r"</(p|div|span|a|b|i|em|strong|li|td|h[1-6]|en-note)>|<br\s*/?>", re.I)
 _BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{60,}\s*){2,}+[A-Za-z0-9+/]*={0,2}|[A-Za-z0-9+/]{200,}={0,2}")
-_INLINE = {"a", "b", "i", "u", "em", "strong", "span", "emphasis", "bold", "italic", "link", "code", "sup", "sub"}
-_INLINE |= {"subscript", "superscript"}
+_SHIFTS = {"sup": 1, "superscript": 1, "sub": -1, "subscript": -1}
+_INLINE = {"a", "b", "i", "u", "em", "strong", "span", "emphasis", "bold", "italic", "link", "code", *_SHIFTS}
 _STRUCK = {"del", "strike", "strikethrough"}
 _PARAGRAPHS = {"p", "para", "paragraph", "simpara"}
 # Elements that are documents of their own: the notes of an export, and the entries of a feed.
@@ -104,6 +105,10 @@ def _blocks(source: Source, element: Element, path: tuple[str, ...], level: int)
         and all(line.boxes for line in lines)
     ):
         yield from block_tables.table(block_tables.squared(lines))
+        for child in element:
+            if child is not title and not any(True for _ in child.iter("{*}row", "{*}tr")):
+                text = _joined(child) if name_of(child) else ""
+                yield from [Paragraph(text)] if text else []
         return
     for name, alike in groupby((child for child in element if child is not title or not _is_text(child)), name_of):
         group = list(alike)
@@ -187,18 +192,23 @@ def _is_text(element: Element) -> bool:
 
 
 def _joined(element: Element) -> str:
-    def pieces(parent: Element) -> Iterator[str]:
-        yield parent.text or ""
+    runs = Runs()
+
+    def add(parent: Element, look: Look) -> None:
+        runs.add(parent.text or "", look)
         for child in parent:
             name = name_of(child)
             gap = "" if name in _INLINE else " "
-            mark = "^" if name in ("sup", "superscript") and (child.text or "")[:1] in "-−0123456789" else gap
-            text = equations.mathml(child) if name == "math" else "".join(pieces(child)) if name else ""
-            is_struck = not _STRUCK.isdisjoint((name, child.get("role")))
-            yield inline.struck(text) if is_struck else f"{mark}{text}{gap}"
-            yield child.tail or ""
+            is_struck = look.struck or not _STRUCK.isdisjoint((name, child.get("role")))
+            runs.add(gap, look)
+            if name == "math":
+                runs.add_worded(equations.mathml(child), look)
+            elif name:
+                add(child, look._replace(struck=is_struck, shift=_SHIFTS.get(name, look.shift)))
+            runs.add(gap + (child.tail or ""), look)
 
-    return inline.one_line("".join(pieces(element)))
+    add(element, PLAIN)
+    return inline.one_line(runs.take())
 
 
 def _attributes(element: Element) -> Iterator[tuple[str, str]]:

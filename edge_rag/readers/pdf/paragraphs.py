@@ -172,7 +172,8 @@ def _starts_afresh(passage: Passage, line: Line, pitches: dict[int, float]) -> b
 def _is_next_item(passage: Passage, line: Line, mark: str) -> bool:
     """Whether a mark after a full line begins an item. A sentence too may wrap before a dash or a number."""
     before = passage.lines[-1]
-    is_in_a_list = bool(marks.mark_of(passage.lines[0])) and line.left < before.left + (len(passage.lines) == 1)
+    is_no_further_in = line.left < before.left + (len(passage.lines) == 1)
+    is_in_a_list = bool(marks.mark_of(passage.lines[0])) and (is_no_further_in or mark in ("a.", "i."))
     is_last_clause = before.text.endswith(("; and", "; or"))
     is_bullet = marks.is_bullet(mark) and mark not in "-–—*"
     return is_bullet or is_in_a_list or is_last_clause or line.left < before.left - line.height

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import IO
 
-from edge_rag.readers import inline
+from edge_rag.readers import inline, symbols
 from edge_rag.readers.document import Block, Cell
 from edge_rag.readers.package import Element, attribute, name_of
 from edge_rag.readers.runs import Look, Runs
@@ -42,7 +42,8 @@ def read(stream: IO[bytes]) -> Iterator[Block]:
 def _style(style: Element, parent: Style) -> Style:
     code, font = attribute(style.find("{*}NumberFormat"), "Format"), style.find("{*}Font")
     is_bold, is_struck = (attribute(font, name) == "1" for name in ("Bold", "StrikeThrough"))
-    return Style(_NAMED_CODES.get(code, code) or parent.code, is_bold or parent.bold, is_struck or parent.struck)
+    code, name = _NAMED_CODES.get(code, code) or parent.code, attribute(font, "FontName") or parent.font
+    return Style(code, is_bold or parent.bold, is_struck or parent.struck, name)
 
 
 def _column_styles(worksheet: Element) -> dict[int, str]:
@@ -74,7 +75,8 @@ def _rows(
 
 def _cell(element: Element, style: Style) -> Cell | str:
     data = element.find("{*}Data")
-    text, kind = "" if data is None else _text(data), attribute(data, "Type")
+    kind = attribute(data, "Type")
+    text = "" if data is None else _text(data, style.font if kind == "String" else "")
     value: str | float = inline.linked(text, attribute(element, "HRef"))
     with suppress(ValueError):
         if kind == "Number":
@@ -92,18 +94,18 @@ def _cell(element: Element, style: Style) -> Cell | str:
     return replace(sheets.as_cell(cell), note=note) if note else cell
 
 
-def _text(data: Element) -> str:
+def _text(data: Element, font: str = "") -> str:
     """Rich text is written in HTML's tags."""
     if not len(data):
-        return data.text or ""
+        return symbols.shown(data.text or "", font)
     runs = Runs()
 
-    def add(element: Element, names: set[str]) -> None:
-        look = Look(struck="S" in names, shift=("Sup" in names) - ("Sub" in names))
+    def add(element: Element, names: set[str], font: str) -> None:
+        look = Look(font, struck="S" in names, shift=("Sup" in names) - ("Sub" in names))
         runs.add(element.text or "", look)
         for child in element:
-            add(child, names | {name_of(child)})
+            add(child, names | {name_of(child)}, attribute(child, "Face") or font)
             runs.add(child.tail or "", look)
 
-    add(data, set())
+    add(data, set(), font)
     return runs.take()

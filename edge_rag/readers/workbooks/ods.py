@@ -9,17 +9,20 @@ from itertools import groupby
 from typing import IO
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import number_formats
+from edge_rag.readers import number_formats, symbols
 from edge_rag.readers.document import Block, Cell, Note
 from edge_rag.readers.package import Element, attribute, name_of
-from edge_rag.readers.runs import PLAIN, Look, Runs
+from edge_rag.readers.runs import Look, Runs
 from edge_rag.readers.workbooks import sheets
 from edge_rag.readers.workbooks.sheets import COLUMNS, Area, Scattered, Sheet, Style
 
 _ROWS = 1 << 20
 _CHARACTERS = {"s": " ", "tab": " ", "line-break": "\n"}
 _MONTH_AND_YEAR = re.compile(r"[^\W\d]+\W*\d+")
-_RAISED = re.compile("super|[1-9]")
+_RAISED, _LOWERED = re.compile("super|[1-9]"), re.compile("sub|-[1-9]")
+# A font that is declared twice is named "Symbol", and then "Symbol1".
+_FONT_NUMBER = re.compile(r"(?<=\S)\d$")
+_UNSIGNED = re.compile(r"[^\w(−–▲△▼-]*[\d\s.,'’]*[1-9][\d\s.,'’]*[^\w)-]*")
 
 
 def read(content: IO[bytes]) -> Iterator[Block]:
@@ -38,7 +41,7 @@ def read(content: IO[bytes]) -> Iterator[Block]:
 class _Book:
     def __init__(self) -> None:
         self._styles: dict[str, Style] = {}
-        self._raised: set[str] = set()
+        self._shifts: dict[str, int] = {}
 
     def add_styles(self, styles: Element) -> None:
         for style in styles:
@@ -46,9 +49,10 @@ class _Book:
             is_struck = any(
                 attribute(font, f"text-line-through-{way}") not in ("", "none") for way in ("style", "type")
             )
-            self._styles[name] = Style(bold=attribute(font, "font-weight") == "bold", struck=is_struck)
-            if _RAISED.match(attribute(font, "text-position")):
-                self._raised.add(name)
+            family = attribute(font, "font-family") or _FONT_NUMBER.sub("", attribute(font, "font-name"))
+            self._styles[name] = Style(bold=attribute(font, "font-weight") == "bold", struck=is_struck, font=family)
+            position = attribute(font, "text-position")
+            self._shifts[name] = bool(_RAISED.match(position)) - bool(_LOWERED.match(position))
 
     def rows(self, sheet: Sheet, table: Element, rows: Iterator[Element], boxes: list[str]) -> Iterator[Scattered]:
         """Adds the sheet's merges and its text `boxes` as it meets them."""
@@ -78,7 +82,8 @@ class _Book:
 
     def _cell(self, element: Element, given: dict[str, str], style: Style) -> Cell | str:
         paragraphs = element.findall("{*}p")
-        text = "\n".join(map(self._text, paragraphs))
+        font = style.font if given.get("value-type", "string") == "string" else ""
+        text = "\n".join(self._text(paragraph, font) for paragraph in paragraphs)
         value: Cell | str | float = text
         with suppress(ValueError):
             if "date-value" in given:
@@ -88,7 +93,10 @@ class _Book:
             elif "boolean-value" in given:
                 value = given["boolean-value"] == "true"
             elif "value" in given and not text.startswith(("#", "Err:")):
-                value = Cell(text, float(given["value"])) if paragraphs else float(given["value"])
+                number = float(given["value"])
+                # Some formats show a minus only by a colour.
+                sign = "-" if number < 0 and len(text) < 40 and _UNSIGNED.fullmatch(text) else ""
+                value = Cell(sign + text, number) if paragraphs else number
         if "formula" in given and not paragraphs and value in ("", 0):
             value = sheets.unsaved(re.sub(r"^\w+:|\[\$?\.?|]|(?<=:)\.", "", given["formula"]))
         cell = style.cell(value)
@@ -98,16 +106,17 @@ class _Book:
     def paragraphs(self, holder: Element) -> str:
         return "\n".join(map(self._text, holder.iter("{*}p")))
 
-    def _text(self, paragraph: Element) -> str:
+    def _text(self, paragraph: Element, font: str = "") -> str:
         if not len(paragraph):
-            return paragraph.text or ""
-        self._add(paragraph, runs := Runs(), PLAIN)
+            return symbols.shown(paragraph.text or "", font)
+        self._add(paragraph, runs := Runs(), Look(font))
         return runs.take()
 
     def _add(self, element: Element, runs: Runs, look: Look) -> None:
         name, style = name_of(element), attribute(element, "style-name")
         if name == "span":
-            look = look._replace(struck=self._styles.get(style, Style()).struck, shift=int(style in self._raised))
+            own = self._styles.get(style, Style())
+            look = look._replace(font=own.font or look.font, struck=own.struck, shift=self._shifts.get(style, 0))
         elif name == "a":
             look = look._replace(link=attribute(element, "href"))
         runs.add(_CHARACTERS.get(name) or element.text or "", look)

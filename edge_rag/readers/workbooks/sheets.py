@@ -36,6 +36,8 @@ class Style(NamedTuple):
     code: str = "General"
     bold: bool = False
     struck: bool = False
+    # That of the cell's text, apart from the runs that name their own.
+    font: str = ""
 
     def cell(self, value: str | float | Cell, from_1904: bool = False) -> Cell | str:
         if isinstance(value, bool):

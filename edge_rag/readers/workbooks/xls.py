@@ -7,7 +7,7 @@ from typing import Any
 
 import xlrd
 
-from edge_rag.readers import number_formats
+from edge_rag.readers import number_formats, symbols
 from edge_rag.readers.document import Block
 from edge_rag.readers.runs import Look, Runs
 from edge_rag.readers.source import Source, Unreadable
@@ -47,7 +47,7 @@ def _style(book: Any, style: Any) -> Style:
     code = book.format_map[key].format_str if key in book.format_map else None
     if not code or (key < _FIRST_OWN_FORMAT and code == xlrd.formatting.std_format_strings.get(key)):
         code = number_formats.BUILT_IN.get(key, "")
-    return Style(code, bool(font and font.weight >= 700), bool(font and font.struck_out))
+    return Style(code, bool(font and font.weight >= 700), bool(font and font.struck_out), font.name if font else "")
 
 
 def _rows(book: Any, sheet: Any, styles: dict[int, Style]) -> Iterator[Scattered]:
@@ -64,6 +64,8 @@ def _rows(book: Any, sheet: Any, styles: dict[int, Style]) -> Iterator[Scattered
                     _rich(book, value, [(0, book.xf_list[cell.xf_index].font_index), *runs]),
                     style._replace(struck=False),
                 )
+            elif isinstance(value, str):
+                value = symbols.shown(value, style.font)
             if value != "":
                 row[1][column] = style.cell(value, bool(book.datemode))
         yield row

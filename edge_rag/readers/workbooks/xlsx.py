@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from edge_rag.index.records import Locator
-from edge_rag.readers import drawing, number_formats
+from edge_rag.readers import drawing, number_formats, symbols
 from edge_rag.readers.document import About, Block, Cell, Note
 from edge_rag.readers.package import Element, Package, attribute, name_of
 from edge_rag.readers.runs import Look, Runs
@@ -89,13 +89,18 @@ class _Cells:
         # A program that cannot calculate asks Excel to, and may write 0 for every result meanwhile.
         self._doubts_zeros = attribute(book.find("{*}calcPr"), "fullCalcOnLoad") in ("1", "true")
         self._styles = dict(item for part in package.related(main, "styles") for item in _styles(package.xml(part)))
+        # For each shared text of several runs, how much of its start is in its cell's font.
+        self._unstyled_lengths: dict[int, int] = {}
         self._strings = SharedStrings(
             text for part in package.related(main, "sharedStrings") for text in self._of(part)
         )
 
     def _of(self, part: str) -> Iterator[str]:
         with self._package.stream(part) as stream:
-            yield from map(_rich, sheets.streamed(stream, "si"))
+            for index, holder in enumerate(sheets.streamed(stream, "si")):
+                if len(holder) and len(holder[0]):
+                    self._unstyled_lengths[index] = 0 if len(holder[0]) > 1 else len(holder[0][0].text or "")
+                yield _rich(holder)
 
     def rows(self, part: str) -> Iterator[Scattered]:
         number = 0
@@ -114,7 +119,7 @@ class _Cells:
         children = {name_of(child): child for child in cell}
         written = children["v"].text if "v" in children else None
         if "is" in children:
-            return style.cell(_rich(children["is"]))
+            return style.cell(_rich(children["is"], style.font))
         if "f" in children and ((not written and kind != "str") or (written == "0" and self._doubts_zeros)):
             return sheets.unsaved(children["f"].text or "")
         if not written:
@@ -122,7 +127,9 @@ class _Cells:
         try:
             match kind:
                 case "s":
-                    return style.cell(self._strings[int(written)])
+                    text = self._strings[int(written)]
+                    end = self._unstyled_lengths.get(int(written), len(text))
+                    return style.cell(symbols.shown(text[:end], style.font) + text[end:])
                 case "b":
                     return style.cell(written in ("1", "true"))
                 case "d":
@@ -132,7 +139,7 @@ class _Cells:
                     return style.cell(float(written), self._from_1904)
         except ValueError:
             pass  # Exporters put words in cells that they call numbers.
-        return style.cell(_unescaped(written))
+        return style.cell(symbols.shown(_unescaped(written), style.font))
 
 
 def _styles(root: Element) -> Iterator[tuple[str, Style]]:
@@ -141,7 +148,8 @@ def _styles(root: Element) -> Iterator[tuple[str, Style]]:
     fonts = {str(number): font for number, font in enumerate(root.iterfind("{*}fonts/{*}font"))}
     for number, style in enumerate(root.iterfind("{*}cellXfs/{*}xf")):
         font = fonts.get(style.get("fontId", ""))
-        yield str(number), Style(codes.get(style.get("numFmtId", ""), ""), _has(font, "b"), _has(font, "strike"))
+        code = codes.get(style.get("numFmtId", ""), "")
+        yield str(number), Style(code, _has(font, "b"), _has(font, "strike"), _setting(font, "name"))
 
 
 def _setting(font: Element | None, name: str) -> str:
@@ -153,15 +161,17 @@ def _has(font: Element | None, name: str) -> bool:
     return setting is not None and setting.get("val") not in ("0", "false")
 
 
-def _rich(holder: Element | None) -> str:
+def _rich(holder: Element | None, cell_font: str = "") -> str:
     """Without the phonetic guides of Japanese."""
     if holder is not None and len(holder) == 1 and not len(holder[0]):
-        return _unescaped(holder[0].text or "")
+        return symbols.shown(_unescaped(holder[0].text or ""), cell_font)
     runs = Runs()
     for child in () if holder is None else holder.iterchildren("{*}t", "{*}r"):
         text, font = child.findtext("{*}t") if len(child) else child.text, child.find("{*}rPr")
         shift = _SHIFTS.get(_setting(font, "vertAlign"), 0)
-        runs.add(_unescaped(text or ""), Look(_setting(font, "rFont"), struck=_has(font, "strike"), shift=shift))
+        runs.add(
+            _unescaped(text or ""), Look(_setting(font, "rFont") or cell_font, struck=_has(font, "strike"), shift=shift)
+        )
     return runs.take()
 
 

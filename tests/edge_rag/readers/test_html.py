@@ -163,3 +163,29 @@ def test_pages_and_books_give_their_dates():
     }
     assert blocks_of("a.epub", zipped(book))[0].date == day
     assert text_of("a.epub", zipped(book)) == "10^6"
+
+
+@pytest.mark.parametrize(
+    "markup",
+    ['<p style="color:#fefefe">', '<font color="FFFFFF">', '<p style="background:#fff none repeat;color:#fff">'],
+)
+def test_white_on_white_in_a_mail_is_unseen_however_it_is_spelt(markup):
+    assert as_mail(f'<p style="color:#ddd">pale</p>{markup}gone').strip() == "pale"
+
+
+@pytest.mark.parametrize(
+    ("markup", "lines"),
+    [
+        ('<ol style="list-style:none"><li>3.1 Rent</ol>', ["- 3.1 Rent"]),
+        ("<style>ol{list-style:none} li:before{content:counter(a)}</style><ol><li>Rent</ol>", ["1. Rent"]),
+        ('<ul style="list-style-type:decimal"><li>Rent</ul>', ["1. Rent"]),
+        ('<p style="display:flex;gap:1em"><span>12</span><span>34</span></p>', ["12 34"]),
+        ('<p style="display:flex"><span>12</span><span>.34</span></p>', ["12.34"]),
+        (
+            "<table><tfoot><tr><td>All<td>9</tfoot><thead><tr><th>Item<th>N</thead><tr><td>a<td>4</table>",
+            ["Item | N", "Item: a | N: 4", "Item: All | N: 9"],
+        ),
+    ],
+)
+def test_lists_boxes_and_a_tables_foot_are_as_shown(markup, lines):
+    assert lines_of("a.html", markup) == lines

@@ -177,3 +177,9 @@ def test_transcripts_name_their_speakers_and_say_scrolling_lines_once():
     assert transcript("we<00:00:00.500><c> start</c>", "we start", "we start\nin<00:00:02.500><c> May</c>") == [
         "we start in May"
     ]
+
+
+def test_an_xml_table_keeps_what_is_in_no_row_and_lowered_figures_stay_apart():
+    rows = "<tr><td>Bits</td><td>101<sub>2</sub></td></tr><tr><td>Half</td><td>1<sup>1</sup>/<sub>2</sub></td></tr>"
+    text = text_of("a.xml", f"<r><table><caption>Sizes</caption>{rows}<source>Our survey</source></table></r>")
+    assert all(part in text for part in ("Sizes", "Our survey", "101_2", "1 1/2"))

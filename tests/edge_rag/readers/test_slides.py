@@ -217,3 +217,14 @@ def test_ppt_gives_its_latest_save_with_outline_text_and_comments():
     assert (section.locator.headings, section.text) == (("Final café",), "Final café\n\n[comment by Ann: Too low]")
     with pytest.raises(Unreadable, match="is encrypted"):
         text_of("a.ppt", compound_file(streams | {"EncryptedSummary": b"x"}))
+
+
+def test_a_date_that_was_typed_on_an_opendocument_slide_is_read_but_not_todays():
+    spaces = " ".join(
+        f'xmlns:{prefix}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for prefix, name in (("o", "office"), ("d", "drawing"), ("t", "text"), ("p", "presentation"))
+    )
+    frame = '<d:frame p:class="date-time"><d:text-box><t:p>{}</t:p></d:text-box></d:frame>'.format
+    page = f"<d:page>{frame('3 March 2024')}{frame('<t:date>1 May 2031</t:date>')}</d:page>"
+    deck = f"<o:document {spaces}><o:body><o:presentation>{page}</o:presentation></o:body></o:document>"
+    assert lines_of("a.fodp", deck) == ["3 March 2024"]

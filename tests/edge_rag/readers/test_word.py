@@ -260,3 +260,19 @@ def test_equations(as_office, as_mathml, expected):
 @pytest.mark.parametrize("data", [b"", bytes(28) + b"\5\1\0\6\0", bytes(28) + b"\3\1\1\3\n\1\3\x0e"])
 def test_an_equation_that_cannot_be_read_leaves_a_mark(data):
     assert equations.mtef(data) == "[equation]"
+
+
+@pytest.mark.parametrize(
+    ("properties", "text"),
+    [
+        ("<w:textFill><w:noFill/></w:textFill>", "10"),
+        ('<w:textFill><w:solidFill><w:srgbClr><w:alpha w:val="100000"/></w:srgbClr></w:solidFill></w:textFill>', "10"),
+        ("<w:textOutline><w:solidFill/></w:textOutline><w:textFill><w:noFill/></w:textFill>", "102"),
+        ('<w:color w:val="1F3864"/><w:shd w:val="clear" w:fill="1f3864"/>', "10"),
+        ('<w:color w:val="auto"/><w:shd w:val="clear" w:fill="auto"/>', "102"),
+        ('<w:position w:val="-6"/>', "10_2"),
+    ],
+)
+def test_a_run_that_is_transparent_or_of_its_shadings_colour_is_unseen_and_a_lowered_one_stands_apart(properties, text):
+    body = f"<w:p><w:r><w:t>10</w:t></w:r><w:r><w:rPr>{properties}</w:rPr><w:t>2</w:t></w:r></w:p>"
+    assert text_of("a.docx", docx(body)) == text

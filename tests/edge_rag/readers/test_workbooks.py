@@ -87,15 +87,20 @@ def test_a_sheet_reads_as_it_looks():
     assert text_of("a.xlsx", fleet()).split("\n")[2:] == FLEET
 
 
+def converted(path, kind):
+    if not shutil.which("soffice"):
+        pytest.skip("needs LibreOffice")
+    profile = f"-env:UserInstallation={(path.parent / 'profile').as_uri()}"
+    command = ["soffice", profile, "--headless", "--convert-to", kind, "--outdir", "copy", path.name]
+    subprocess.run(command, cwd=path.parent, check=True, capture_output=True)
+    return (path.parent / "copy" / f"{path.stem}.{kind}").read_bytes()
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")
 @pytest.mark.parametrize("kind", ["xlsx", "xls", "ods", "fods"])
 def test_so_does_libreoffices_copy_of_it(tmp_path, kind):
     (tmp_path / "a.xlsx").write_bytes(fleet())
-    profile = f"-env:UserInstallation={(tmp_path / 'profile').as_uri()}"
-    command = ["soffice", profile, "--headless", "--convert-to", kind, "--outdir", "copy", "a.xlsx"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    assert text_of(f"a.{kind}", (tmp_path / "copy" / f"a.{kind}").read_bytes()).split("\n")[2:] == FLEET
+    assert text_of(f"a.{kind}", converted(tmp_path / "a.xlsx", kind)).split("\n")[2:] == FLEET
 
 
 @pytest.mark.parametrize("result", [b"<v/>", b"<v>0</v>"])
@@ -164,3 +169,19 @@ def test_a_binary_workbook():
 def test_a_damaged_workbook_says_so(data):
     with pytest.raises(Unreadable, match=r"damaged|empty"):
         text_of("a.xlsx", data)
+
+
+@pytest.mark.parametrize(
+    "kind", [None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("xlsx", "xls", "ods"))]
+)
+def test_a_cells_font_and_colour_say_what_they_show(tmp_path, kind):
+    book = openpyxl.Workbook()
+    book.active.append(["Paid", "Mixed", "Dose", "Loss", "Lap"])
+    mixed = CellRichText("û", TextBlock(InlineFont(rFont="Arial"), " late"))
+    book.active.append(["ü", mixed, CellRichText("5 ", TextBlock(InlineFont(rFont="Symbol"), "m"), "g"), -5, 0.00105])
+    book.active["A2"].font = book.active["B2"].font = Font(name="Wingdings")
+    book.active["D2"].number_format, book.active["E2"].number_format = "0.00;[Red]0.00", "mm:ss.0"
+    book.save(path := tmp_path / "a.xlsx")
+    text = text_of(f"a.{kind}", converted(path, kind)) if kind else text_of("a.xlsx", path.read_bytes())
+    assert "Paid: ✓ | Mixed: ✗ late | Dose: 5 μg | Loss: -5.00 | Lap: " in text
+    assert text.endswith("01:30.7")

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from edge_rag.readers.document import Heading, Item
-from tests.support.documents import pdf, sections_of, text_of
+from tests.support.documents import lines_of, pdf, placed, sections_of, text_of
 from tests.support.printing import blocks_of, lines, rectangle, stroke, text, wrapped
 
 STORY = (
@@ -221,3 +221,10 @@ def test_no_word_is_lost_whatever_the_layout(seed):
         parts += [getattr(block, name, "") for name in ("text", "label", "value", "caption")]
         found.update(re.findall(r"\d{4,}", " ".join(part for part in parts if isinstance(part, str))))
     assert set(found) == set(expected)
+
+
+def test_a_list_within_an_item_begins_on_its_own_line():
+    page = (
+        placed(50, 700, "2. The landlord shall repair") + placed(70, 688, "a. the roof") + placed(70, 676, "b. drains")
+    )
+    assert lines_of("a.pdf", pdf(page)) == ["2. The landlord shall repair", "a. the roof", "b. drains"]
