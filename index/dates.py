@@ -65,6 +65,12 @@ _LABEL = re.compile(
     r"|(?:rechnungs|ausstellungs)?datum|stand|fecha|data|日付|日期|날짜|дата)(?: on)?\W{0,8}(?:\w+day,? |\w{3}, )?$",
     re.I,
 )
+# A line that labels the date beneath it as that of something else.
+_OTHER = re.compile(
+    r":$|^(?:\w+ ){0,2}(?:born|birth|birthday|due|deadline|until|expires|expiry|starts|ends|arrival|departure)"
+    r"(?: date| on| by)?$|^(?:start|end|delivery|renewal) date$",
+    re.I,
+)
 _MADE_ON = re.compile(
     r"(?:\bthis \w+(?: \w+){0,3}(?: \([^)]*\))?,? (?:is |was )?(?:dated|made|entered into)(?: and entered into)?"
     r"|^\W{0,8}dated)(?: as of| on)?(?: the| this)?\W{0,8}$",
@@ -101,7 +107,7 @@ def stated(opening: str) -> str | None:
                 continue
             if _LABEL.search(before) or (not before and _LABEL.search(previous)):
                 found.append((0, date))
-            elif is_last and _PLACE.fullmatch(before) and (matches or is_heading) and not previous.endswith(":"):
+            elif is_last and _PLACE.fullmatch(before) and (matches or is_heading) and not _OTHER.search(previous):
                 found.append((1, date))
             elif _MADE_ON.search(before) or (_EFFECTIVE.fullmatch(before) and line[match.end() :][:1] in "."):
                 found.append((2, date))

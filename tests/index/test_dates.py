@@ -72,3 +72,9 @@ def test_each_document_and_message_has_the_best_date_there_is(store):
     }
     assert [passage.date for passage in store.passages("box.mbox")] == ["2019-01-02", "2021-06-07"]
     assert store.search("one", mode="keyword")[0].date == "2019-01-02"
+
+
+@pytest.mark.parametrize("label", ["Date of Birth", "Born", "Payment due", "Due date", "Valid until", "Start date"])
+def test_a_date_beneath_another_things_label_is_not_the_documents(label):
+    assert dates.stated(f"Ann Lee\n{label}\n3 March 1980") is None
+    assert dates.stated(f"Ann Lee\n{label}\n3 March 1980\nLeeds, 2 April 2024") == "2024-04-02"

@@ -63,6 +63,9 @@ def text_boxes(package: Package, part: str, sheet: str) -> Iterator[Block]:
     for drawn in package.related(part, "drawing"):
         texts = (drawing.paragraphs(shape) for shape in package.xml(drawn).iter("{*}sp"))
         yield from (Note(text, "text box", Locator(sheet=sheet)) for text in dict.fromkeys(texts))
+        # A chart's numbers are those of the cells.
+        titles = (title for chart in package.related(drawn, "chart") for title in package.xml(chart).iter("{*}title"))
+        yield Note("; ".join(filter(None, map(drawing.paragraphs, titles))), "chart", Locator(sheet=sheet))
 
 
 def _add_merges_and_links(sheet: Sheet, package: Package, part: str) -> None:

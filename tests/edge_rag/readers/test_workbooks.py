@@ -10,6 +10,7 @@ import openpyxl
 import pytest
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
+from openpyxl.chart import BarChart
 from openpyxl.comments import Comment
 from openpyxl.styles import Font
 
@@ -185,3 +186,11 @@ def test_a_cells_font_and_colour_say_what_they_show(tmp_path, kind):
     text = text_of(f"a.{kind}", converted(path, kind)) if kind else text_of("a.xlsx", path.read_bytes())
     assert "Paid: ✓ | Mixed: ✗ late | Dose: 5 μg | Loss: -5.00 | Lap: " in text
     assert text.endswith("01:30.7")
+
+
+def test_a_charts_titles_are_read():
+    book, chart, file = openpyxl.Workbook(), BarChart(), io.BytesIO()
+    chart.title, chart.y_axis.title = "Sales by quarter", "£ million"
+    book.active.add_chart(chart)
+    book.save(file)
+    assert text_of("a.xlsx", file.getvalue()).endswith("[chart: Sales by quarter; £ million]")
