@@ -1,6 +1,7 @@
 """Tables that are only aligned: runs of rows whose gaps line up. Rules and shading, where there are any, help."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, pairwise
 
@@ -22,11 +23,12 @@ _SEPARATOR = re.compile(r"[:|]")
 _FAR = 3.5
 _APART = 1.1
 _LONE_ROWS = 12
+_SEAM_ROWS = 3
 
 
 def tables(rows: list[Row], drawing: Drawing) -> Iterator[Grid | list[Row]]:
     """A region's rows, as its tables and the runs of rows between them."""
-    cells = [_cells(row) for row in rows]
+    cells = _parted_at_seams([_cells(row) for row in rows])
     done = index = 0
     while index < len(rows):
         if not _is_split(cells[index]):
@@ -84,6 +86,35 @@ def _figures_parted(line: Line) -> Iterator[Line]:
                     yield line_of(line.words[start:index], line.order)
                     start = index
     yield line_of(line.words[start:], line.order) if start else line
+
+
+def _parted_at_seams(rows: list[Row]) -> list[Row]:
+    """A spreadsheet sets figures to the right and words to the left, so that two cells may be a mere space apart.
+
+    They are known by meeting at the same place in several rows, beneath the start of a column's name.
+    """
+    seams: dict[int, list[tuple[int, Line, int]]] = defaultdict(list)
+    for number, row in enumerate(rows):
+        for line in row:
+            for index, (before, word) in enumerate(pairwise(line.words), 1):
+                if before.text[-1] in "0123456789%)" and word.text[0].isalpha():
+                    is_value = marks.is_figure(before.text) or marks.is_date(before.text)
+                    is_value &= not (before.text[-1] == ")" and marks.is_mark(before.text))
+                    seams[round(word.left)] += [(number, line, index)] * is_value
+    cuts: dict[Line, list[int]] = defaultdict(list)
+    for seam in (seam for seam in seams.values() if len(seam) >= _SEAM_ROWS):
+        number, line, index = seam[0]
+        names = (name for row in rows[max(0, number - 3) : number] for name in row[1:])
+        if any(abs(name.left - line.words[index].left) < 0.5 for name in names):
+            for _, other, at in seam:
+                cuts[other] += [at] * (abs(other.words[at - 1].right - line.words[index - 1].right) < 0.5)
+
+    def parts(line: Line) -> Row:
+        if not cuts.get(line):
+            return [line]
+        return [line_of(line.words[a:b], line.order) for a, b in pairwise([0, *sorted(cuts[line]), len(line.words)])]
+
+    return [[part for line in row for part in parts(line)] for row in rows] if cuts else rows
 
 
 def _is_split(row: Row) -> bool:

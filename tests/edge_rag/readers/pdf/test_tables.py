@@ -316,3 +316,13 @@ def test_lists_frames_and_justified_prose_are_no_tables():
     assert [type(block) for block in found] == [Item, Item, Item, Paragraph]
     assert not any(isinstance(block, Field) for block in found)
     assert found[3].text == "words set very far apart make wide white rivers run right down"
+
+
+@pytest.mark.parametrize("gap", [2, 3.5])
+def test_a_printed_spreadsheets_figures_stay_apart_from_the_words_beside_them(gap):
+    rows = [("2024-01-01", "42.10", "Tesco"), ("2024-01-02", "1,200.00", "Rent for May"), ("2024-01-03", "3.50", "Tea")]
+    page = "".join(text(50 + 100 * at + gap, 80, name) for at, name in enumerate(("Date", "Amount", "Payee")))
+    for y, (day, amount, payee) in zip(itertools.count(95, 15), rows):
+        page += text(150, y, day, align="right") + text(250, y, amount, align="right") + text(250 + gap, y, payee)
+    worded = [f"Date: {day} | Amount: {amount} | Payee: {payee}" for day, amount, payee in rows]
+    assert text_of("a.pdf", pdf(page)).split("\n")[1:] == worded
