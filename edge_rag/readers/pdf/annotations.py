@@ -1,7 +1,7 @@
 """What is laid over a PDF page: the values of its form, comments, marks that strike out, and links."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -38,14 +38,14 @@ class Annotations:
     def has_field_at(self, box: Box) -> bool:
         return any(area.holds(box) for *_, area in self._fields)
 
-    def comments(self, words: list[Word]) -> Iterator[Block]:
+    def comments(self, words: Sequence[Word]) -> Iterator[Block]:
         """Each comment, with the words that it marks."""
         for text, areas in self._comments:
             marked = [word.text for word in words if any(area.holds(word) for area in areas)] if areas else []
             quoted = " ".join(marked[:_QUOTED_WORDS]) + " …" * (len(marked) > _QUOTED_WORDS)
             yield Note(text, f'comment on "{quoted}"' if quoted else "comment", self._place)
 
-    def add_addresses(self, words: list[Word]) -> None:
+    def add_addresses(self, words: Sequence[Word]) -> None:
         """Writes each link's address after its last word. A link that wraps is one annotation a line."""
         for address, links in groupby(self._links, lambda link: link[0]):
             linked = [word for _, area in links for word in words if area.holds(word)]

@@ -93,7 +93,7 @@ def _may_be_a_heading(text: str, mark: str) -> bool:
 def printed_at(bookmarks: list[Bookmark], texts: list[str]) -> list[tuple[int, Bookmark, bool]]:
     """For each bookmark of a page: the index of the text that it comes before, and whether that text is its title."""
     keys = [_key(text[:400]) for text in texts]
-    found, start = [], 0
+    found, start = list[tuple[int, Bookmark, bool]](), 0
     for bookmark in bookmarks:
         title = _key(bookmark.title)
         later = range(start, len(keys)) if title else range(0)

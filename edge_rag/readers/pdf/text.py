@@ -337,7 +337,7 @@ class Characters:
 
     def _struck(self, words: list[Painted], text: str, strokes: list[Box]) -> Iterator[Painted]:
         """A stroke strikes out if it runs through words and ends with them, which the grid of a chart does not."""
-        crossed: dict[Box, list[Word]] = defaultdict(list)
+        crossed: dict[Box, list[Painted]] = defaultdict(list)
         for top, level in groupby(words, by_top):
             run = list(level)
             size = run[0].style.size
