@@ -49,7 +49,7 @@ def test_training_takes_its_options_before_the_settings(monkeypatch, tmp_path):
 
 
 INTERRUPTING = """
-import os, sys
+import os, signal, sys
 
 class Interrupter:
     def find_spec(self, name, *_):
@@ -68,6 +68,7 @@ def disguised():
     except KeyboardInterrupt:
         raise ImportError("initialization failed") from None
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 sys.argv.pop(0)
 sys.meta_path.insert(0, Interrupter())
 from edge_rag.__main__ import main
