@@ -10,12 +10,11 @@ from typing import IO, TextIO
 from edge_rag.readers.source import Skipped
 
 _SAMPLE_BYTES = 1 << 13
-# Those of the web, and three older ones. With the rare ones too, a Windows file's "£" or "µ" is often misread.
+# With Thai, Latin-2 or the rare encodings among them, a Windows file's "£" is often taken for one of their letters.
 _CANDIDATES = (  # noqa: SIM905
     "ascii utf-8 utf-8-sig utf-16 utf-16-be utf-16-le utf-32 utf-32-be utf-32-le "
     "big5hkscs cp932 cp949 euc_jis_2004 euc_kr gb18030 iso2022_jp_2 iso2022_jp_2004 iso2022_jp_ext shift_jis_2004 "
-    "cp874 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 koi8-r koi8-u tis-620 "
-    "mac-roman cp866 iso8859-2"
+    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 koi8-r koi8-u mac-roman cp866"
 ).split()
 # Files that name these sets are written in their supersets, as browsers assume.
 _SUPERSETS = {
@@ -32,15 +31,6 @@ _ALIASES = {"windows-874": "cp874", "iso-8859-8-i": "iso8859-8"}
 # A log's terminal colours, and NULs that pad its words, would make it look binary.
 _NOISE = re.compile(rb"\x1b\[[0-9;]*[mK]|(?<=[\t-~]{4})\0+\x1a?")
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]")
-# Windows' signs, where only a sign would stand: "£45", "50 µg", "20°C", "m²", "1½", "©". chardet knows only letters.
-_SIGN = re.compile(
-    rb"(?<![A-Za-z\x80-\xff])(?:[\x80\xa3](?=[\d)])|\xb5(?=[A-Za-z]\b|mol)|\xb0(?=[CF]\b)"
-    rb"|[\xa9\xb1\xbc-\xbe](?![A-Za-z.\x80-\xff]))|(?<=[\d ck]m)[\xb2\xb3](?![A-Za-z\x80-\xff])"
-)
-# Where letters beyond ASCII outnumber signs by more than this, they decide, and a lone one may look like a sign.
-_LETTERS_A_SIGN = 8
-# A few accents fit many encodings almost equally. Western Windows is by far the commonest, so it wins if it is close.
-_CLOSE = 0.7
 
 
 @contextmanager
@@ -65,25 +55,12 @@ def _encoding_of(sample: bytes, declared: str | None) -> str:
     """Unicode shows itself, and is often declared wrongly. Of the older encodings, a declaration says more."""
     import chardet
 
-    found = chardet.detect_all(
-        sample, ignore_threshold=True, prefer_superset=True, include_encodings=_candidates(sample)
-    )
-    close = [_codec(one["encoding"]) for one in found if one["confidence"] >= _CLOSE * found[0]["confidence"]]
-    encoding = "cp1252" if "cp1252" in close else close[0]
+    encoding = _codec(chardet.detect(sample, prefer_superset=True, include_encodings=_CANDIDATES)["encoding"])
     if encoding and (encoding.startswith("utf") or not declared or declared.startswith(("utf", "ascii"))):
         return encoding
     if not declared:
         raise Skipped("binary file")
     return declared
-
-
-def _candidates(sample: bytes) -> list[str]:
-    """The encodings that have the sample's signs."""
-    signs = b"".join(_SIGN.findall(sample))
-    if len(signs) * _LETTERS_A_SIGN < len(_BEYOND_ASCII.findall(sample)):
-        return _CANDIDATES
-    shown = signs.decode("cp1252")
-    return [name for name in _CANDIDATES if name.startswith("utf") or signs.decode(name, "replace") == shown]
 
 
 def _sample(stream: IO[bytes]) -> bytes:

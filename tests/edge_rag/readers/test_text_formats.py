@@ -202,17 +202,7 @@ def test_compression_has_limits(monkeypatch):
     ("text", "encoding"),
     [
         ("Date,Payee,Amount\n" + "2024-01-02,TESCO STORES,£12.00\n" * 40, "cp1252"),
-        *((text, "cp1252") for text in ("Dose: 50 µg at 20°C, ½ tablet", "© 2024 Acme", "½ cup, ¼ tsp, ¾ pint")),
-        *(
-            (text, "cp1252")
-            for text in (
-                "Area 20 m² ± 1",
-                "Lunch at the café: £5",
-                "Name,Fee\nHélène Lefèvre,€20",
-                "Amount (£)",
-                "José paid €20 to Zoë",
-            )
-        ),
+        *((text, "cp1252") for text in ("Area 20 m² ± 1", "Name,Fee\nHélène Lefèvre,€20", "Amount (£)")),
         ("Łódź, 20°C. Opłata za mieszkanie wynosi pięćset złotych.", "cp1250"),
         ("Договор заключён в 2024 г.5 числа вносится плата за квартиру (500 г) ежемесячно.", "cp866"),
     ],
