@@ -83,18 +83,18 @@ def _judged(hit: Hit, spans: Sequence[Span], relevances: Sequence[float]) -> tup
     return tuple(zip(relevances, (hit.text[start:end] for start, end in spans), strict=False))
 
 
-def _file_label(hit: Hit) -> str:
+def file_label(hit: Hit) -> str:
     """A record with a title of its own is a document in itself, whichever file holds it."""
     is_record = hit.id and hit.title and not hit.is_named
     return f"File: {' '.join(hit.name.split())}\n" if hit.name and not is_record else ""
 
 
 def _labelled(hit: Hit, text: str) -> str:
-    return _file_label(hit) + headed(hit, text)
+    return file_label(hit) + headed(hit, text)
 
 
 def _subject(hit: Hit) -> str:
-    return _file_label(hit) + heading(hit, "")
+    return file_label(hit) + heading(hit, "")
 
 
 def _is_table(hit: Hit) -> bool:

@@ -45,11 +45,14 @@ class Request:
         if self.cancelled.is_set():
             raise Cancelled
 
-    def run(self, session: Session, asked: Prompt, max_tokens: int | None = None) -> Generator[str, None, Generation]:
+    def run(
+        self, session: Session, asked: Prompt, max_tokens: int | None = None, labels: Sequence[str] = ()
+    ) -> Generator[str, None, Generation]:
+        """`labels` are the lines that head the prompt's passages, which have no place in an answer."""
         asked = replace(asked, sources=self.origins)
         options: GenerationOptions = {**self.options, "max_tokens": max_tokens or self.max_tokens}
         reply = session.run(asked, progress=self.progress, cancelled=self.cancelled, per_thread=True, **options)
-        return echo.without(prompt.own_words(self.question), reply)
+        return echo.without((*prompt.own_words(self.question), *labels), reply)
 
 
 def plan_answer(request: Request, finder: Finder, session: Session, last_source: str | None) -> Plan:
@@ -70,7 +73,9 @@ def plan_answer(request: Request, finder: Finder, session: Session, last_source:
             raise session.too_long("question", length)
         sources = tuple(one.hit for one in chosen[: fitted.passages])
         # The next prompt will hold this turn without its passages.
-        return Plan(request.run(session, Prompt(fitted.messages, store="history")), sources, fitted.notices)
+        labels = [label for label in map(excerpts.file_label, sources) if label]
+        reply = request.run(session, Prompt(fitted.messages, store="history"), labels=labels)
+        return Plan(reply, sources, fitted.notices)
 
     if not request.insist and intent.needs_no_documents(question, bool(history)):
         return from_excerpts(())

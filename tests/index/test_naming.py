@@ -1,11 +1,13 @@
 """A query that names a document is answered from it, and copies of a passage take one place."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from edge_rag import Chat, Library
+from edge_rag import Chat, Library, Model
 from edge_rag.index import Filter, Store
+from edge_rag.runtime import Session
 from tests.index.stand_in import document, prose
 from tests.support.ingesting import write
 
@@ -100,3 +102,14 @@ def test_the_evaluation_datas_searches(shared_data, tmp_path):
             for search in case["search"]:
                 hits = library.search(search["query"], search.get("k", 1))
                 assert any(search["top_contains"] in hit.text for hit in hits), (search, hits)
+
+
+def test_a_passages_label_is_not_repeated_in_the_answer(notes_library, random_model, monkeypatch):
+    def echoing(session, *_, **__):
+        text = "File: boiler.txt\nNorthgate did."
+        yield from text
+        return replace(session.unstarted(), text=text, stop_reason="stop")
+
+    monkeypatch.setattr(Session, "run", echoing)
+    with Library() as library, Model(random_model) as model:
+        assert Chat(library, model).ask("Who serviced the boiler?").text == "Northgate did."
