@@ -167,8 +167,23 @@ class Plan:
         else:
             self.report.skipped.append(FileNote(key, obstacle.reason))
 
+    def _is_settled(self, stamp: Stamp, file: File) -> bool:
+        """The usual case, which is spared the rules for names: it passed them when it was stamped."""
+        digest = Digest.of(stamp)
+        return (
+            digest[:3]
+            == (str(readers.VERSION), str(file.ctime_ns), self.absences.disks.mark(os.path.dirname(file.path)))
+            and (stamp.size, stamp.mtime_ns) == (file.size, file.mtime_ns)
+            and bool(digest.checksum)
+            and not (file.is_online_only or file.depth > digest.levels or (file.is_named and not digest.named))
+        )
+
     def _add_file(self, key: str, file: File) -> None:
-        stamp, problem, name = self.stamps.get(key), self.problems.get(key), os.path.basename(file.path)
+        stamp, problem = self.stamps.get(key), self.problems.get(key)
+        if stamp and not problem and self._is_settled(stamp, file):
+            self.report.unchanged += 1
+            return
+        name = os.path.basename(file.path)
         try:
             if not self.is_named(file) and (kind := withheld.by_name(name)):
                 self.to_remove += [key] * bool(stamp)

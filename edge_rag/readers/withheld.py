@@ -1,7 +1,8 @@
 """Files that are text, but do not belong in a library unless they are named outright.
 
 Most are secrets, which an answer would print. They are known by a name or a structure that programs give them, and
-never by a word in them: a note that mentions a password is an ordinary document.
+never by a word in them: a note that mentions a password is an ordinary document. Raise `readers.VERSION` with a new
+rule, so that it reaches the files that libraries hold already.
 """
 
 import csv

@@ -4,6 +4,7 @@ import gzip
 
 import pytest
 
+from edge_rag import readers
 from edge_rag.cli.training_text import read_passages
 from edge_rag.ingest import pool
 from edge_rag.readers import clutter, withheld
@@ -84,6 +85,7 @@ def test_what_was_taken_before_it_was_known_for_a_secret_or_clutter_goes(library
         patch.setattr(
             pool, "_PROGRAM", "import edge_rag.readers.withheld as w; w._NAME_PATTERNS.clear(); " + pool._PROGRAM
         )
+        patch.setattr(readers, "VERSION", readers.VERSION - 1)
         patch.setattr(withheld, "by_name", lambda _: None)
         patch.setattr(clutter, "kind_of", lambda *_: None)
         assert library.ingest(folder).added == 3
