@@ -24,9 +24,6 @@ class Routes:
     def experts(self) -> list[int]: ...
     @property
     def counts(self) -> list[int]: ...
-    @property
-    def ranks(self) -> list[int]:
-        """The best place that a token gave it, from 0."""
 
 class Action(enum.Enum):
     NORM = ...

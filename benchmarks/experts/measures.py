@@ -28,12 +28,9 @@ from benchmarks.harness import ResultsLog, command_line
 from benchmarks.peers import llama_cpp_peer
 from edge_rag import Model
 from edge_rag.runtime import machine, memory
-from edge_rag.runtime.backends.cpu.expert_guesses import Guesses
 
 PROMPT_TOKENS = 256
 FEW_LAYERS = 8
-# The record at which a guess is read.
-GUESSING = {"as shipped": Guesses.certainty, "never": 2.0, "always": 0.0}
 
 
 def main() -> None:
@@ -71,13 +68,12 @@ def budget(log: ResultsLog, quick: bool) -> None:
     result = log.measure(f"{layers} layers within {size}", measure)
     print(f"Random weights, {layers} layers, --memory {size}: peak {result['peak'] / 1e9:.2f} GB")
     print(f"The cache holds {result['cached_share']:.1%} of the experts.")
-    print("Guesses at absent experts that came true, by place:", *(f"{each:.0%}" for each in result["records"]))
     for name, run in result["runs"].items():
         read, missed, disk = (run[key] / run["tokens"] / 1e6 for key in ("read", "missed_bytes", "disk"))
         print(
             f"{name}: {run['tokens'] / run['ns'] * 1e9:.2f} tokens/s; {run['missed'] / run['routed']:.1%} missed, "
             f"{missed:.1f} MB a token; read {read:.1f} MB, {read / missed:.4f}x; the system counts {disk:.1f} MB, "
-            f"{disk / missed:.4f}x; {run['guessed']} read early, {run['guessed_wrongly']} of them wrongly"
+            f"{disk / missed:.4f}x"
         )
 
 
@@ -104,14 +100,11 @@ def _within_budget(path: Path, size: str) -> dict[str, Any]:
             return totals() - before + Counter(tokens=passes * tokens)
 
         run(1, 1)  # the layers are read during the first pass
-        runs = {"prompt": run(1, PROMPT_TOKENS)} | {f"guessing {name}": Counter[str]() for name in GUESSING}
+        runs = {"prompt": run(1, PROMPT_TOKENS)}
         run(8, 1)
-        for _ in range(4):
-            for name, experts.guesses.certainty in GUESSING.items():
-                runs[f"guessing {name}"] += run(8, 1)
+        runs["decode"] = run(96, 1)
         return {
             "runs": {name: dict.fromkeys(asdict(experts.counts), 0) | dict(each) for name, each in runs.items()},
-            "records": experts.guesses.records,
             "cached_share": plan.memory.expert_bytes / (plan.memory.expert_bytes + plan.disk.expert_bytes),
             "peak": memory.peak_bytes(),
         }

@@ -206,7 +206,6 @@ void bind_experts(nb::module_& module) {
     nb::class_<Routes>(module, "Routes")
         .def_ro("tokens", &Routes::tokens)
         .def_ro("experts", &Routes::experts)
-        .def_ro("ranks", &Routes::ranks)
         .def_prop_ro("counts", [](const Routes& routes) {
             std::vector<size_t> counts;
             for (const auto& visits : routes.visits) counts.push_back(visits.size());

@@ -49,7 +49,7 @@ Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias) 
     require(!bias || bias->size == experts, "a router's bias has a value for each expert");
 
     std::vector<std::vector<Routes::Visit>> visits(experts);
-    std::vector<int> ranks(experts, rule.used), groups, chosen;
+    std::vector<int> groups, chosen;
     std::vector<float> scores(experts), biased(experts), group_scores(rule.groups);
     for (int token = 0; token < logits.rows; ++token) {
         find_scores(logits.row(token), rule.sigmoid, scores);
@@ -66,18 +66,14 @@ Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias) 
         keep_best(chosen, rule.used, biased);
         float sum = 1e-20f;
         for (int expert : chosen) sum += scores[expert];
-        for (int rank = 0; rank < rule.used; ++rank) {
-            const int expert = chosen[rank];
+        for (int expert : chosen)
             visits[expert].push_back({token, scores[expert] / (rule.normalized ? sum : 1) * rule.scale});
-            ranks[expert] = std::min(ranks[expert], rank);
-        }
     }
 
-    Routes routes{logits.rows, {}, {}, {}};
+    Routes routes{logits.rows, {}, {}};
     for (int expert = 0; expert < experts; ++expert) {
         if (visits[expert].empty()) continue;
         routes.experts.push_back(expert);
-        routes.ranks.push_back(ranks[expert]);
         routes.visits.push_back(std::move(visits[expert]));
     }
     return routes;

@@ -20,7 +20,6 @@ struct Routes {
     int tokens;
     // For each expert that any token uses, in ascending order:
     std::vector<int> experts;
-    std::vector<int> ranks;  // the best place that a token gave it, from 0
     std::vector<std::vector<Visit>> visits;
 };
 

@@ -25,10 +25,8 @@ class ExpertCounts:
     """An expert counts once for each pass that uses it."""
 
     routed: int = 0
-    missed: int = 0  # not in memory, or there only because of a guess
+    missed: int = 0
     missed_bytes: int = 0
-    guessed: int = 0  # read early
-    guessed_wrongly: int = 0
 
 
 def expert_sizes(extents: Mapping[str, range]) -> list[int]:
@@ -56,13 +54,9 @@ class ExpertSlots:
         self._popularity[empty] = -1
         self._keys = np.full(len(self._slots), empty)  # by slot
         self._slot_of: dict[int, int] = {}
-        self._early: set[int] = set()  # the keys that were read on the last guess
 
     def __getitem__(self, slot: int) -> Slot:
         return self._slots[slot]
-
-    def holds(self, layer: int, expert: int) -> bool:
-        return self._holds(layer * self._experts + expert)
 
     def visit(
         self, layer: int, experts: Sequence[int], uses: Sequence[int], tokens: int, pause: Callable[[], None]
@@ -75,9 +69,7 @@ class ExpertSlots:
         keys = [first_key + expert for expert in experts]
         self._popularity[first_key : first_key + self._experts] *= 0.5 ** (tokens / HALF_LIFE)
         self._popularity[keys] += uses
-        early, self._early = self._early, set()
         self.counts.routed += len(keys)
-        self.counts.guessed_wrongly += len(early.difference(keys))
 
         worth = self._worth(keys)
         queue: deque[int] = deque()  # the slots of keys[done:], as far as they have one
@@ -88,7 +80,7 @@ class ExpertSlots:
                 absent = not self._holds(key)
                 if absent and queue and (reading >= READ_AHEAD or worth.min() >= _SPOKEN_FOR):
                     break
-                if absent or key in early:
+                if absent:
                     self.counts.missed += 1
                     self.counts.missed_bytes += len(self._extents[self._group(key)])
                 queue.append(self._fetch(key, worth) if absent else self._slot_of[key])
@@ -103,16 +95,6 @@ class ExpertSlots:
             yield run
             worth[run] = self._popularity[self._keys[run]]
             done += len(run)
-
-    def read_early(self, layer: int, held: Sequence[int], absent: Sequence[int]) -> None:
-        """Start to read the `absent` experts that are guessed for the next visit, but not over the `held` ones."""
-        first_key = layer * self._experts
-        worth = self._worth([first_key + expert for expert in held])
-        for expert in absent[:READ_AHEAD]:
-            if worth.min() < _SPOKEN_FOR:
-                self._fetch(first_key + expert, worth)
-                self._early.add(first_key + expert)
-                self.counts.guessed += 1
 
     def close(self) -> None:
         """The pager must have stopped the readers."""

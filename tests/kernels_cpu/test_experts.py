@@ -64,9 +64,9 @@ def test_routing_follows_the_reference(data, groups, size, sigmoid, biased, norm
     np.testing.assert_allclose(weights / 1600, expected, rtol=1e-5)
 
 
-def test_ranks_are_the_best_that_any_token_gave():
+def test_each_expert_is_listed_once_with_its_tokens():
     routes = _engine.route(np.array([[0, 3, 2, 1], [2, 1, 0, 3]], np.float32), used=2, **PLAIN)
-    assert (routes.experts, routes.ranks, routes.tokens) == ([0, 1, 2, 3], [1, 0, 1, 0], 2)
+    assert (routes.experts, routes.counts, routes.tokens) == ([0, 1, 2, 3], [1, 1, 1, 1], 2)
 
 
 @every_level

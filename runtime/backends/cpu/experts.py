@@ -1,10 +1,8 @@
 """Routes tokens and runs their experts on the CPU kernels, between one layer's step and the next."""
 
 from collections.abc import Callable
-from functools import partial
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime.backends.cpu.expert_guesses import Guesses
 from edge_rag.runtime.graph import EXPERT_MATRICES, Floats, Graph, Moe, expert_group, layer_group
 from edge_rag.runtime.weights.expert_slots import OBJECT_BYTES, ExpertSlots, expert_sizes
 from edge_rag.runtime.weights.memory import allocate
@@ -65,33 +63,26 @@ class ExpertCache(Experts):
     def __init__(self, graph: Graph, weights: ReadingPager, machine: _engine.Machine, size: int | None) -> None:
         """`size` is in bytes. With none, every expert stays once it has been read."""
         super().__init__(graph, weights, machine)
-        self.guesses = Guesses(graph, weights, machine, self._route)
         self._extents = weights.source.extents
         sizes = expert_sizes(self._extents)
-        self._evicts = size is not None and size < sum(sizes)
+        evicts = size is not None and size < sum(sizes)
         largest = max(sizes)
-        count = max(size // largest, 1) if size is not None and self._evicts else len(sizes)
+        count = max(size // largest, 1) if size is not None and evicts else len(sizes)
         # Where no slot is ever refilled, what a smaller expert leaves of its slot stays untouched and takes no room.
-        memory = allocate(count * largest, large_pages=self._evicts)
+        memory = allocate(count * largest, large_pages=evicts)
         self._slots = ExpertSlots(graph, weights.readers, self._extents, memory.reshape(count, largest))
         self.counts = self._slots.counts
         self._views: dict[int, tuple[str, _engine.Expert]] = {}  # by slot, with the group that each was made for
 
     def add(self, layer: int, states: Floats, inputs: Floats, router_logits: Floats, pause: Callable[[], None]) -> None:
         routes, done = self._route(layer, router_logits), 0
-        self.guesses.settle(layer, routes.experts)
         for run in self._slots.visit(layer, routes.experts, routes.counts, routes.tokens, pause):
             self._machine.add_experts(routes, done, tuple(map(self._expert_in, run)), inputs, states)
             done += len(run)
-        if self._evicts:
-            held, absent = self.guesses.make(layer + 1, states, partial(self._slots.holds, layer + 1))
-            if absent:
-                self._slots.read_early(layer + 1, held, absent)
 
     def close(self) -> None:
         """The pager must have stopped the readers."""
         super().close()
-        self.guesses.close()
         self._slots.close()
         self._views = {}
 

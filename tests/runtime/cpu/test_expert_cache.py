@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.backends.cpu import load_engine
-from edge_rag.runtime.backends.cpu.expert_guesses import Guesses
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.weights.layout import is_expert
@@ -71,12 +70,10 @@ def step_through(engine, tokens):
     slots=st.sampled_from([1, 2, 5, 17, 24]),
     threads=st.integers(1, 3),
     stream_layers=st.booleans(),
-    certainty=st.sampled_from([0.0, 0.95]),
     pieces=st.lists(st.sampled_from([1, 1, 2, 5, 17, 258]), min_size=3, max_size=8).filter(lambda p: sum(p) <= 300),
 )
-def test_logits_are_those_of_a_resident_run(subject, slots, threads, stream_layers, certainty, pieces):
+def test_logits_are_those_of_a_resident_run(subject, slots, threads, stream_layers, pieces):
     with subject.open(slots, threads, stream_layers) as engine:
-        engine.backend.experts.guesses.certainty = certainty
         for size in pieces:
             end, wanted = len(engine.tokens) + size, size // 2 + 1 if size != 5 else 0
             assert np.array_equal(engine.extend(TOKENS[end - size : end], wanted), subject.logits[end - wanted : end])
@@ -112,32 +109,6 @@ def test_popular_experts_outlast_a_run_of_others(subject):
         engine.truncate(0)
         engine.extend(TOKENS[:1])
         assert not reads
-
-
-def test_wrong_guesses_are_counted_and_are_all_that_is_wasted(subject):
-    with subject.open(9) as engine:
-        experts, reads = engine.backend.experts, watch_reads(engine)
-        experts.guesses.certainty = 0
-        assert np.array_equal(step_through(engine, TOKENS[:30]), subject.logits[:30])
-        assert 0 < experts.counts.guessed_wrongly < experts.counts.guessed
-        assert reads.total() == experts.counts.missed + experts.counts.guessed_wrongly
-
-
-def test_guesses_are_read_only_while_they_prove_right(subject):
-    with subject.open(1) as engine:
-        engine.extend(TOKENS[:1])
-        guesses, states = engine.backend.experts.guesses, engine.backend.embed(TOKENS[:1])
-
-        def worth_reading(rounds, used):
-            for _ in range(rounds):
-                guesses.make(2, states, lambda expert: False)
-                guesses.settle(2, used)
-            return guesses.make(2, states, lambda expert: False)[1]
-
-        assert worth_reading(5, range(12)) == []
-        likely = worth_reading(round(3 / (1 - Guesses.certainty)), range(12))
-        assert len(likely) == subject.moe.used
-        assert worth_reading(4, likely[:1]) == likely[:1]
 
 
 def test_a_pass_can_be_stopped_anywhere(subject):
