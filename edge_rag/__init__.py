@@ -31,9 +31,11 @@ if TYPE_CHECKING:
     from edge_rag.ingest.report import IngestReport as IngestReport
     from edge_rag.library import Library as Library
     from edge_rag.model import Model as Model
+    from edge_rag.results import Document as Document
     from edge_rag.results import Hit as Hit
     from edge_rag.results import LibraryBytes as LibraryBytes
     from edge_rag.results import LibraryStatus as LibraryStatus
+    from edge_rag.results import Row as Row
     from edge_rag.runtime import Generation as Generation
     from edge_rag.runtime import Pin as Pin
     from edge_rag.runtime import Progress as Progress
@@ -47,7 +49,7 @@ _EXPORTS = {
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
     "ingest.report": "FileNote IngestReport",
     "library": "Library",
-    "results": "Hit LibraryBytes LibraryStatus",
+    "results": "Document Hit LibraryBytes LibraryStatus Row",
     "model": "Model",
     "runtime": "Generation Pin Progress Stats",
     "streams": "Stream",

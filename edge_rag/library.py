@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, get_args
 
@@ -24,7 +25,7 @@ from edge_rag.ingest.arguments import PathLike, absolute_paths, chosen, seconds,
 from edge_rag.ingest.lookup import held_under, text_of
 from edge_rag.ingest.report import FileNote, IngestReport
 from edge_rag.models import library_memory, search_models
-from edge_rag.results import Hit, LibraryStatus, public_hit, public_status
+from edge_rag.results import Document, Hit, LibraryStatus, Row, public_document, public_hit, public_row, public_status
 from edge_rag.runtime import ProgressCallback, counter, notify
 
 if TYPE_CHECKING:
@@ -185,6 +186,25 @@ class Library:
         with self._guarded():
             opened = self._open(create=False)
             return [path for path in opened.paths() if allows(path, "", 0)] if opened else []
+
+    def documents(self, paths: Sequence[PathLike] = ()) -> list[Document]:
+        """As `files`, with each one's name, title, date and size. No text is read."""
+        allows = matcher(chosen(paths))
+        with self._guarded():
+            opened = self._open(create=False)
+            return [public_document(one) for one in opened.listed() if allows(one.path, "", 0)] if opened else []
+
+    def rows(self, path: str) -> Iterator[Row]:
+        """The rows of a document's tables, in order and as they were at the call. `path` is as `files` spells it."""
+        with self._guarded():
+            opened = self._open(create=False)
+            placed = opened.placed_rows(path) if isinstance(opened, indexes.Store) else iter(())
+
+        def rows() -> Iterator[Row]:
+            with self._guarded():
+                yield from starmap(public_row, placed)
+
+        return rows()
 
     def passages(self, path: str) -> list[Hit]:
         """All of a document, in order. `path` is as `files` spells it."""

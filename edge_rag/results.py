@@ -38,6 +38,35 @@ class Hit:
 
 
 @dataclass(frozen=True)
+class Document:
+    """What a library knows of a document without reading it."""
+
+    path: str
+    name: str  # as a hit's
+    title: str
+    date: str | None  # "2024-03-05", "2024-03" or "2024"; None in an index built by leann
+    is_date_stated: bool  # by its text or its name; if not, `date` is the day of the file's last change
+    chunks: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row of a table, with a text and a value for each column.
+
+    A sum must leave out a row that `is_total`, and the columns in `repeated`, which go on with a merged cell.
+    """
+
+    table: int  # counts the document's tables from 1
+    caption: str
+    columns: tuple[str, ...]  # "" for one that has no name
+    texts: tuple[str, ...]
+    values: tuple[records.Value | None, ...]  # None for a blank, words or a code; a percentage is a fraction
+    repeated: tuple[int, ...]
+    is_total: bool
+    hit: Hit  # the row's line, and its place
+
+
+@dataclass(frozen=True)
 class LibraryBytes:
     text: int = 0
     keywords: int = 0
@@ -75,6 +104,15 @@ def public_hit(hit: records.Passage) -> Hit:
         date=hit.date,
         **asdict(hit.locator),
     )
+
+
+def public_document(listed: records.Listed) -> Document:
+    date, source = listed.dated or (None, "file")
+    return Document(listed.path, listed.name, listed.title, date, source != "file", listed.chunks)
+
+
+def public_row(row: records.TableRow, passage: records.Passage) -> Row:
+    return Row(*row.table, row.texts, row.values, tuple(row.repeated), row.is_total, public_hit(passage))
 
 
 def public_status(

@@ -95,11 +95,11 @@ class Entry:
 
     def passage(self, chunk: Chunk, text: str) -> Passage:
         section = chunk.section
-        date = section.date.isoformat() if section.date else self._date_of_part(section.locator.part)
+        date = section.date.isoformat() if section.date else self.date_of_part(section.locator.part)
         title = section.title or self.title
         return Passage(self.path, title, text, chunk.start, chunk.end, chunk.locator(text), date=date)
 
-    def _date_of_part(self, part: str | None) -> str:
+    def date_of_part(self, part: str | None) -> str:
         """The name of a file within the file may give a date. "record 2019" does not."""
         return (part and "." in part and dates.named(part.rpartition(", ")[2])) or self.dated.date
 

@@ -143,6 +143,16 @@ class Dated(NamedTuple):
     source: Literal["content", "name", "file"]
 
 
+class Listed(NamedTuple):
+    """A document in a list of them. `name` is as a hit's."""
+
+    path: str
+    name: str
+    title: str
+    dated: Dated | None
+    chunks: int
+
+
 class Text(Protocol):
     """A string, or a spool that is sliced like one."""
 

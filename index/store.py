@@ -12,6 +12,7 @@ from edge_rag.index import cells, documents, integrity, keywords, status, wiping
 from edge_rag.index.coding import Coder
 from edge_rag.index.database import Database, from_column, set_setting, setting, to_column
 from edge_rag.index.errors import Damage, IndexFault, decoding, expect
+from edge_rag.index.naming import common_folder, short_name
 from edge_rag.index.ranking import checked_query, reranked
 from edge_rag.index.records import (
     Added,
@@ -21,6 +22,7 @@ from edge_rag.index.records import (
     Filter,
     Hit,
     IndexKind,
+    Listed,
     Mode,
     Passage,
     Problem,
@@ -227,6 +229,28 @@ class Store:
     def rows(self, path: str) -> Iterator[TableRow]:
         """The rows of a document's tables, in order and as they were at the call."""
         return cells.rows_of(document) if (document := self.document(path)) else iter(())
+
+    def placed_rows(self, path: str) -> Iterator[tuple[TableRow, Hit]]:
+        """As `rows`, each with its line as a passage."""
+        with self._database.reading() as db:
+            entry, name = documents.entry_at(db, path), short_name(path, common_folder(db))
+        if not entry or not (document := self.document(path)):
+            return iter(())
+
+        def placed(row: TableRow) -> tuple[TableRow, Hit]:
+            line = (document.text[row.start : row.end], row.start, row.end, row.locator)
+            date = entry.date_of_part(row.locator.part)
+            return row, Hit(path, document.title, *line, score=0.0, name=name, date=date)
+
+        return map(placed, cells.rows_of(document))
+
+    def listed(self) -> list[Listed]:
+        """Every document, in the order of `paths`."""
+        with self._database.reading() as db:
+            common, entries = common_folder(db), sorted(documents.entries(db), key=lambda entry: entry.path)
+        return [
+            Listed(one.path, short_name(one.path, common), one.title, one.dated, one.chunk_count) for one in entries
+        ]
 
     def unfinished(self) -> set[str]:
         """The paths for which some embedding has been saved, and not yet a document."""

@@ -4,8 +4,10 @@ import json
 import os
 import sqlite3
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from pathlib import PureWindowsPath
 from typing import Any
 
 from edge_rag.index import ranking
@@ -15,7 +17,7 @@ from edge_rag.index.keywords import scores as keyword_scores
 from edge_rag.index.leann.files import LeannFiles
 from edge_rag.index.leann.worker import Worker
 from edge_rag.index.ranking import Ranked
-from edge_rag.index.records import Filter, Hit, Locator, Mode, Passage, Reranker, Status, valid_unicode
+from edge_rag.index.records import Filter, Hit, Listed, Locator, Mode, Passage, Reranker, Status, valid_unicode
 from edge_rag.index.terms import terms
 from edge_rag.index.workers import for_searching
 
@@ -57,6 +59,10 @@ class LeannIndex:
 
     def paths(self) -> list[str]:
         return sorted({passage.path for passage in self._passages(range(len(self._ids)))})
+
+    def listed(self) -> list[Listed]:
+        counts = Counter(passage.path for passage in self._passages(range(len(self._ids))))
+        return [Listed(path, PureWindowsPath(path).name, "", None, counts[path]) for path in sorted(counts)]
 
     def passages(self, path: str) -> list[Passage]:
         return [passage for passage in self._passages(range(len(self._ids))) if passage.path == path]

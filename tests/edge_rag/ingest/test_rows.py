@@ -131,3 +131,23 @@ def test_a_row_too_long_for_any_passage_is_cut_between_cells_and_keeps_its_key(l
     assert first.text.startswith("Name: Kelstead") and len(later) > 3
     assert all(piece.headings == ("Name: Kelstead",) and piece.text.startswith("| measure") for piece in later)
     assert "measure59: 159" in library.search("Kelstead measure59", 1, mode="keyword")[0].text
+
+
+def test_a_library_lists_its_documents_and_gives_their_rows(library, folder):
+    table = "Item,Cost\nDesk,120.50\nLamp,30\nTotal,150.50\n"
+    write(folder, {"office/costs_2024-03.csv": table, "notes.md": "# Plans\n\nPaint the hall."})
+    library.ingest(folder)
+    notes, costs = library.documents()
+    assert (notes.name, notes.title, notes.is_date_stated, notes.chunks) == ("notes.md", "Plans", False, 1)
+    assert (costs.name, costs.date, costs.is_date_stated) == ("office/costs_2024-03.csv", "2024-03", True)
+    assert library.documents(["*.csv"]) == [costs]
+
+    rows = list(library.rows(costs.path))
+    assert [(row.texts[0], row.values[1], row.is_total, row.hit.row) for row in rows] == [
+        ("Desk", 120.5, False, 2),
+        ("Lamp", 30, False, 3),
+        ("Total", 150.5, True, 4),
+    ]
+    assert {(row.table, row.columns, row.hit.name) for row in rows} == {(1, ("Item", "Cost"), costs.name)}
+    assert all(library.text(costs.path, row.hit.start, row.hit.end) == row.hit.text for row in rows)
+    assert list(library.rows(notes.path)) == list(library.rows("absent")) == []
