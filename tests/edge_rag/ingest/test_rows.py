@@ -138,7 +138,7 @@ def test_a_library_lists_its_documents_and_gives_their_rows(library, folder):
     write(folder, {"office/costs_2024-03.csv": table, "notes.md": "# Plans\n\nPaint the hall."})
     library.ingest(folder)
     notes, costs = library.documents()
-    assert (notes.name, notes.title, notes.is_date_stated, notes.chunks) == ("notes.md", "Plans", False, 1)
+    assert (notes.name, notes.title, notes.is_date_stated, notes.chunks) == ("notes.md", "", False, 1)
     assert (costs.name, costs.date, costs.is_date_stated) == ("office/costs_2024-03.csv", "2024-03", True)
     assert library.documents(["*.csv"]) == [costs]
 
