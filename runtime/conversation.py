@@ -1,8 +1,11 @@
 """What a session is given, and what it gives back. Nothing here loads NumPy."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from edge_rag.runtime.errors import InputFault, require
 
 if TYPE_CHECKING:
     from edge_rag.runtime.kv.prefix_cache import Document
@@ -35,14 +38,43 @@ class Prompt:
 
     With a `document` that the same session pinned, the messages are questions about it and their answers.
     `store` says what the prefix cache should keep on disk: "all" if a later prompt may go on from the reply,
-    and "history" if it will not repeat the last message.
+    "history" if it will not repeat the last message, or "nothing". What is stored already is restored in any case.
+
+    An `opening` is put in the model's mouth: the reply goes on from it, with no reasoning, and does not include it.
+    It should not end in a space, since tokens begin with theirs.
     """
 
     messages: Sequence[Message] | str
     document: "Document | None" = None
     think: bool | None = None  # None: as the session's options say
-    store: Literal["all", "history"] = "all"
+    store: Literal["all", "history", "nothing"] = "all"
     sources: tuple[str, ...] = ()  # the files that what is stored may quote, so that it can be deleted with them
+    opening: str = ""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What a reply must match, after any reasoning. `source` is in llguidance's dialect of Lark."""
+
+    source: str
+    what: str = "grammar"  # its name in an error
+
+    @classmethod
+    def json(cls, schema: Mapping[str, Any]) -> "Grammar":
+        return cls(f"start: {json_rule(schema)}", "JSON schema")
+
+
+def json_rule(schema: Mapping[str, Any], lenient: bool = False) -> str:
+    """Lark for JSON that fits a schema. If `lenient`, keywords that cannot be enforced are ignored, not refused.
+
+    It is on one line with fixed spaces, so that more of it is forced and a model cannot pad it for ever.
+    """
+    require(isinstance(schema, Mapping), "A JSON schema must be an object, such as {'type': 'object'}.")
+    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": lenient}
+    try:
+        return f"%json {json.dumps({**schema, 'x-guidance': layout}, allow_nan=False)}"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputFault(f"The JSON schema is not JSON: {error}. Correct it.") from error
 
 
 @dataclass(frozen=True)

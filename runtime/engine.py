@@ -42,6 +42,9 @@ class Engine(Protocol):
         The result for a token does not depend on how the sequence was cut into calls.
         """
 
+    def refine(self, row: int, logits: NDArray[np.float32], among: NDArray[np.intp]) -> None:
+        """Make the best of the tokens `among` as exact as the best of all, in that row of the last `extend`."""
+
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
-from typing import Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,9 @@ from edge_rag.runtime.reply import CLOSING, LoopWatch, Reply
 from edge_rag.runtime.sampling import Sampler
 from edge_rag.runtime.speculation import Speculator
 from edge_rag.runtime.text import TextStream, Tokenizer
+
+if TYPE_CHECKING:
+    from edge_rag.runtime.constraint import Constraint
 
 Progress = Callable[[int, int], None]
 IsCancelled = Callable[[], bool]
@@ -119,13 +122,14 @@ class Details(TypedDict, total=False):
     ask_draft_model: bool
     reply: Reply  # by default the text is taken as it comes
     loops: LoopWatch | None
+    constraint: "Constraint | None"  # it holds for the answer, not for the reasoning
 
 
 class Run:
     """An iterator of pieces of the answer. Its attributes are current at each piece.
 
     Reasoning that would leave no room for an answer, falls into a loop or is ended by a stop token is closed for the
-    model, which then answers.
+    model, which then answers. Tokens that a grammar forces are not drawn: they join the next pass.
     """
 
     def __init__(
@@ -147,7 +151,7 @@ class Run:
         self._max_tokens, self._sampler = max_tokens, sampler
         room = min(max_tokens, self._engine.context - len(prompt))
         self._longest_thought = room - min(room // 2, _ANSWER_TOKENS)
-        self._stream = TextStream(generator.tokenizer, after=self._history[-1])
+        self._stream = TextStream(generator.tokenizer, self._history[-1], exact=bool(details.get("constraint")))
         self._ready = ""  # text that the reader has yet to be given
         self._decoding_s = 0.0
 
@@ -158,6 +162,10 @@ class Run:
     @property
     def tokens(self) -> list[int]:
         return self._history[self.stats.prompt_tokens :]
+
+    @property
+    def _constraint(self) -> "Constraint | None":
+        return None if self.reply.is_thinking else self._details.get("constraint")
 
     def __iter__(self) -> Iterator[str]:
         return self
@@ -188,13 +196,16 @@ class Run:
         start = perf_counter()
         # The prompt's last token is run again even if it is cached, for its logits.
         stats.restored_tokens = kept = _restore(self._engine, self._history[:-1])
-        logits = _feed(
-            self._engine, self._history, kept, 1, details.get("progress"), self._must_stop, details.get("pause")
-        )
-        stats.prefill_tokens_per_s = (stats.prompt_tokens - kept) / (perf_counter() - start)
+        forced = self._constraint.forced() if self._constraint else []
+        forced = forced[: min(self._max_tokens, self._engine.context - len(self._history))]
+        tokens = [*self._history, *forced]
+        logits = _feed(self._engine, tokens, kept, 1, details.get("progress"), self._must_stop, details.get("pause"))
+        stats.prefill_tokens_per_s = (len(tokens) - kept) / (perf_counter() - start)
         if self._speculator:
             self._speculator.begin(self._history, details.get("ask_draft_model", True))
-        self._take(logits, [])
+        self._append_all(forced)
+        if not self.stop_reason:
+            self._take(logits, [])
         stats.first_token_s = perf_counter() - start
 
     def _later_pass(self) -> None:
@@ -210,8 +221,9 @@ class Run:
     def _decode(self) -> None:
         engine, speculator, length = self._engine, self._speculator, len(self._history)
         room = min(self._max_tokens - self.stats.generated_tokens, engine.context - length, engine.batch)
-        unread = self._history[len(engine.tokens) :]  # one token, unless a thought has just been closed
+        unread = self._history[len(engine.tokens) :]  # one token, unless some were forced
         draft = speculator.draft(room - 1) if speculator and len(unread) == 1 else []
+        draft = self._constraint.allowed_start(draft) if self._constraint else draft
         start = perf_counter()
         # A resident pass is too short to be worth watching; a streamed one can take many seconds.
         logits = engine.extend([*unread, *draft], 1 + len(draft), self._watch if engine.streams else None)
@@ -227,7 +239,8 @@ class Run:
         """Sample each row in turn, while the token drawn is the one that was drafted. Returns how many were."""
         reply, loops = self.reply, self._details.get("loops")
         for accepted, row in enumerate(logits):
-            token = self._sampler.sample(row, self._history)
+            was_thinking = reply.is_thinking
+            token = self._sampler.sample(self._masked(accepted, row), self._history)
             if token in self._generator.tokenizer.stop_tokens:
                 if reply.is_thinking:
                     self._close_thought()
@@ -242,24 +255,46 @@ class Run:
                 break
             if is_looping:
                 self.stop_reason = self.stop_reason or "loop"
-            if self.stop_reason or draft[accepted : accepted + 1] != [token]:
+            if was_thinking and self._constraint:
+                self._close_thought(ending="\n\n")
+                break
+            if self._append_forced() or self.stop_reason or draft[accepted : accepted + 1] != [token]:
                 break
         return accepted
 
-    def _close_thought(self) -> None:
-        for token in self._generator.tokenizer.encode_markup(f"\n{CLOSING}\n\n", {}):
-            if not self.stop_reason:
-                self._append(token)
+    def _masked(self, row: int, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        if not self._constraint:
+            return logits
+        allowed, masked = self._constraint.allowed(), np.full_like(logits, -np.inf)
+        self._engine.refine(row, logits, allowed)
+        masked[allowed] = logits[allowed]
+        return masked
+
+    def _close_thought(self, ending: str = f"\n{CLOSING}\n\n") -> None:
+        self._append_all(self._generator.tokenizer.encode_markup(ending, {}), is_answer=False)
         if self.reply.is_thinking:  # the vocabulary gives the mark no text
             self.reply.push(CLOSING)
+        self._append_forced()
 
-    def _append(self, token: int) -> None:
+    def _append_forced(self) -> bool:
+        forced = self._constraint.forced() if self._constraint and not self.stop_reason else []
+        self._append_all(forced)
+        return bool(forced)
+
+    def _append_all(self, tokens: list[int], is_answer: bool = True) -> None:
+        for token in tokens:
+            if not self.stop_reason:
+                self._append(token, is_answer)
+
+    def _append(self, token: int, is_answer: bool = True) -> None:
+        if constraint := self._constraint if is_answer else None:
+            constraint.advance(token)
         self._history.append(token)
         self.stats.generated_tokens += 1
         self._ready += self.reply.push(self._stream.push(token))
         if self._speculator:
             self._speculator.observe(token)
-        if self.reply.is_stopped:
+        if self.reply.is_stopped or (constraint and constraint.is_complete):
             self.stop_reason = "stop"
         elif self.stats.generated_tokens == self._max_tokens:
             self.stop_reason = "length"

@@ -30,9 +30,13 @@ class Prompter:
         return ChatTemplate(self._tokenizer)
 
     def thinks(self, prompt: Prompt) -> bool:
-        return self._think if prompt.think is None else prompt.think
+        return not prompt.opening and (self._think if prompt.think is None else prompt.think)
 
     def encode(self, prompt: Prompt) -> list[int]:
+        require(not (prompt.opening and isinstance(prompt.messages, str)), "Raw text takes no opening. Append it.")
+        return self._encode(prompt) + self._tokenizer.encode(prompt.opening)
+
+    def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt.messages, str):
             return self._tokenizer.encode_raw(prompt.messages)
         require(bool(prompt.messages), "The conversation is empty. Give it a message.")
@@ -52,7 +56,7 @@ class Prompter:
 
     def followed(self, prompt: Prompt, question: str = "?") -> list[int]:
         """With one more question."""
-        return self.encode(extended(prompt, Message("user", question)))
+        return self._encode(extended(prompt, Message("user", question)))
 
     def history_length(self, prompt: Prompt, tokens: Sequence[int]) -> int:
         """How many of a prompt's `tokens` come before its last message. A pinned document is an entry of its own."""

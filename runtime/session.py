@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from typing import Unpack
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Unpack
 from weakref import WeakSet
 
-from edge_rag.runtime.conversation import Generation, Message, Pin, Prompt, Stats
+from edge_rag.runtime.conversation import Generation, Grammar, Message, Pin, Prompt, Stats
 from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.errors import Cancelled, ContextOverflow, ModelFault, require
 from edge_rag.runtime.generation import GenerationStats, Generator, Pause, Run
@@ -24,6 +24,9 @@ from edge_rag.runtime.prompting import Prompter, extended, roles_of
 from edge_rag.runtime.reply import OPENING, LoopWatch, Reply
 from edge_rag.runtime.sampling import advised_for_thinking
 from edge_rag.runtime.turns import Pieces, Turns
+
+if TYPE_CHECKING:
+    from edge_rag.runtime.constraint import Constraint, Constraints
 
 _COUNTED_CHARACTERS = 20_000  # at once, so that a huge text is refused without being tokenized
 
@@ -81,6 +84,7 @@ class Session:
         prompt: Prompt,
         *,
         stop: Sequence[str] = (),
+        grammar: Grammar | None = None,
         progress: ProgressCallback | None = None,
         cancelled: threading.Event | None = None,
         per_thread: bool = False,
@@ -88,12 +92,18 @@ class Session:
     ) -> Pieces:
         """The reply's pieces, which are made as they are read, and then the whole. It ends before any `stop` string.
 
+        It matches the `grammar`, unless it is cut short. One that cannot be used is refused now.
+
         Whoever needs the model next first finishes the run for its reader. But if it is `per_thread`, the thread that
         reads it abandons it by using the model again.
         """
         options, tokens, cancelled = self.settle(overrides), self._fitting(prompt), cancelled or threading.Event()
         options = replace(options, think=self.prompter.thinks(prompt))
-        run = self._run(prompt, tokens, options, [stop] if isinstance(stop, str) else stop, progress, cancelled)
+        constraint = self._constraints.compile(grammar) if grammar else None
+        if constraint and self._may_think(prompt) and not self._opens_thought(tokens):
+            tokens = self._fitting(prompt, f"{OPENING}\n")  # the grammar would not let the model write it
+        stop = [stop] if isinstance(stop, str) else stop
+        run = self._run(prompt, tokens, options, stop, constraint, progress, cancelled)
         return self._turns.take(run, cancelled, self.unstarted, per_thread)
 
     def score(
@@ -104,14 +114,17 @@ class Session:
         progress: ProgressCallback | None = None,
         cancelled: threading.Event | None = None,
     ) -> list[float]:
-        """The log-probability that the reply, with no reasoning, begins with each text. It may raise Cancelled.
+        """The log-probability that the reply, with no reasoning, begins with each text, after any opening.
 
-        The prompt is read at most once, and a later call that shares its start reads only the rest.
+        The prompt is read at most once, and a later call that shares its start reads only the rest. It may raise
+        Cancelled.
         """
         prompt, tokenizer = replace(prompt, think=False), self.loaded.tokenizer
         must_stop = (cancelled or threading.Event()).is_set
         tokens = self._fitting(prompt)
         spelt = [tokenizer.encode(text.removeprefix(" " * tokenizer.vocabulary.adds_space)) for text in continuations]
+        if prompt.opening:
+            spelt = [tokenizer.encode_continuation(text) for text in continuations]
         require(all(spelt), "A continuation to score is empty. Give each some text.")
         with self._alone() as generator:
             self._restore(prompt, tokens[:-1], progress, must_stop)
@@ -207,15 +220,17 @@ class Session:
         tokens: list[int],
         options: Options,
         stop: Sequence[str],
+        constraint: "Constraint | None",
         progress: ProgressCallback | None,
         cancelled: threading.Event,
     ) -> Pieces:
         tokenizer, reply, loops = self.loaded.tokenizer, Reply(stop), None
         sampling: Sampling = options
         if not isinstance(prompt.messages, str):
-            reply = Reply(stop, thinking=tokenizer.decode(tokens[-8:]).rstrip().endswith(OPENING))
+            if (is_open := not prompt.opening and self._opens_thought(tokens)) or not (constraint or prompt.opening):
+                reply = Reply(stop, thinking=is_open)
             loops = LoopWatch(tokenizer, tokens, asked=prompt.messages[-1].content.strip().rpartition("\n")[2])
-            if options.think and self.prompter.template.can_think:
+            if self._may_think(prompt):
                 sampling = advised_for_thinking(self.setup.settings, options)
         # The lock is never held across a yield: a stream that its reader abandons must not block the next one.
         with self._turns.lock:
@@ -236,6 +251,7 @@ class Session:
                 pause=self._pause(prompt, tokens),
                 reply=reply,
                 loops=loops,
+                constraint=constraint,
             )
         while True:
             with self._turns.lock:
@@ -284,19 +300,32 @@ class Session:
     def _save(self, prompt: Prompt, tokens: list[int], reply: str | None) -> None:
         """Store what a later prompt will open with. A first turn may never be continued, so it is provisional."""
         prefixes, prompter, roles = self.loaded.prefixes, self.prompter, roles_of(prompt)
-        if not prefixes.store:
+        if not prefixes.store or prompt.store == "nothing":
             return
         is_first, length = "assistant" not in roles, len(tokens)
         if (is_first or prompt.store == "history") and not prefixes.saves_whole:
             prefixes.save(prompter.label(prompt), prompter.history_length(prompt, tokens))
         if prompt.store == "all":
             if roles and reply:  # a template may write a finished turn otherwise, as one that drops reasoning does
-                prompt = extended(prompt, Message("assistant", reply))
+                prompt = extended(prompt, Message("assistant", prompt.opening + reply))
                 length = max(common_prefix(self.loaded.engine.tokens, prompter.followed(prompt)), length * is_first)
             prefixes.save(replace(prompter.label(prompt), provisional=is_first), length)
 
-    def _fitting(self, prompt: Prompt) -> list[int]:
-        if len(tokens := self.prompter.encode(prompt)) >= self.room(prompt.document):
+    @cached_property
+    def _constraints(self) -> "Constraints":
+        from edge_rag.runtime.constraint import Constraints
+
+        return Constraints(self.loaded.tokenizer)
+
+    def _may_think(self, prompt: Prompt) -> bool:
+        return bool(roles_of(prompt)) and self.prompter.thinks(prompt) and self.prompter.template.can_think
+
+    def _opens_thought(self, tokens: list[int]) -> bool:
+        return self.loaded.tokenizer.decode(tokens[-8:]).rstrip().endswith(OPENING)
+
+    def _fitting(self, prompt: Prompt, markup: str = "") -> list[int]:
+        tokens = self.prompter.encode(prompt) + self.loaded.tokenizer.encode_markup(markup, {})
+        if len(tokens) >= self.room(prompt.document):
             raise self.too_long("prompt", len(tokens))
         return tokens
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.graph import Floats, Graph, Layer
@@ -55,6 +56,7 @@ class Backend(ABC):
     resources: ExitStack  # all that it has to close
     identity = ""  # whatever decides the cache's values besides the weights, `device`, `kernels` and the KV type
     observer: Callable[[Floats], None] | None = None  # `forward` shows it the head's input for every token
+    head_inputs: list[Floats] | None = None  # `forward` adds the state of each row that it rescores, for `refine`
 
     def __init__(self, graph: Graph, embedding: Embedding, exact_rows: TensorRows | None) -> None:
         """With `exact_rows`, the head's best logits are computed again from them."""
@@ -97,7 +99,14 @@ class Backend(ABC):
                 states, output = run.final(some), logits[some.start - unread : some.stop - unread]
                 run.logits(states, output)
                 if self._exact_rows:
-                    rescore(self._exact_rows, run.download(states), output)
+                    rescore(self._exact_rows, inputs := run.download(states), output)
+                    if self.head_inputs is not None:
+                        self.head_inputs += list(inputs.copy())
+
+    def refine(self, row: int, logits: Floats, among: NDArray[np.intp]) -> None:
+        """As `Engine.refine`."""
+        if self._exact_rows and self.head_inputs:
+            rescore(self._exact_rows, self.head_inputs[row][None], logits[None], among)
 
     def run(self, layers: Sequence[Layer], states: Floats, position: int, watch: Watch | None = None) -> None:
         """Run `states` through altered copies of the graph's layers, for their taps and the rows that they leave."""

@@ -51,6 +51,7 @@ class NativeEngine:
 
         result = np.empty((logits, self._vocabulary), np.float32)
         unread = len(tokens) - logits
+        backend.head_inputs = []
         for start in range(0, len(tokens), self.batch):
             piece = tokens[start : start + self.batch]
             rows = result[max(start - unread, 0) : max(start + len(piece) - unread, 0)]
@@ -59,6 +60,9 @@ class NativeEngine:
         if not np.isfinite(result).all():
             raise ModelFault("The model's weights are damaged: they give no numbers. Download or copy it again.")
         return result
+
+    def refine(self, row: int, logits: NDArray[np.float32], among: NDArray[np.intp]) -> None:
+        self.backend.refine(row, logits, among)
 
     def truncate(self, length: int) -> None:
         if self._cache and length < self._cache.base:  # compressed tokens stay or go together

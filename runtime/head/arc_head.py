@@ -49,11 +49,13 @@ class ArcWeights:
         return factors
 
 
-def rescore(rows: TensorRows, states: NDArray[np.float32], output: NDArray[np.float32]) -> None:
-    """Replace each state's best logits in `output` with exact ones."""
+def rescore(
+    rows: TensorRows, states: NDArray[np.float32], output: NDArray[np.float32], among: NDArray[np.intp] | None = None
+) -> None:
+    """Replace each state's best logits in `output` with exact ones: the best of all, or of the tokens `among`."""
     exact = np.empty((RESCORED, rows.shape[1]), np.float32)
     for state, logits in zip(states, output, strict=True):
-        tokens = best_tokens(logits, RESCORED)
+        tokens = best_tokens(logits, RESCORED) if among is None else among[best_tokens(logits[among], RESCORED)]
         rows.read(tokens.tolist(), exact)
         # Not BLAS, whose order of summing may depend on its threads.
         logits[tokens] = np.einsum("ij,j->i", exact[: len(tokens)], state)

@@ -89,6 +89,9 @@ class LlamaEngine:
         result[:, self._suppressed] = _NEVER
         return result
 
+    def refine(self, row: int, logits: NDArray[np.float32], among: NDArray[np.intp]) -> None:
+        """Its head is dense, so they are."""
+
     def reach(self, length: int) -> int:
         """How many tokens `truncate` would keep."""
         return reach(length, len(self._tokens), list(self.snapshots) if self.is_recurrent else None)

@@ -13,6 +13,7 @@ STOP_NAMES = frozenset(
     | {"</s>", "<|EOT|>", "<EOT>", "<｜end▁of▁sentence｜>"}
 )
 
+_GUARD = "\x01"  # joins no token, so it can take the space that a vocabulary puts before a text
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -81,6 +82,12 @@ class Tokenizer:
         """Plain text: no BOS, and whatever spells a reserved token is spelt out."""
         return self._encode(self._unreserved.split(text), {})
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """As `encode`, for text in the middle of other text: no space is put in front."""
+        if not self.vocabulary.adds_space:
+            return self.encode(text)
+        return self.encode(_GUARD + text)[len(self.encode(_GUARD)) :]
+
     def encode_raw(self, text: str) -> list[int]:
         """A whole prompt as its author wrote it, special tokens included, after BOS if the model wants one."""
         return with_prefix(self.prefix, self.encode_markup(text, {}))
@@ -114,12 +121,15 @@ class Tokenizer:
 
 
 class TextStream:
-    """Tokens in one at a time, whole characters out. `after` is the token that the text follows."""
+    """Tokens in one at a time, whole characters out. `after` is the token that the text follows.
 
-    def __init__(self, tokenizer: Tokenizer, after: int | None = None) -> None:
+    Unless it is `exact`, the space that a vocabulary puts before a text is left out.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, after: int | None = None, exact: bool = False) -> None:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._drop_space = tokenizer.vocabulary.adds_space and (after is None or after in tokenizer.added)
+        self._drop_space = tokenizer.vocabulary.adds_space and not exact and (after is None or after in tokenizer.added)
 
     def push(self, token: int) -> str:
         piece = self._tokenizer.piece(token)

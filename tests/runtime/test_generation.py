@@ -42,6 +42,9 @@ class ToyEngine:
         row[self.rule(text)] += 10
         return row
 
+    def refine(self, row, logits, among):
+        pass
+
     def truncate(self, length):
         assert length <= len(self.tokens)
         del self.tokens[length:]

@@ -88,6 +88,16 @@ def test_a_conversation_is_the_templates_and_is_stored_for_the_next_process(sess
     assert resumed.text == fresh.text and resumed.stats.restored_tokens > len(start) + 8
 
 
+def test_a_prompt_that_stores_nothing_still_restores(session):
+    result(session(), Prompt([*TALK, Message("user", "Why?")], store="history"), max_tokens=1)
+    model = session()
+    stored = [entry.path for entry in model.setup.store.entries()]
+    private = Prompt([*TALK, Message("user", "Is it due?"), *TALK[:0:-1]], store="nothing")
+    assert result(model, private, max_tokens=5).stats.restored_tokens > model.count(WHY) + 8
+    model.score(private, ["Yes"])
+    assert [entry.path for entry in model.setup.store.entries()] == stored
+
+
 @pytest.mark.parametrize("speculate", [False, True])
 def test_a_reply_ends_before_its_first_stop_string(session, speculate):
     model = dictate(session(speculate=speculate), TRAINING_TEXT)
