@@ -9,7 +9,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from edge_rag.runtime.conversation import Generation, Grammar, Message, Pin, Prompt, Stats
-from edge_rag.runtime.errors import Cancelled, ContextOverflow, InputFault, ModelFault
+from edge_rag.runtime.errors import (
+    Cancelled,
+    ContextOverflow,
+    DeviceFull,
+    InputFault,
+    ModelFault,
+    Unavailable,
+    Unsupported,
+)
 from edge_rag.runtime.files import atomic_write
 from edge_rag.runtime.options import GenerationOptions, Host, ModelFiles, Options
 from edge_rag.runtime.progress import Progress, ProgressCallback, counter, notify
@@ -17,6 +25,7 @@ from edge_rag.runtime.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from edge_rag.runtime import device_choice, machine, memory
+    from edge_rag.runtime.capability import can_run
     from edge_rag.runtime.kv.adapter import ADAPTER_FILES, model_name
     from edge_rag.runtime.kv.prefix_cache import Document
     from edge_rag.runtime.kv.store import Entry, Header, KvStore
@@ -29,6 +38,7 @@ if TYPE_CHECKING:
     from edge_rag.runtime.weights.pack_file import prepared_files
 
 _LAZY = {
+    "capability": "can_run",
     "kv.adapter": "ADAPTER_FILES model_name",
     "kv.prefix_cache": "Document",
     "kv.store": "Entry Header KvStore",

@@ -22,6 +22,7 @@ def doctor(library_file: Path | None, as_json: bool) -> None:
     """Say what this machine can do, and check the library."""
     with ProgressDisplay() as progress, translated():
         findings = _examine_machine() | _examine_devices(progress)
+        findings |= _examine_models(findings["prefill_operations_per_s"], findings["device"])
     library = settings.library_path(library_file)
     findings["library"] = {"path": library, "exists": library.exists()}
     findings["problems"] = []
@@ -45,7 +46,6 @@ def _examine_machine() -> dict[str, Any]:
     import platform
     import sqlite3
 
-    from edge_rag.models import default_model, model_files
     from edge_rag.runtime import machine, memory
 
     threads = machine.default_threads()
@@ -61,15 +61,30 @@ def _examine_machine() -> dict[str, Any]:
         "prefill_operations_per_s": speed,
         "memory_bytes": {"installed": memory.installed_bytes(), "usable": memory.usable_bytes()},
         "folders": {"data": paths.data_folder(), "cache": paths.cache_folder(), "downloads": paths.hub_folders()[0]},
+    }
+
+
+def _examine_models(speed: float, device: str) -> dict[str, Any]:
+    from edge_rag.models import default_model, model_files
+    from edge_rag.models.candidates import RANKED, assess
+    from edge_rag.models.opening import accelerator
+    from edge_rag.runtime import Options
+
+    options = Options(device="auto" if device != "cpu" else "cpu")
+    assessed = assess(options, speed, *accelerator(options))
+    better = default_model.better(assessed)
+    return {
         "default_model": default_model.remembered(),
+        "better_model": better and better.model,
         "models": [
             {
                 "model": candidate.model,
                 "memory_bytes": candidate.memory_needed(None),
                 "first_token_s": candidate.first_token_s(speed),
                 "on_disk": model_files.on_disk(candidate.model) is not None,
+                "runs": candidate not in assessed.unsupported,
             }
-            for candidate in default_model.RANKED
+            for candidate in RANKED
         ],
     }
 
@@ -111,11 +126,16 @@ def _print(findings: dict[str, Any]) -> None:
     }
     for label, value in rows.items():
         say(f"{label:<11}{value}")
-    say(f"\n{'Default models, best first':<38}{'Memory':>8}{'First token':>13}")
+    width = max(len(model["model"]) for model in findings["models"]) + 1
+    say(f"\n{'Default models, best first':<{width}}{'Memory':>8}{'First token':>13}")
     for model in findings["models"]:
         remarks = ["too large"] * (model["memory_bytes"] > memory["usable"]) + ["on disk"] * model["on_disk"]
+        remarks += [f"not for {findings['device']}"] * (not model["runs"])
         figures = f"{format_size(model['memory_bytes']):>8}{model['first_token_s']:>11.1f} s"
-        say(f"{model['model']:<38}{figures}  {', '.join(remarks)}".rstrip())
+        say(f"{model['model']:<{width}}{figures}  {', '.join(remarks)}".rstrip())
+    if findings["better_model"] and not settings.get("model"):
+        say(f"\n{findings['better_model']} ranks above your default, and suits this machine.")
+        say("`edge-rag models choose` changes to it.")
     for problem in findings["problems"]:
         say(f"\nProblem: {problem}")
 

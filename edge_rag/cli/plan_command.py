@@ -26,7 +26,7 @@ def plan(no_library: bool, as_json: bool, **options: Any) -> None:
 
     with ProgressDisplay() as progress, translated():
         asked = settings.model_options(**options, with_library=not no_library, progress=progress)
-        findings = runtime.plan_model(open_model(asked))
+        findings = runtime.plan_model(open_model(asked, trial=False))
     if as_json:
         say_json(findings)
     else:

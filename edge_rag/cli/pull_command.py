@@ -34,8 +34,8 @@ def pull(
     With --offline it only checks that they are all on disk.
     """
     from edge_rag import Library, settings
-    from edge_rag.models import default_model, restore_adapters, search_models
-    from edge_rag.models.opening import named
+    from edge_rag.models import model_files, restore_adapters, search_models
+    from edge_rag.models.opening import locate, named
 
     folder = folder and at_home(folder).absolute()
     if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -48,12 +48,12 @@ def pull(
             "reranker": search_models.reranker_name(None),
         }
         options = settings.model_options(model=model, memory=memory, offline=offline, progress=progress)
-        located = {"model": default_model.choose(options) if options.model is None else named(options.model, options)}
+        located = {"model": locate(options, trial=False)}
         if options.draft is not None:
             located["draft"] = named(options.draft, options)
         found = {role: (files.name, files.path) for role, files in located.items()}
         if not offline:
-            restore_adapters.fetch_published(found["model"][0].partition(":")[0], progress)
+            restore_adapters.fetch_published(model_files.on_the_hub(found["model"][0])[0], progress)
         found |= {role: (name, search_models.folder_of(name, offline, progress)) for role, name in names.items()}
         if folder:
             # Each keeps its name, from which some of an embedder's settings are known.

@@ -11,7 +11,7 @@ from edge_rag.runtime import format_size
 @click.command("list")
 @json_option
 def list_models(as_json: bool) -> None:
-    """List the downloaded language models, and the disk space that they take."""
+    """List the language models on this machine, Ollama's and LM Studio's too, and the space that they take."""
     from edge_rag.models import stored_models
 
     with translated():
@@ -22,8 +22,9 @@ def list_models(as_json: bool) -> None:
     say(f"{'Model':<{width}}  Download  Prepared" if models else "No language model has been downloaded.")
     for each in models:
         ready = format_size(each.prepared_bytes) if each.prepared_bytes else "no"
-        say(f"{each.model:<{width}}{format_size(each.download_bytes):>10}{ready:>10}")
-    if others := prepared - sum(each.prepared_bytes for each in models):
+        keeper = f"  in {each.kept_by}" if each.kept_by else ""
+        say(f"{each.model:<{width}}{format_size(each.download_bytes):>10}{ready:>10}{keeper}")
+    if (others := prepared - sum(each.prepared_bytes for each in models)) > 0:  # two names may mean one file
         say(f"\nPrepared from other files: {format_size(others)}")
     return None
 

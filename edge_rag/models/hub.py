@@ -183,7 +183,7 @@ def _client(repository: str) -> Iterator[Any]:
     os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
     from huggingface_hub import HfApi
 
-    client = HfApi(endpoint=os.environ.get("HF_ENDPOINT") or None)
+    client = HfApi(endpoint=os.environ.get("HF_ENDPOINT") or "https://huggingface.co")
     try:
         yield client
     except _FromCallback as carrier:

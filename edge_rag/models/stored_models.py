@@ -1,4 +1,4 @@
-"""The language models on this machine: their downloads, and what has been prepared from them."""
+"""The language models on this machine, with Ollama's and LM Studio's, and what has been prepared from them."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edge_rag import paths
 from edge_rag.errors import ModelError
-from edge_rag.models import hub, model_files
+from edge_rag.models import lm_studio, model_files, ollama
 from edge_rag.runtime import ModelFault, prepared_files, weight_files
 
 
@@ -17,14 +17,16 @@ class StoredModel:
     model: str  # what --model takes
     download_bytes: int
     prepared_bytes: int
+    kept_by: str | None  # "Ollama" or "LM Studio", if it is theirs
 
 
 def downloaded() -> list[StoredModel]:
-    """Those in the Hugging Face caches that are whole and can run here."""
-    return [
-        StoredModel(name, _size(files), _size(prepared_files(files[0], paths.packed_folder())))
-        for name, files in _downloads()
-    ]
+    """Those that are whole and can write answers."""
+    found = []
+    for name, files in _downloads():
+        prepared = prepared_files(files[0], paths.packed_folder())
+        found.append(StoredModel(name, _size(files), _size(prepared), model_files.keeper(files[0])))
+    return found
 
 
 def prepared_bytes() -> int:
@@ -46,6 +48,8 @@ def delete_download(model: str) -> int:
     if os.path.exists(os.path.expanduser(model)):
         raise ModelError(f"{model} is your own file, not a download. Leave out --download, and delete it yourself.")
     files = _find(model)
+    if keeper := model_files.keeper(files[0]):
+        raise ModelError(f"{model} belongs to {keeper}, so delete it there. Leave out --download to free the rest.")
     snapshot = next(folder for folder in files[0].parents if folder.parent.name == "snapshots")
     repository, freed = snapshot.parents[1], delete_prepared(model)
     # Other revisions may link to the same weights, under the same names.
@@ -86,19 +90,22 @@ def _find(model: str) -> tuple[Path, ...]:
     local = Path(os.path.expanduser(model))
     if model and local.exists():
         return weight_files(local)
-    if path := hub.is_repository_name(model.partition(":")[0]) and model_files.on_disk(model):
+    if path := model_files.on_disk(model):
         return weight_files(path)
     raise ModelError(f"{model} is not on this machine. `edge-rag models list` shows what is.")
 
 
 def _downloads() -> Iterator[tuple[str, tuple[Path, ...]]]:
     folders = (folder for cache in paths.hub_folders() for folder in cache.glob("models--*--*"))
-    for repository in sorted({folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders}):
-        for name in model_files.names_on_disk(repository):
-            try:
-                yield name, _find(name)
-            except (ModelFault, ModelError):  # an embedder, say
-                continue
+    repositories = {folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders}
+    names = (
+        name for each in sorted({*repositories, *lm_studio.repositories()}) for name in model_files.names_on_disk(each)
+    )
+    for name in (*names, *ollama.names()):
+        try:
+            yield name, _find(name)
+        except (ModelFault, ModelError, OSError):  # an embedder, say
+            continue
 
 
 def _all_prepared() -> list[Path]:

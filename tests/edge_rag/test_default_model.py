@@ -3,30 +3,42 @@ import shutil
 
 import pytest
 
-from edge_rag import DownloadError, ModelError, StorageError
-from edge_rag.models import default_model, model_files
-from edge_rag.runtime import Options, machine, memory
+from edge_rag import DownloadError, ModelError, StorageError, paths
+from edge_rag.cli import main
+from edge_rag.models import default_model, model_files, opening, trial
+from edge_rag.models.candidates import RANKED
+from edge_rag.runtime import Options, can_run, machine, memory
 
 GB = 10**9
 SAFETENSORS = dict.fromkeys(("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"), b"{}")
-QWEN_8B, QWEN_4B, SMOL_3, QWEN_SMALL, SMOL_LARGE, SMOL_SMALL = (each.model for each in default_model.RANKED)
+QWEN_2507, QWEN_8B, QWEN_4B, SMOL_3, QWEN_SMALL, SMOL_LARGE, SMOL_SMALL = (each.model for each in RANKED)
+BEST = RANKED[0].model
 
 
 @pytest.fixture
 def choose(mock_hub, monkeypatch):
     """Choose on a machine with the given memory and speed, from a hub that has the whole list."""
-    for size in ("8B", "4B"):
-        mock_hub.repositories[f"Qwen/Qwen3-{size}-GGUF"] = {f"unguessable.{q}.gguf": b"x" for q in ("Q4_K_M", "Q8_0")}
+    for repository in (each.model.partition(":")[0] for each in RANKED):
+        mock_hub.repositories[repository] = {f"unguessable.{q}.gguf": b"x" for q in ("Q4_K_M", "Q8_0")}
     mock_hub.repositories |= {QWEN_SMALL: {"a-Q8_0.gguf": b"x"}, SMOL_LARGE: SAFETENSORS, SMOL_SMALL: SAFETENSORS}
     mock_hub.repositories[SMOL_3] = SAFETENSORS
 
-    def run(ram=32 * GB, gops=1000, budget=None, context=None, offline=False):
+    def run(
+        ram=32 * GB,
+        gops=1000,
+        budget=None,
+        context=None,
+        offline=False,
+        device="cpu",
+        trial=lambda files: "",
+        again=False,
+    ):
         monkeypatch.setattr(memory, "installed_bytes", lambda: ram)
         monkeypatch.setattr(memory, "usable_bytes", lambda: ram)
         monkeypatch.setattr(machine, "prefill_operations_per_second", lambda threads: gops * 1e9)
         events = []
         options = Options(memory=budget, context=context, threads=2, offline=offline, progress=events.append)
-        name = default_model.choose(options).name
+        name = default_model.choose(options, lambda: (device, 0), trial, again).name
         return name, " ".join(event.message for event in events if event.stage == "notice")
 
     return run
@@ -35,15 +47,15 @@ def choose(mock_hub, monkeypatch):
 @pytest.mark.parametrize(
     ("machine_is", "expected", "reason"),
     [
-        ({}, QWEN_8B, "first on the list"),
-        ({"ram": 4 * GB}, QWEN_4B, "Qwen3-8B needs 5.8 GB"),
-        ({"budget": 4 * GB}, QWEN_4B, "of the 4.0 GB available"),
-        ({"ram": 9 * GB, "context": 32768}, QWEN_4B, "Qwen3-8B needs 11 GB"),
+        ({}, BEST, "first on the list"),
+        ({"ram": 4 * GB}, QWEN_2507, "it needs 3.3 GB"),
+        ({"budget": 4 * GB}, QWEN_2507, "of the 4.0 GB available"),
+        ({"ram": 7 * GB, "context": 32768}, SMOL_3, "Qwen3-8B needs 11 GB"),
         ({"ram": 3 * GB}, SMOL_3, "Qwen3-4B needs 3.3 GB"),
         ({"gops": 350}, SMOL_3, "Qwen3-4B would take 17 s"),
         ({"gops": 250}, QWEN_SMALL, "Qwen3-4B would take 24 s"),
         ({"ram": 2 * GB}, SMOL_LARGE, "Qwen3-1.7B needs 2.5 GB"),
-        ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B-Instruct would take 54 s"),
+        ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B would take 54 s"),
         ({"gops": 5}, SMOL_SMALL, "in about 105 s"),
     ],
 )
@@ -54,7 +66,7 @@ def test_the_best_that_suits_the_machine_is_chosen_with_its_reason(choose, machi
 
 
 def test_repositories_that_refuse_are_passed_over(choose, mock_hub):
-    mock_hub.refusals = {"Qwen/Qwen3-8B-GGUF": 403, "Qwen/Qwen3-4B-GGUF": 404, SMOL_3: 404, QWEN_SMALL: 401}
+    mock_hub.refusals = {each.model.partition(":")[0]: (401, 403, 404)[n % 3] for n, each in enumerate(RANKED[:-2])}
     name, said = choose()
     assert name == SMOL_LARGE
     assert "Qwen3-4B is not offered" in said
@@ -84,20 +96,20 @@ def test_the_choice_is_remembered_and_then_costs_no_request(choose, mock_hub):
 
 
 def test_a_budget_has_its_own_choice_and_leaves_the_usual_one_alone(choose, mock_hub):
-    assert [choose(budget=GB)[0], choose()[0]] == [SMOL_SMALL, QWEN_8B]
+    assert [choose(budget=GB)[0], choose()[0]] == [SMOL_SMALL, BEST]
     mock_hub.requests.clear()
-    assert [choose(budget=GB)[0], choose()[0]] == [SMOL_SMALL, QWEN_8B]
+    assert [choose(budget=GB)[0], choose()[0]] == [SMOL_SMALL, BEST]
     assert mock_hub.requests == []
 
 
 def test_a_choice_that_no_longer_fits_is_made_again(choose):
-    assert [choose()[0], choose(ram=4 * GB)[0]] == [QWEN_8B, QWEN_4B]
+    assert [choose()[0], choose(ram=2 * GB)[0]] == [BEST, SMOL_LARGE]
 
 
 def test_a_failing_hub_is_asked_once_and_the_disk_is_used(choose, mock_hub):
     model_files.locate(SMOL_SMALL)
     mock_hub.requests.clear()
-    mock_hub.refusals["Qwen/Qwen3-8B-GGUF"] = 503
+    mock_hub.refusals[BEST.partition(":")[0]] = 503
     assert choose()[0] == SMOL_SMALL
     assert len(mock_hub.requests) == 1
 
@@ -119,7 +131,7 @@ def test_too_little_memory_is_refused_with_what_would_do(choose):
 def test_a_damaged_choice_is_made_again(choose, damage):
     choose()
     default_model.choice_file().write_text(damage)
-    assert choose()[0] == default_model.remembered() == QWEN_8B
+    assert choose()[0] == default_model.remembered() == BEST
 
 
 def test_a_choice_from_a_newer_version_is_refused(choose):
@@ -129,21 +141,96 @@ def test_a_choice_from_a_newer_version_is_refused(choose):
         choose()
 
 
-def test_the_command_downloads_runs_and_remembers_a_qwen3_file(mock_hub, random_model, run_command):
-    # The command measures the real machine, so any of the three may be the first that suits it.
-    for size in ("8B", "4B", "1.7B"):
-        files = {"README.md": b"", "any-name.Q8_0.gguf": b"wrong", "any-name.Q4_K_M.gguf": random_model.read_bytes()}
-        mock_hub.repositories[f"Qwen/Qwen3-{size}-GGUF"] = files
+def test_a_remembered_choice_stays_until_it_is_made_again_and_doctor_says_that_a_better_fits(choose, capsys):
+    default_model.choice_file().parent.mkdir(parents=True)
+    model_files.locate(QWEN_4B)
+    default_model.choice_file().write_text(json.dumps({"version": 1, "choices": {"auto": QWEN_4B}}))  # as released
+    assert choose(trial=pytest.fail) == (QWEN_4B, "")
+    assert main(["doctor"]) == 0
+    assert f"{BEST} ranks above your default" in capsys.readouterr().out
+    choose(gops=5)
+    assert main(["doctor"]) == 0
+    assert "ranks above" not in capsys.readouterr().out  # it would be too slow here
+    assert choose(again=True)[0] == default_model.remembered() == BEST
 
-    first = run_command("generate", "Hello", "--max-tokens", 4, "--json")
+
+def test_one_that_fails_its_trial_is_passed_over_with_its_family_and_never_advised(choose, mock_hub, capsys):
+    name, said = choose(ram=6 * GB, gops=500, trial=lambda files: "It wrote nonsense." * ("Smol" not in files.name))
+    assert name == SMOL_3
+    assert f"{QWEN_2507} failed its trial, so it is passed over. It wrote nonsense." in said
+    assert not any("/Qwen/" in path for _, path, _ in mock_hub.requests)
+    assert main(["doctor"]) == 0
+    assert f"{QWEN_2507} ranks above" not in capsys.readouterr().out
+
+
+def test_a_choice_that_loaded_nothing_is_tried_once_when_it_is_first_loaded(choose):
+    tried = []
+    assert choose(budget=2 * GB, trial=lambda files: None)[0] == SMOL_LARGE
+    for _ in range(2):
+        name, _ = choose(budget=2 * GB, trial=lambda files: tried.append(files.name) or "No." * (len(tried) == 1))
+        assert name == SMOL_SMALL
+    assert tried == [SMOL_LARGE, SMOL_SMALL]
+
+
+def test_if_all_fail_none_is_remembered(choose):
+    with pytest.raises(ModelError, match="No default model passed its trial"):
+        choose(budget=2 * GB, trial=lambda files: "No.")
+    assert default_model.remembered(2 * GB) is None
+
+
+def test_only_what_the_device_runs_is_offered(choose, monkeypatch):
+    from edge_rag.runtime.backends.cuda import costs
+
+    assert all(can_run(candidate.sketch, "cpu") for candidate in RANKED)
+    assert not can_run({"model_type": "unheard_of"}, "cpu")
+    monkeypatch.setattr(costs, "OPERATIONS", costs.OPERATIONS - {"attend"})
+    assert "Qwen3-8B does not run on CUDA" in choose(device="cuda")[1]
+
+
+def test_the_command_passes_over_nonsense_and_remembers_a_model_that_answers(
+    mock_hub, random_model, real_model_folder, run_command
+):
+    files = {"README.md": b"", "any-name.Q8_0.gguf": b"wrong", "any.Q4_K_M.gguf": random_model.read_bytes()}
+    mock_hub.repositories[QWEN_SMALL] = files
+    assert run_command("models", "plan", "--memory", "2600MB").returncode == 0  # which chooses, and tries nothing
+    stand_in = paths.hub_folders()[0] / f"models--{SMOL_SMALL.replace('/', '--')}" / "snapshots"
+    stand_in.mkdir(parents=True)
+    (stand_in / "abc").symlink_to(real_model_folder)
+    command = "generate", "Hello", "--max-tokens", 4, "--json", "--memory", "2600MB"
+
+    first = run_command(*command)
     assert first.returncode == 0, first.stderr
-    assert "Downloading Qwen/Qwen3-" in first.stderr and "Chose Qwen3-" in first.stderr
-    assert mock_hub.downloaded == ["any-name.Q4_K_M.gguf"]
-    assert json.loads(first.stdout)["stats"]["model"] == default_model.remembered()
+    assert "Qwen/Qwen3-1.7B-GGUF failed its trial" in first.stderr and "Chose SmolLM2-360M" in first.stderr
+    assert mock_hub.downloaded == ["any.Q4_K_M.gguf"]
     # With its telemetry on, the client lists what else is installed.
     assert not any("torch" in str(headers) for *_, headers in mock_hub.requests)
 
     mock_hub.requests.clear()
-    second = run_command("generate", "Hello", "--max-tokens", 4, "--json")
+    second = run_command(*command)
     assert json.loads(second.stdout)["text"] == json.loads(first.stdout)["text"]
-    assert mock_hub.requests == []
+    assert (mock_hub.requests, "trial" in second.stderr) == ([], False)
+
+
+def failure_of(model, **arguments):
+    options = Options(model, **arguments)
+    return trial.failure(opening.named(model, options), options, opening.host())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [SMOL_SMALL, SMOL_LARGE, SMOL_3])
+def test_the_listed_models_pass_their_trial(model):
+    assert failure_of(model) == ""
+
+
+def test_damaged_weights_fail_the_trial(real_model_folder, tmp_path):
+    folder = shutil.copytree(real_model_folder, tmp_path / "damaged")
+    with open(weights := folder / "model.safetensors", "r+b") as file:
+        file.seek(weights.stat().st_size // 4 * 2)
+        file.write(bytes(100_000_000))  # as a download that lost a piece
+    assert "about a short note, it wrote" in failure_of(folder)
+    weights.write_bytes(b"")
+    assert "model.safetensors" in failure_of(folder)
+
+
+def test_too_little_memory_is_no_verdict(random_model):
+    assert failure_of(random_model, memory="20MB") is None

@@ -39,6 +39,7 @@ def card(monkeypatch):
     card = SimpleNamespace(planner=planner, load_engine=cpu.load_engine, checks=0, failure="")
     card.found, card.probe = Found("Card 1", "card 1, driver 1", memory_bytes=12 * 10**9), lambda: card.found
     monkeypatch.setitem(sys.modules, "edge_rag.runtime.backends.cuda", card)
+    monkeypatch.setitem(sys.modules, "edge_rag.runtime.backends.cuda.costs", cpu)  # for its operations
     monkeypatch.setattr(device_choice, "_is_installed", lambda module: module != "mlx")
     monkeypatch.setattr(device_choice, "_self_check", check)
     return card
@@ -294,13 +295,13 @@ def test_auto_falls_back_from_a_card_that_fills_up_while_loading(card, run):
 @pytest.mark.parametrize(
     ("arguments", "found", "failure", "expected"),
     [
-        ({}, {}, "", "Qwen3-8B"),
+        ({}, {}, "", "Qwen3-4B"),
         ({}, {"memory_bytes": 6 * 10**9}, "", "Qwen3-4B"),
         ({"gpu_memory": "6GB"}, {}, "", "Qwen3-4B"),
         ({"context": 40_000}, {}, "", "Qwen3-4B"),
         ({"memory": "4GB"}, {}, "", "Qwen3-4B"),
-        ({}, {"memory_bytes": None}, "", "Qwen3-8B"),  # it shares the host's
-        ({"device": "cuda"}, {}, "never checked", "Qwen3-8B"),
+        ({}, {"memory_bytes": None}, "", "Qwen3-4B"),  # it shares the host's
+        ({"device": "cuda"}, {}, "never checked", "Qwen3-4B"),
         ({}, {}, "its logits differ", "SmolLM2-360M"),
         ({"device": "cpu"}, {}, "", "SmolLM2-360M"),
         ({"device": "cuda"}, {"automatic": False}, "", "SmolLM2-360M"),
@@ -313,7 +314,7 @@ def test_the_default_model_is_the_best_that_a_usable_gpu_holds(card, monkeypatch
     monkeypatch.setattr(model_files, "on_disk", Path)
     card.found, card.failure, events = replace(card.found, **found), failure, []
     request = Options(**arguments, progress=events.append)
-    assert expected in opening.locate(request).name
+    assert expected in opening.locate(request, trial=False).name
     assert ("fits the GPU" in events[-1].message) == ("Qwen" in expected)
     card.probe = raising(SystemExit)
-    assert expected in opening.locate(request).name  # a remembered choice asks no driver
+    assert expected in opening.locate(request, trial=False).name  # a remembered choice asks no driver
