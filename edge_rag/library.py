@@ -94,16 +94,25 @@ class Library:
     ) -> IngestReport:
         """Add new files, update changed ones and remove deleted ones. A file that cannot be read fails alone.
 
+        With no paths, it does so for every folder and file that has been ingested, as each last was.
         `include` and `exclude` are patterns as in .gitignore. `passwords` are tried on PDFs, and are not stored.
         `fetch_online` reads the files that a cloud drive keeps online only, which downloads them.
         An exception from `progress` stops the work; what was finished is kept.
         """
+        from edge_rag.ingest import folders
         from edge_rag.ingest.plan import Plan
         from edge_rag.ingest.run import Run, rehearse
         from edge_rag.ingest.walk import Selection
 
-        roots, passwords, progress = absolute_paths(paths), several(passwords), progress or self._progress
-        selection = Selection(several(include), several(exclude), lock.own_files(self.path))
+        passwords, progress, own = several(passwords), progress or self._progress, lock.own_files(self.path)
+        if paths or include or exclude:
+            roots, selection = absolute_paths(paths), Selection(several(include), several(exclude), own)
+        else:
+            with self._guarded():
+                selection = followed = folders.Followed(self._existing_store(), own)
+            if not (roots := followed.roots):
+                raise InputError("The library has nothing to bring up to date yet. Name a file or a folder.")
+            followed.tell(progress)
         require_choice("index", index or "auto", get_args(IndexKind))
 
         def plan_for(store: Store | None) -> Plan:
@@ -128,12 +137,21 @@ class Library:
                     )
                 if index:
                     store.choose_index(index)
+                if paths:
+                    folders.follow(store, roots, several(include), several(exclude))
                 for path in (plan := plan_for(store)).named_secrets():
                     notify(progress, f"{path} looks secret, but was named. `edge-rag remove` forgets it.")
                 report = Run(store, plan, passwords, progress).perform()
                 if report.embedded and (notice := store.language_notice()):
                     notify(progress, notice)
                 return report
+
+    def places(self) -> list[str]:
+        """The folders, and the files outside them, that `ingest` with no paths brings up to date."""
+        from edge_rag.ingest.folders import Followed
+
+        with self._guarded():
+            return Followed(self._existing_store(), ()).places
 
     def search(
         self,
@@ -232,12 +250,16 @@ class Library:
 
     def remove(self, *paths: PathLike, progress: ProgressCallback | None = None) -> int:
         """Forget files, or everything under folders, and return how many documents went. No file is deleted."""
+        from edge_rag.ingest import folders
+
         absolute_paths(paths)
         progress = progress or self._progress
         with self._changing(progress) as store:
             # What an earlier try had removed is no longer held, and this one has wiped it or is about to.
             is_retry, self._found_unwiped = self._found_unwiped or bool(store.unwiped()), False
-            count = store.remove(sorted(held_under(store, paths, must_hold=not is_retry)))
+            held = held_under(store, paths, must_hold=not is_retry)
+            folders.leave(store, paths)
+            count = store.remove(sorted(held))
             try:
                 store.tidy(counter(progress, "index", "Updating the index", "chunks"))
             except (indexes.IndexFault, OSError):

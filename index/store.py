@@ -185,6 +185,15 @@ class Store:
         with self._database.writing() as db:
             set_setting(db, "index", kind)
 
+    def folders(self) -> str:
+        """The caller's record of where the documents come from, which the index only keeps."""
+        with self._database.reading() as db:
+            return str(setting(db, "folders", "{}"))
+
+    def set_folders(self, record: str) -> None:
+        with self._database.writing() as db:
+            set_setting(db, "folders", record)
+
     def reindex(self, embedder: Embedder, progress: Progress | None = None) -> None:
         """Cuts and embeds the stored text again. Until the end the library is as it was; a second try resumes.
 

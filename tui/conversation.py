@@ -64,7 +64,7 @@ class Step:
 class Turn:
     question: str
     answer: str = ""
-    outcome: str = "answered"  # or "declined", "stopped", "erased"; and "pending" or "failed", which are not saved
+    outcome: str = "answered"  # or "declined", "stopped", "erased"; and "pending", "failed" or "searched": unsaved
     sources: Sequence[Source] = ()
     sentences: Sequence[Sentence] = ()
     trail: Sequence[Step] = ()

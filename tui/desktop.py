@@ -1,9 +1,11 @@
 """What the app asks of the system: its viewers and its clipboard."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ _SAFE_TO_OPEN = {
     *(".xls", ".xlsx"),
 }
 _PATIENCE_S = 2  # an opener fails at once, or else may last as long as its viewer
+_MARKING_S = 20
 
 
 def open_in_viewer(path: str) -> Path:
@@ -42,6 +45,26 @@ def open_in_viewer(path: str) -> Path:
     except subprocess.TimeoutExpired:
         threading.Thread(target=opener.wait, daemon=True).start()
     return target
+
+
+def marked_pages(path: str, pages: tuple[int, int], passage: str, span: tuple[int, int], folder: str) -> str | None:
+    """A new PDF below `folder`, of the first to the last of `pages`, with a span of the passage highlighted.
+
+    None if it cannot be made, as when the file needs a password.
+    """
+    first, last = pages
+    name = f"{Path(path).stem[:50]}, {f'pages {first}-{last}' if last > first else f'page {first}'}.pdf"
+    target = os.path.join(tempfile.mkdtemp(dir=folder), name)
+    with suppress(subprocess.SubprocessError):
+        subprocess.run(
+            [sys.executable, "-P", str(Path(__file__).with_name("pdf_page.py"))],
+            input=json.dumps([path, first, last, passage, *span, target]).encode(),
+            capture_output=True,
+            timeout=_MARKING_S,
+            check=True,
+        )
+        return target
+    return None
 
 
 def copy_to_system_clipboard(text: str) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,12 +19,14 @@ from typing import Any
 
 import edge_rag
 from edge_rag import EdgeRagError, InputError, LibraryError, Progress
+from edge_rag.tui import mentions
 from edge_rag.tui.conversation import Conversation, Source, Step, Turn, finished_turn
 from edge_rag.tui.jobs import Job, Lane, Result, Stopped
 from edge_rag.tui.store import Store
 
 INGEST_PATIENCE_S = 5.0  # how long a question waits for an ingest to end, if there is something to answer from
 _SURROUNDING_CHARACTERS = 1200
+_EMPTY = "The library is empty. Add a folder first, with /add FOLDER."
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,13 @@ class Session:
         self._unload()
         if "_library" in vars(self):
             self._library.close()
+        if "scratch" in vars(self):
+            self.scratch.cleanup()
+
+    @cached_property
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """For the pages that are shown in a viewer. Only the user can enter it, and it goes when the app ends."""
+        return tempfile.TemporaryDirectory(prefix="edge-rag-", ignore_cleanup_errors=True)
 
     async def open_library(self) -> None:
         await self.library_lane.run(Job("Opening the library"), self._list_files)
@@ -113,6 +123,18 @@ class Session:
 
     async def finds_anything(self, filters: Sequence[str]) -> bool:
         return bool(await asyncio.to_thread(lambda: self._library.search("text", 1, mode="vector", paths=filters)))
+
+    async def search(self, conversation: Conversation, query: str, count: int) -> list[edge_rag.Hit]:
+        """Among the documents that a question would be answered from."""
+        pinned = [conversation.pin] if conversation.pin else []
+
+        def search() -> list[edge_rag.Hit]:
+            if not (files := self._list_files()):
+                raise LibraryError(_EMPTY)
+            paths = mentions.mentioned(query, files) or pinned or conversation.filters
+            return self._library.search(query, count, paths=paths)
+
+        return await asyncio.to_thread(search)
 
     async def passage(self, source: Source) -> Passage:
         def read() -> Passage:
@@ -184,6 +206,7 @@ class Session:
             if conversation.pin and conversation.pin not in self._list_files():
                 caveats.append(f"{conversation.pin} has left the library, and is no longer pinned.")
             chat, shown = self._chat_for(conversation), self._current_turns(conversation)
+            chat.paths = tuple(mentions.mentioned(question, self.files or ()) or conversation.filters)
             job.advance(Progress("start", "Searching"))
             stream = chat.stream(question, cancel=job.cancel, progress=report, **options)
             for piece in stream:
@@ -231,7 +254,7 @@ class Session:
             self.model_lane.report(Progress("wait", "Waiting for the documents"))
             job.cancel.wait(0.1)
         if not self._list_files():
-            raise LibraryError("The library is empty. Add a folder first, with /add FOLDER.")
+            raise LibraryError(_EMPTY)
         return []
 
     def _loaded_model(self, **choice: Any) -> edge_rag.Model:

@@ -130,13 +130,16 @@ class ChatView(App[None]):
         if not (isinstance(last, Remark) and last.text == text):
             self.transcript.add(Remark(text, is_error))
 
-    async def ask(self, question: str, **options: bool) -> None:
-        """A question that is asked during an answer waits its turn."""
-        block = TurnBlock(len(self.turns), Turn(question, outcome="pending"))
+    def add_turn(self, block: TurnBlock) -> None:
         self.sources.close()
         self.turns.append(block)
         self.transcript.discard(self._welcome)
         self.transcript.add(block)
+
+    async def ask(self, question: str, **options: bool) -> None:
+        """A question that is asked during an answer waits its turn."""
+        block = TurnBlock(len(self.turns), Turn(question, outcome="pending"))
+        self.add_turn(block)
         show = partial(self._growing.__setitem__, block)
         try:
             with self.stoppable_job("Searching") as job:

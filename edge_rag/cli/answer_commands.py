@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import edge_rag
+from edge_rag.cli import piped
 from edge_rag.cli.answer_display import print_sources, print_trail
 from edge_rag.cli.kv_commands import file_to_pin, pin_options
 from edge_rag.cli.model_options import model_options
-from edge_rag.cli.options import at_home, json_option, library_option, or_standard_input
+from edge_rag.cli.options import INPUT_IS_READ, at_home, json_option, library_option, or_standard_input, standard_input
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report
@@ -67,13 +68,20 @@ def ask(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Answer a question from your documents, and list the sources. With -, read it from standard input."""
+    """Answer a question from your documents, and list the sources. With -, read it from standard input.
+
+    Text that is piped in is answered from alone, and is not kept.
+    """
     if len(set(pins)) > 1:
         raise click.UsageError("Only one file can be pinned. To answer from several, name each with --docs.")
     if pins and (path or deep):
         raise click.UsageError("--pin answers from one whole file, with no search. Drop --path and --deep.")
     if not pins and (kv_keep or kv_scorer):
         raise click.UsageError("--kv-keep and --kv-scorer are for a pinned file. Add --pin FILE.")
+    shown: Callable[[Any], Any] = lambda result: result  # noqa: E731
+    if (data := _piped_document(docs, pins, path, library_file)) is not None:
+        file, library_file = click.get_current_context().with_resource(piped.stored(data))
+        docs, pins, shown = (file,), (str(file),) * bool(pins), partial(piped.unplaced, file=file)
     pin = file_to_pin(pins[0], library_file) if pins else None
     if pin and docs and not any(_lies_in(pin, place) for place in docs):
         raise click.UsageError("--pin answers from that file alone, and it is not among --docs. Drop one of them.")
@@ -83,7 +91,12 @@ def ask(
         if docs:
             report = library.ingest(*docs)
             progress.clear()
-            print_report(report, warn)
+            if data is None:
+                print_report(report, warn)
+            elif faults := (*report.failed, *report.skipped):
+                raise InputError(f"Standard input cannot be read: {faults[0].reason}. Pipe in text or a document.")
+            elif report.incomplete:
+                warn(f"Note: part of standard input was not read: {report.incomplete[0].reason}.")
             skipped = bool(report.failed)
         if not (pin or library.status().chunks):
             raise LibraryError(
@@ -97,11 +110,11 @@ def ask(
             stream = talk.stream(question, deep=deep, insist=insist)
             progress.clear()
             if not as_json:
-                print_trail(stream.trail)
+                print_trail(shown(stream.trail))
                 _print_pieces(stream)
             answer = stream.result()
     stats = replace(answer.stats, first_token_s=pinning_s + answer.stats.first_token_s)
-    answer = replace(answer, stats=stats, notices=(*notices, *answer.notices))
+    answer = shown(replace(answer, stats=stats, notices=(*notices, *answer.notices)))
     if as_json:
         say_json({"answer": answer.text, **vars(answer)})
     else:
@@ -156,6 +169,23 @@ def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> 
     finally:
         app.session.close()
     sys.exit(app.return_code or 0)
+
+
+def _piped_document(
+    docs: Sequence[Path], pins: Sequence[str], patterns: Sequence[str], library_file: Path | None
+) -> bytes | None:
+    """Standard input, if `-` names it, or if something is piped in and no other source is named."""
+    named, is_read = {*map(str, docs), *pins, *patterns}, INPUT_IS_READ in click.get_current_context().meta
+
+    def has_library() -> bool:
+        with edge_rag.Library(library_file, offline=True) as library:
+            return bool(library.status().chunks)
+
+    if "-" not in named:
+        return None if named or is_read else piped.offered(has_library)
+    if is_read or len(named) > 1:
+        raise click.UsageError("With - as the document, type the question, and name no other source.")
+    return standard_input()
 
 
 def _lies_in(file: Path, place: Path) -> bool:

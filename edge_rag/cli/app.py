@@ -7,7 +7,7 @@ from edge_rag.cli.answer_commands import ask, chat, generate
 from edge_rag.cli.completion import complete_paths, completion
 from edge_rag.cli.doctor import doctor
 from edge_rag.cli.kv_commands import cache, pin
-from edge_rag.cli.library_commands import ingest, reindex, remove, search, show, status
+from edge_rag.cli.library_commands import ingest, list_documents, reindex, remove, search, show, status
 from edge_rag.cli.model_commands import models
 from edge_rag.cli.train_command import train_restore
 
@@ -21,6 +21,7 @@ from edge_rag.cli.train_command import train_restore
         doctor,
         generate,
         ingest,
+        list_documents,
         models,
         pin,
         reindex,

@@ -1,4 +1,4 @@
-"""The commands that need no language model: ingest, search, show, status, remove and reindex."""
+"""The commands that need no language model: ingest, list, search, show, status, remove and reindex."""
 
 import sys
 import textwrap
@@ -25,7 +25,7 @@ paths_argument = click.argument("paths", nargs=-1, required=True, metavar="PATH.
 
 
 @click.command()
-@paths_argument
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
 @click.option("--include", multiple=True, metavar="PATTERN", help="Take only such files, as in '*.pdf'.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out such files or folders.")
 @click.option("--password", multiple=True, metavar="TEXT", help="A password to try on encrypted PDFs.")
@@ -53,7 +53,9 @@ def ingest(
     offline: bool,
     as_json: bool,
 ) -> None:
-    """Add files and folders to the library, or bring them up to date."""
+    """Add files and folders to the library, or bring them up to date. With no PATH, all that it has are."""
+    if (include or exclude) and not paths:
+        raise click.UsageError("--include and --exclude need a PATH. With none, each folder keeps its last patterns.")
     if watch and dry_run:
         raise click.BadParameter("it cannot be combined with --dry-run", param_hint="--watch")
     with (
@@ -78,7 +80,7 @@ def ingest(
             return report
 
         if watch:
-            _keep_up(paths, include, exclude, library.path, once)
+            _keep_up(paths or tuple(library.places()), include, exclude, library.path, once)
         elif once().failed:
             sys.exit(SOME_FILES_SKIPPED)
 
@@ -95,6 +97,23 @@ def _keep_up(paths: Several, include: Several, exclude: Several, library: Path, 
             once()
         except edge_rag.InputError as absence:  # A disk that was unplugged may come back.
             warn(str(absence))
+
+
+@click.command("list")
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@library_option
+@json_option
+def list_documents(paths: Several, library_file: Path | None, as_json: bool) -> None:
+    """List the library's documents, or those in some folders or that match some glob patterns."""
+    with edge_rag.Library(library_file, offline=True) as library:
+        documents = library.documents(paths)
+    if as_json:
+        say_json(documents)
+    elif not documents:
+        warn("Nothing matches." if paths else "The library is empty. Add documents with `edge-rag ingest PATH`.")
+    else:
+        warn(f"{'Date':<10} {'Chunks':>7}  Path")  # so that each line of the output is a document
+        say("\n".join(f"{each.date or '':<10} {each.chunks:>7}  {short(each.path)}" for each in documents))
 
 
 @click.command()

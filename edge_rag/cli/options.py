@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+INPUT_IS_READ = "edge_rag.input_is_read"  # a key of the invocation's `meta`
 _MOST_INPUT_BYTES = 64_000_000
 
 
@@ -19,9 +20,14 @@ def or_standard_input(invocation: click.Context, _argument: click.Parameter, tex
     """A lone hyphen stands for standard input."""
     if text != "-" or invocation.resilient_parsing:
         return text
+    invocation.meta[INPUT_IS_READ] = True
+    return standard_input().decode("utf-8-sig", "replace")
+
+
+def standard_input() -> bytes:
     if len(data := sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)) > _MOST_INPUT_BYTES:
-        raise click.BadParameter("standard input is over the limit of 64 MB. Ingest the text, and ask about it.")
-    return data.decode("utf-8-sig", "replace")
+        raise click.UsageError("Standard input is over the limit of 64 MB. Ingest the text, and ask about it.")
+    return data
 
 
 def _offline(invocation: click.Context, _option: click.Parameter, given: bool | None) -> bool:

@@ -36,10 +36,13 @@ def text_of(opened: Store | LeannIndex, path: PathLike, start: int, end: int | N
 
 def held_under(store: Store, paths: Sequence[PathLike], must_hold: bool) -> set[str]:
     """The documents, and the files that were not read or not finished, at or below each path."""
+    from edge_rag.ingest.folders import followed
+
     known, chosen = Tree(store.stamps().keys() | store.problems().keys() | store.unfinished()), set()
+    folders = followed(store).keys()
     for path in paths:
         within = [key for root in spellings(path) for key in known.under(root)]
-        if must_hold and not within:
+        if must_hold and not within and folders.isdisjoint(spellings(path)):
             raise InputError(f"The library holds nothing at {absolute(path)}. Check the path.")
         chosen.update(within)
     return chosen

@@ -44,11 +44,16 @@ class _Ignores(NamedTuple):
 
 
 class Selection:
-    """Which files to take. Patterns are those of .gitignore, in any letter case."""
+    """Which files to take. Patterns are those of .gitignore, in any letter case.
 
-    def __init__(self, include: Sequence[str] = (), exclude: Sequence[str] = (), own: Sequence[str] = ()) -> None:
+    `own` are paths to pass over in silence. `start` stands in for the current folder.
+    """
+
+    def __init__(
+        self, include: Sequence[str] = (), exclude: Sequence[str] = (), own: Sequence[str] = (), start: str = ""
+    ) -> None:
         self._include, self._exclude = _user_patterns(include), _user_patterns(exclude)
-        self._own = set(own)
+        self._own, self._start = set(own), start
 
     def walk(self, roots: Sequence[str]) -> Iterator[File | Obstacle]:
         """Every file once, in a repeatable order. A file that is named is taken even if it is hidden or ignored."""
@@ -64,7 +69,7 @@ class Selection:
                 yield look_at(root, is_named=True)
 
     def excludes(self, path: str, root: str, is_folder: bool = False) -> bool:
-        return self._exclude is not None and _matches(self._exclude, path, root, is_folder)
+        return self._exclude is not None and _matches(self._exclude, path, root, is_folder, self._start)
 
     def _tree(self, root: str, roots: Set[str], visited: set[str]) -> Iterator[File | Obstacle]:
         # A stack, since folders may nest deeper than Python's calls can.
@@ -113,7 +118,7 @@ class Selection:
             return False
         if self.excludes(path, root, is_folder):
             return False
-        return is_folder or self._include is None or _matches(self._include, path, root, is_folder)
+        return is_folder or self._include is None or _matches(self._include, path, root, is_folder, self._start)
 
 
 def local_files(root: str) -> list[File]:
@@ -122,10 +127,12 @@ def local_files(root: str) -> list[File]:
     return [file for file in files if file.is_named or not file.is_online_only]
 
 
-def _matches(patterns: "tuple[GitIgnoreSpec, GitIgnoreSpec]", path: str, root: str, is_folder: bool) -> bool:
+def _matches(
+    patterns: "tuple[GitIgnoreSpec, GitIgnoreSpec]", path: str, root: str, is_folder: bool, start: str
+) -> bool:
     """A pattern may be written from the root, from the current folder or in full."""
     anywhere, anchored = patterns
-    starts = [folder for folder in (root, os.getcwd()) if is_within(path, folder)]
+    starts = [folder for folder in (root, start or os.getcwd()) if is_within(path, folder)]
     names = [_relative(path, folder, is_folder).lower() for folder in starts]
     full = path.replace(os.sep, "/").lower() + "/" * is_folder
     return anywhere.match_file(names[0]) or any(map(anchored.match_file, [*names[1:], full]))

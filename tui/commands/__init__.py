@@ -10,18 +10,21 @@ from dataclasses import dataclass
 from textual.content import Content
 
 from edge_rag import InputError
+from edge_rag.tui import mentions
 from edge_rag.tui.commands import answers, conversations, documents, setup
 from edge_rag.tui.commands.arguments import held_paths, paths_on_disk
 from edge_rag.tui.commands.documents import add_documents as add_documents
-from edge_rag.tui.text import one_line
+from edge_rag.tui.text import one_line, short_path
 from edge_rag.tui.view import ChatView
 from edge_rag.tui.widgets.dialogs import Page
 from edge_rag.tui.widgets.prompt import Completion
 
 _FORM = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts: what is in it?" is a question
+_ASKING = ("/deep", "/insist", "/search")
 _KEYS = (
     ("enter", "Ask"),
     ("ctrl+j, shift+enter", "Start a new line"),
+    ("@", "Name a file to ask about"),
     ("up, down", "Go through earlier questions"),
     ("esc", "Stop the answer, or close what is open"),
     ("pageup, pagedown", "Scroll"),
@@ -65,13 +68,14 @@ ALL = {
         Command("chats", "", "Resume or delete a conversation", conversations.choose, "ctrl+o"),
         Command("new", "", "Start a new conversation", conversations.new, "ctrl+n"),
         Command("sources", "[NUMBER]", "Show or hide the sources", answers.sources, "ctrl+s"),
+        Command("search", "WORDS", "Find passages, without the model", answers.search),
         Command("deep", "[QUESTION]", "Search in several steps", answers.deep),
         Command("insist", "[QUESTION]", "Answer even if no passage fits", answers.insist),
         Command("pin", "FILE", "Answer from one whole document", documents.pin, complete=documents.pinnable),
         Command("unpin", "", "Let go of the pinned document", documents.unpin),
         Command("filter", "PATH", "Answer only from these files", documents.narrow, complete=held_paths),
         Command("unfilter", "", "Answer from the whole library again", documents.widen),
-        Command("open", "[NUMBER]", "Open a source in the system's viewer", answers.open_source),
+        Command("open", "[NUMBER] [all]", "Open a source in the system's viewer", answers.open_source),
         Command("copy", "[all]", "Copy the answer, or the conversation", answers.copy),
         Command("export", "[FILE]", "Save the conversation as Markdown", conversations.export, complete=paths_on_disk),
         Command("rename", "TITLE", "Rename this conversation", conversations.rename),
@@ -102,6 +106,9 @@ async def run(app: ChatView, text: str) -> None:
 
 
 def completions(text: str, held: Collection[str]) -> list[Completion]:
+    if not text.startswith("/") or (text.partition(" ")[0] in _ASKING and mentions.is_begun(text)):
+        found_files = mentions.completed(text, held)
+        return [Completion(whole, one_line(short_path(path))) for path, whole in found_files.items()]
     name, space, argument = text[1:].partition(" ")
     if not space:
         return [

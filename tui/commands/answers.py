@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import re
+from pathlib import Path
 
 from edge_rag import InputError
 from edge_rag.tui import desktop
+from edge_rag.tui.conversation import Turn, source_of
 from edge_rag.tui.export import conversation_markdown, turn_markdown
 from edge_rag.tui.text import count, inert, short_path
 from edge_rag.tui.view import ChatView
-from edge_rag.tui.widgets.blocks import TurnBlock
+from edge_rag.tui.widgets.blocks import SearchBlock, TurnBlock
+
+_PASSAGES_FOUND = 5
 
 
 async def deep(app: ChatView, question: str) -> None:
@@ -20,6 +25,13 @@ async def insist(app: ChatView, question: str) -> None:
     await app.ask(question or _last_question(app), insist=True)
 
 
+async def search(app: ChatView, query: str) -> None:
+    if not (hits := await app.session.search(app.conversation, query, _PASSAGES_FOUND)):
+        raise InputError("Nothing matches. Try other words, or /unfilter.")
+    turn = Turn(query, outcome="searched", sources=[source_of(hit) for hit in hits])
+    app.add_turn(SearchBlock(len(app.turns), turn, [hit.text for hit in hits]))
+
+
 async def sources(app: ChatView, number: str) -> None:
     if app.sources.display and not number:
         app.sources.close()
@@ -28,10 +40,28 @@ async def sources(app: ChatView, number: str) -> None:
         app.sources.show(block, [each.source for each in block.evidence()].index(source))
 
 
-async def open_source(app: ChatView, number: str) -> None:
-    block, source = _source(app, number)
-    opened = await asyncio.to_thread(desktop.open_in_viewer, block.turn.sources[source].path)
-    app.notify(inert(f"Opened {short_path(opened)}"), markup=False)
+async def open_source(app: ChatView, argument: str) -> None:
+    block, number = _source(app, argument.removesuffix("all").strip())
+    source = block.turn.sources[number]
+    page = None if argument.endswith("all") else await _marked_page(app, block, number)
+    opened = await asyncio.to_thread(desktop.open_in_viewer, page or source.path)
+    said = f"{Path(page).stem}. /open {number + 1} all opens the whole file." if page else short_path(opened)
+    app.notify(inert(f"Opened {said}"), markup=False)
+
+
+async def _marked_page(app: ChatView, block: TurnBlock, number: int) -> str | None:
+    """With the words that support the sentence which is shown, or else the first that cites it, or else all of them."""
+    source = block.turn.sources[number]
+    if not (source.path.lower().endswith(".pdf") and (pages := re.match(r"pages? (\d+)(?:-(\d+))?", source.location))):
+        return None
+    try:
+        text = (await app.session.passage(source)).text
+    except InputError:  # the document has changed or gone
+        return None
+    cited = next(each for each in (block.chosen, *block.evidence()) if each and each.source == number).sentence
+    span = (cited.source_start, cited.source_end) if cited else (0, len(text))
+    numbers = int(pages[1]), int(pages[2] or pages[1])
+    return await asyncio.to_thread(desktop.marked_pages, source.path, numbers, text, span, app.session.scratch.name)
 
 
 async def copy(app: ChatView, which: str) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
-from edge_rag import InputError
+from edge_rag import FileNote, InputError
 from edge_rag.tui.commands.arguments import held_paths, held_under, paths_in, paths_on_disk
 from edge_rag.tui.conversation import Turn
+from edge_rag.tui.mentions import files_called
 from edge_rag.tui.session import in_full
 from edge_rag.tui.text import count, plain, short_path
 from edge_rag.tui.view import ChatView
@@ -33,16 +35,21 @@ async def add_documents(app: ChatView, paths: Sequence[str | Path]) -> None:
     counts = {name: getattr(report, name) for name in ("added", "updated", "unchanged", "removed")}
     summary = ", ".join(f"{count(number, 'document')} {name}" for name, number in counts.items() if number)
     lines = [f"{', '.join(map(short_path, paths))}: {summary or 'no documents found'}."]
-    for reason, number in Counter(note.reason for note in report.skipped).items():
-        skipped = next(note.path for note in report.skipped if note.reason == reason)
-        lines.append(f"Skipped, {reason}: {short_path(skipped)}" + f" and {number - 1:,} more" * (number > 1))
+    lines += [f"Skipped, {reason}: {files}" for reason, files in _grouped(report.skipped, 1)]
     app.remark("\n".join(lines))
-    faults = [f"{short_path(note.path)}: {note.reason}" for note in (*report.failed, *report.incomplete)]
+    faults = [f"{files}: {reason}" for reason, files in _grouped([*report.failed, *report.incomplete], 2)]
     if len(faults) > _MOST_FAILURES_SHOWN:
-        faults[_MOST_FAILURES_SHOWN:] = [f"And {len(faults) - _MOST_FAILURES_SHOWN:,} more: see `edge-rag status`."]
+        faults[_MOST_FAILURES_SHOWN:] = ["And more: `edge-rag status` lists them."]
     if faults:
         app.remark("\n".join(faults), is_error=True)
     app.attempt(app.prepare_model())
+
+
+def _grouped(notes: Sequence[FileNote], named: int) -> Iterator[tuple[str, str]]:
+    """Each reason, the commonest first, with the first few of its files and a count of the rest."""
+    for reason, number in Counter(note.reason for note in notes).most_common():
+        some = ", ".join(islice((short_path(note.path) for note in notes if note.reason == reason), named))
+        yield reason, some + f" and {number - named:,} more" * (number > named)
 
 
 async def remove(app: ChatView, argument: str) -> None:
@@ -75,15 +82,29 @@ async def remove(app: ChatView, argument: str) -> None:
 
 
 async def pin(app: ChatView, argument: str) -> None:
-    path, *others = paths_in(argument, app.session.files or ())
-    if others:
-        raise InputError(f"There is no file {argument}. Name one file; Tab completes its path.")
+    path = _file_to_pin(argument, app.session.files or ())
     with app.stoppable_job("Reading the document") as job:
         pinned = await app.session.pin(job, app.conversation, path)
     held = f": {count(pinned.tokens, 'token')}, {pinned.kept:.0%} kept" if pinned.held else ""
     said = f"Pinned {short_path(pinned.path)}{held}. /unpin returns to the whole library."
     app.remark("\n".join((said, *pinned.notices)))
     await app.save()
+
+
+def _file_to_pin(argument: str, held: Collection[str]) -> str:
+    """A path that exists, or says where it starts, means that path. Otherwise the end of a document's will do."""
+    path, *others = paths_in(argument, held)
+    name = argument if others else path
+    if not (os.path.lexists(os.path.expanduser(name)) or name.replace(os.sep, "/").startswith(("./", "../", "/"))):
+        found = files_called(name, held) or files_called(name.removeprefix("@"), held)
+        if len(found) > 1:
+            first, second = map(short_path, found[:2])
+            raise InputError(f"{len(found)} files are called {name}, such as {first} and {second}. Name one.")
+        if found:
+            return found[0]
+    if others:
+        raise InputError(f"There is no file {argument}. Name one file; Tab completes its path.")
+    return path
 
 
 async def unpin(app: ChatView, _: str) -> None:

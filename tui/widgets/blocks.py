@@ -129,6 +129,21 @@ class TurnBlock(Block):
         return link(content, f"show_evidence({self.number}, {evidence})")
 
 
+class SearchBlock(TurnBlock):
+    """The passages that /search found, each with its opening. It is no part of the conversation, and is not saved."""
+
+    def __init__(self, number: int, turn: Turn, texts: Sequence[str]) -> None:
+        super().__init__(number, turn)
+        self._texts = texts
+
+    def _sources(self, width: int) -> list[Content]:
+        lines = []
+        for place, text in zip(super()._sources(width), self._texts, strict=True):
+            opening = one_line(text).truncate(2 * (width - 12), ellipsis=True)
+            lines += [place, *wrapped(opening, width, "    ")]
+        return lines
+
+
 class Remark(Block):
     """What the app has to say, between turns."""
 

@@ -1,4 +1,4 @@
-"""Where the user types: several lines, with history, and a menu that completes commands."""
+"""Where the user types: several lines, with history, and a menu that completes commands and files."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import OptionList, TextArea
 
+from edge_rag.tui import mentions
 from edge_rag.tui.text import inert
 
 _NEW_LINE_KEYS = ("shift+enter", "alt+enter", "ctrl+j")  # many terminals send the first as a plain Enter
@@ -93,7 +94,7 @@ class Prompt(TextArea):
         event.prevent_default()
 
     def on_text_area_changed(self) -> None:
-        if not self.text.startswith("/"):
+        if not (self.text.startswith("/") or mentions.is_begun(self.text)):
             self._completed = ""
             self.close_menu()
         elif self.text != self._completed:
@@ -105,8 +106,8 @@ class Prompt(TextArea):
         if text == self.text:
             self._completions, self._completed = completions, text
             self.menu.set_options(completion.label for completion in completions)
-            # Enter takes the best command, but leaves an argument as it was typed.
-            self.menu.highlighted = None if " " in text else 0
+            # Enter takes the best command, but leaves an argument or a question as it was typed.
+            self.menu.highlighted = 0 if text.startswith("/") and " " not in text else None
             self.menu.display = bool(completions)
 
     def _submit(self) -> None:
