@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -74,6 +76,7 @@ def run_command():
 def mock_hub(monkeypatch, tmp_path_factory):
     """A hub on loopback, and an empty Hugging Face cache, for this process and those that it starts."""
     server = MockHub()
+    monkeypatch.setattr("edge_rag.models.hub_errors.time", SimpleNamespace(sleep=server.pauses.append, time=time.time))
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
     monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")

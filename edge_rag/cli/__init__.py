@@ -33,8 +33,10 @@ def run_as_program() -> int:
         timer.daemon = True
         timer.start()
 
-    # Unwinding on `kill`, as on Ctrl-C, lets partly written files be removed.
+    # Unwinding on `kill` or a closed terminal, as on Ctrl-C, lets partly written files be removed.
     signals = [signal.SIGTERM, *[signal.SIGINT] * (signal.getsignal(signal.SIGINT) is signal.default_int_handler)]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # nohup has it ignored
+        signals.append(signal.SIGHUP)
     for number in signals:
         signal.signal(number, interrupt)
     sys.unraisablehook = interrupt_again

@@ -16,8 +16,9 @@ def list_models(as_json: bool) -> None:
 
     with translated():
         models, prepared = stored_models.downloaded(), stored_models.prepared_bytes()
+        unfinished = stored_models.unfinished_bytes()
     if as_json:
-        return say_json({"models": models, "prepared_bytes": prepared})
+        return say_json({"models": models, "prepared_bytes": prepared, "unfinished_bytes": unfinished})
     width = max((len(each.model) for each in models), default=0)
     say(f"{'Model':<{width}}  Download  Prepared" if models else "No language model has been downloaded.")
     for each in models:
@@ -26,13 +27,20 @@ def list_models(as_json: bool) -> None:
         say(f"{each.model:<{width}}{format_size(each.download_bytes):>10}{ready:>10}{keeper}")
     if (others := prepared - sum(each.prepared_bytes for each in models)) > 0:  # two names may mean one file
         say(f"\nPrepared from other files: {format_size(others)}")
+    if unfinished:
+        say(f"\nUnfinished downloads: {format_size(unfinished)}")
     return None
 
 
 @click.command()
 @click.argument("model", required=False)
 @click.option("--download", is_flag=True, help="Delete the model's download too, which other programs may share.")
-@click.option("--all", "everything", is_flag=True, help="Delete what has been prepared from every model.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Delete what has been prepared from every model, and unfinished downloads.",
+)
 @json_option
 def delete(model: str | None, download: bool, everything: bool, as_json: bool) -> None:
     """Delete what has been prepared from a model. It is made again when it is needed."""

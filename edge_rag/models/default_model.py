@@ -7,9 +7,8 @@ from pathlib import Path
 
 from edge_rag import paths
 from edge_rag.errors import DownloadError, ModelError, StorageError
-from edge_rag.models import model_files
+from edge_rag.models import hub, model_files
 from edge_rag.models.candidates import RANKED, SCRATCH_BYTES, Assessment, Candidate, assess
-from edge_rag.models.hub import NotOnHub
 from edge_rag.runtime import ModelFiles, Options, atomic_write, format_size, machine, memory, notify, process_bytes
 from edge_rag.version import VERSION
 
@@ -75,6 +74,7 @@ def choose(
     passed_over = dict(assessed.objections)
     unreachable: DownloadError | None = None  # once the network has failed, only the disk is asked
     failure: Exception | None = None
+    is_stopgap = False  # while a better one is partly fetched, the choice is not remembered
     while waiting:
         candidate = waiting.pop(0)
         try:
@@ -82,17 +82,21 @@ def choose(
             if path is None and unreachable:
                 raise unreachable
             path = path or model_files.locate(candidate.model, offline=options.offline, progress=options.progress)
-        except NotOnHub as error:
+        except hub.NotOnHub as error:
             passed_over[candidate], failure = "is not offered by the hub", failure or error
         except DownloadError as error:
             passed_over[candidate], failure, unreachable = "is not on disk and could not be downloaded", error, error
+            is_stopgap |= bool(hub.unfinished(model_files.on_the_hub(candidate.model)[0]))
         except StorageError as error:
             passed_over[candidate], failure = "could not be stored", error
         else:
             files = ModelFiles(candidate.model, path)
             if not (verdict := failures.get(files.name) or _try(files, trial, options)):
                 notify(options.progress, _reasons(candidate, assessed, passed_over, speed, options.context))
-                _remember(budget, candidate.model, tried=verdict is not None)
+                if is_stopgap:
+                    notify(options.progress, "That is for this run only: the next goes on with the download.")
+                else:
+                    _remember(budget, candidate.model, tried=verdict is not None)
                 return files
             failures[files.name], passed_over[candidate] = verdict, "failed its trial"
             # The fault may be in how its family is run, so the others of that family are fetched last.

@@ -43,7 +43,7 @@ def locate(model: str, *, offline: bool = False, progress: ProgressCallback | No
         )
     from edge_rag.models.restore_adapters import fetch_published
 
-    downloaded = _download(hub.list_files(repository, offline=offline), quantization, progress)
+    downloaded = _download(hub.list_files(repository, offline=offline, progress=progress), quantization, progress)
     fetch_published(repository, progress)
     return downloaded
 

@@ -87,7 +87,7 @@ def folder_of(name: str, offline: bool, progress: ProgressCallback | None) -> Pa
         return hub.fetch(name, ["tokenizer.json"])
     if folder := _on_disk(name):
         return folder
-    listing = hub.list_files(name, offline=offline)
+    listing = hub.list_files(name, offline=offline, progress=progress)
     files = model_files(listing.sizes)
     if "tokenizer.json" not in files or not set(files) & set(WEIGHTS):
         raise ModelError(f"{name} has no tokenizer.json, or no ONNX or safetensors weights. Name another model.")

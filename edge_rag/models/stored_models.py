@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edge_rag import paths
 from edge_rag.errors import ModelError
-from edge_rag.models import lm_studio, model_files, ollama
+from edge_rag.models import hub, lm_studio, model_files, ollama
 from edge_rag.runtime import ModelFault, prepared_files, weight_files
 
 
@@ -34,9 +34,18 @@ def prepared_bytes() -> int:
     return _size(_all_prepared())
 
 
+def unfinished_bytes() -> int:
+    return _size(hub.unfinished())
+
+
 def delete_prepared(model: str | None) -> int:
-    """For one model, or with None for all. Returns the bytes freed."""
-    files = _all_prepared() if model is None else prepared_files(_find(model)[0], paths.packed_folder())
+    """For one model; or with None for all, and unfinished downloads too. Returns the bytes freed."""
+    if model is None:
+        return _delete([*_all_prepared(), *hub.unfinished()])
+    return _delete(prepared_files(_find(model)[0], paths.packed_folder()))
+
+
+def _delete(files: Sequence[Path]) -> int:
     freed = _size(files)
     for file in files:
         file.unlink(missing_ok=True)
@@ -47,6 +56,9 @@ def delete_download(model: str) -> int:
     """The files that edge-rag uses, and what was prepared from them. Returns the bytes freed."""
     if os.path.exists(os.path.expanduser(model)):
         raise ModelError(f"{model} is your own file, not a download. Leave out --download, and delete it yourself.")
+    named = model_files.on_the_hub(model)[0]
+    if named and not model_files.on_disk(model) and (parts := hub.unfinished(named)):
+        return _delete(parts)
     files = _find(model)
     if keeper := model_files.keeper(files[0]):
         raise ModelError(f"{model} belongs to {keeper}, so delete it there. Leave out --download to free the rest.")

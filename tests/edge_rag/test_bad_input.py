@@ -10,6 +10,7 @@ import time
 import pytest
 
 from edge_rag import paths
+from edge_rag.models import model_files
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals or limits")
 
@@ -142,12 +143,15 @@ def test_a_full_disk_under_the_output():
 
 
 @posix_only
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_ctrl_c_while_downloading(mock_hub, how):
     mock_hub.repositories["acme/model"] = {"m-Q4_0.gguf": bytes(30_000_000)}
     mock_hub.stall_in = "m-Q4_0.gguf"
-    interrupt(start("generate", "Hello", "--model", "acme/model"), mock_hub.stalled.is_set, how)
-    assert large_files(paths.hub_folders()[0]) == []
+    interrupt(start("generate", "Hello", "--model", "acme/model"), mock_hub.stalled.is_set, getattr(signal, how))
+    assert model_files.on_disk("acme/model") is None
+    mock_hub.stall_in = None
+    assert model_files.locate("acme/model").read_bytes() == bytes(30_000_000)
+    assert "Range" in mock_hub.requests[-1][2] and len(large_files(paths.hub_folders()[0])) == 2  # with its link
 
 
 @posix_only

@@ -106,12 +106,22 @@ def test_a_choice_that_no_longer_fits_is_made_again(choose):
     assert [choose()[0], choose(ram=2 * GB)[0]] == [BEST, SMOL_LARGE]
 
 
-def test_a_failing_hub_is_asked_once_and_the_disk_is_used(choose, mock_hub):
+def test_a_failing_hub_is_asked_for_one_model_and_the_disk_is_used(choose, mock_hub):
     model_files.locate(SMOL_SMALL)
     mock_hub.requests.clear()
     mock_hub.refusals[BEST.partition(":")[0]] = 503
     assert choose()[0] == SMOL_SMALL
-    assert len(mock_hub.requests) == 1
+    assert len({path for _, path, _ in mock_hub.requests}) == 1
+
+
+def test_a_download_that_breaks_off_is_resumed_and_no_smaller_model_takes_its_place(choose, mock_hub):
+    model_files.locate(SMOL_SMALL)
+    mock_hub.repositories[BEST.partition(":")[0]] = {"m-Q4_K_M.gguf": bytes(5000), "m-Q4_0.gguf": bytes(5000)}
+    mock_hub.faults = ["cut", *[403] * 3]
+    name, said = choose()
+    assert (name, default_model.remembered()) == (SMOL_SMALL, None) and "this run only" in said
+    mock_hub.faults = [403]  # a link that has expired
+    assert choose()[0] == default_model.remembered() == BEST
 
 
 def test_offline_a_slow_model_on_disk_is_better_than_none(choose):

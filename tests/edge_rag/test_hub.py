@@ -54,7 +54,7 @@ def test_disk_space_is_checked_before_downloading(mock_hub):
 
 def test_sizes_that_a_mirror_leaves_out_are_asked_for(mock_hub):
     mock_hub.repositories["acme/model"] = FILES
-    mock_hub.claimed_sizes = dict.fromkeys(FILES)
+    mock_hub.claimed_sizes, mock_hub.lists_hashes = dict.fromkeys(FILES), False
     events = []
     hub.fetch("acme/model", list(FILES), progress=events.append)
     assert events[-1].total == 7002
@@ -77,7 +77,7 @@ def test_a_callback_can_cancel_with_its_own_exception(mock_hub):
 
     with pytest.raises(ZeroDivisionError):
         hub.fetch("acme/model", list(FILES), progress=cancel)
-    assert not list(paths.hub_folders()[0].rglob("*.incomplete"))
+    assert not list(paths.hub_folders()[0].rglob("model.onnx"))
 
 
 def test_a_local_folder_stands_in_for_a_repository(tmp_path):

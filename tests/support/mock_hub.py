@@ -19,6 +19,12 @@ class MockHub(ThreadingHTTPServer):
         self.claimed_sizes = {}  # file name -> what the listing says, where that is not the truth
         self.xet_hashes = {}  # contents -> hash, for files that Xet's store has too
         self.xet_store = None
+        self.lists_hashes = True  # as the hub does, and mirrors do not
+        self.etags = {}  # contents -> a header that is not their hash
+        self.faults = []  # what goes wrong with the next requests for contents: see `_send_contents`
+        self.listing_faults = []  # (status, Retry-After) for the next listings
+        self.sent_bytes = 0
+        self.pauses = []  # what a client in this process would have slept, in seconds
         self.stall_in = None  # a file of which only half is sent
         self.stalled = threading.Event()
         self.requests = []  # (method, path, headers)
@@ -27,7 +33,7 @@ class MockHub(ThreadingHTTPServer):
 
     @property
     def downloaded(self):
-        return [path.split("/", 5)[5] for method, path, _ in self.requests if method == "GET" and "/resolve/" in path]
+        return [path.split("/", 6)[6] for _, path, _ in self.requests if path.startswith("/store/")]
 
     def offer_by_xet(self, contents, folder):
         """As the real hub does for every large file. The client's own library keeps the store, in `folder`."""
@@ -51,6 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append((self.command, path, dict(self.headers)))
+        if is_stored := path.startswith("/store/"):  # where a GET is sent on to, as to the hub's signed links
+            path = path.removeprefix("/store")
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/\w+)?", path)
         download = re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
         repository = (listing or download or [None, None])[1]
@@ -59,18 +67,53 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, b"{}")
         elif repository in hub.refusals or files is None or (download and download[2] not in files):
             self._send(hub.refusals.get(repository, 404), b"{}")
+        elif listing and hub.listing_faults:
+            status, wait = hub.listing_faults.pop(0)
+            self._send(status, b"{}", {"Retry-After": wait} if wait else {})
         elif listing:
             siblings = [{"rfilename": name, "size": hub.claimed_sizes.get(name, len(files[name]))} for name in files]
+            for sibling, contents in zip(siblings, files.values(), strict=True) if hub.lists_hashes else ():
+                sibling["blobId"] = hashlib.sha1(b"blob %d\0%b" % (len(contents), contents)).hexdigest()
+                if len(contents) > 1000:
+                    sibling["blobId"] = "0" * 40  # of the pointer to it
+                    sibling["lfs"] = {"sha256": hashlib.sha256(contents).hexdigest(), "size": 0, "pointerSize": 0}
             self._send(200, json.dumps({"id": repository, "sha": REVISION, "siblings": siblings}).encode())
+        elif self.command == "HEAD":
+            self._send(200, files[download[2]])
+        elif not is_stored and hub.faults[:1] == ["gated"]:
+            self._send(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        elif not is_stored:
+            self._send(302, b"", {"Location": f"/store{self.path}"})
         else:
-            self._send(200, files[download[2]], stall=download[2] == hub.stall_in)
+            self._send_contents(files[download[2]], stall=download[2] == hub.stall_in)
 
     do_HEAD = do_GET
 
-    def _send(self, status, body, stall=False):
+    def _send_contents(self, contents, stall):
+        """A fault is a status, perhaps with a Retry-After; or "cut", "garbled", "no ranges" or "sign-in page"."""
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        start = int(re.sub(r"\D", "", self.headers.get("Range", "0"))) * (fault != "no ranges")
+        body = contents[start:]
+        if isinstance(fault, int | tuple):
+            status, wait = fault if isinstance(fault, tuple) else (fault, None)
+            return self._send(status, b"{}", {"Retry-After": wait} if wait else {})
+        if fault == "sign-in page":
+            return self._send(200, b"<html>")
+        headers = {"Content-Range": f"bytes {start}-{len(contents) - 1}/{len(contents)}"} if start else {}
+        sent = len(body) // 2 if stall or fault == "cut" else len(body)
+        self.server.sent_bytes += sent
+        self._send(206 if start else 200, b"?" + body[1:] if fault == "garbled" else body, headers, sent)
+        if stall:
+            self.server.stalled.set()
+            self.server._closing.wait()
+        return None
+
+    def _send(self, status, body, headers=(), sent=None):
         self.send_response(status)
+        for name in headers:
+            self.send_header(name, headers[name])
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("ETag", f'"{self.server.etags.get(body) or hashlib.sha256(body).hexdigest()}"')
         self.send_header("X-Repo-Commit", REVISION)
         if self.path == "/xet-token":
             self.send_header("X-Xet-Cas-Url", self.server.xet_store)
@@ -80,12 +123,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("X-Xet-Hash", self.server.xet_hashes[body])
             self.send_header("X-Xet-Refresh-Route", f"{self.server.url}/xet-token")
         self.end_headers()
-        if self.command == "HEAD":
-            return
-        self.wfile.write(body[: len(body) // 2] if stall else body)
-        if stall:
-            self.server.stalled.set()
-            self.server._closing.wait()
+        if self.command != "HEAD":
+            self.wfile.write(body[:sent])
 
     def log_message(self, *_):
         pass
