@@ -37,9 +37,12 @@ if TYPE_CHECKING:
     from edge_rag.results import LibraryStatus as LibraryStatus
     from edge_rag.results import Row as Row
     from edge_rag.runtime import Generation as Generation
+    from edge_rag.runtime import Message as Message
     from edge_rag.runtime import Pin as Pin
     from edge_rag.runtime import Progress as Progress
     from edge_rag.runtime import Stats as Stats
+    from edge_rag.runtime import Tool as Tool
+    from edge_rag.runtime import ToolCall as ToolCall
     from edge_rag.streams import Stream as Stream
 
 # The public names, by module. Each is imported on first use, so that a command loads only what it runs.
@@ -51,7 +54,7 @@ _EXPORTS = {
     "library": "Library",
     "results": "Document Hit LibraryBytes LibraryStatus Row",
     "model": "Model",
-    "runtime": "Generation Pin Progress Stats",
+    "runtime": "Generation Message Pin Progress Stats Tool ToolCall",
     "streams": "Stream",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -8,7 +8,7 @@ Those that need NumPy are imported on first use, so that a command which runs no
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from edge_rag.runtime.conversation import Generation, Grammar, Message, Pin, Prompt, Stats
+from edge_rag.runtime.conversation import Generation, Grammar, Message, Pin, Prompt, Stats, Tool, ToolCall
 from edge_rag.runtime.errors import (
     Cancelled,
     ContextOverflow,

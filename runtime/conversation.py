@@ -12,9 +12,27 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Tool:
+    """A function that a model may ask its caller to run."""
+
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # a JSON schema for the arguments, as an object
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant"]
+    """An assistant's may hold `tool_calls`. A message with the role "tool" then gives each one's result, in order."""
+
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,7 @@ class Prompt:
     store: Literal["all", "history", "nothing"] = "all"
     sources: tuple[str, ...] = ()  # the files that what is stored may quote, so that it can be deleted with them
     opening: str = ""
+    tools: Sequence[Tool] = ()  # they are described to the model; run it with `prompter.calling.grammar`
 
 
 @dataclass(frozen=True)
@@ -99,3 +118,4 @@ class Generation:
     stop_reason: str  # "stop" (the model finished, or wrote a stop string), "length", "context", "loop" or "cancelled"
     notices: tuple[str, ...]  # a sentence for each thing that was left out or cut short
     reasoning: str = field(default="", kw_only=True)  # what a thinking model thought before its `text`
+    tool_calls: tuple[ToolCall, ...] = field(default=(), kw_only=True)  # they come after its `text`

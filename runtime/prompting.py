@@ -11,6 +11,7 @@ from edge_rag.runtime.errors import require
 from edge_rag.runtime.kv.prefix_cache import Label, digest
 from edge_rag.runtime.kv.wording import Wording
 from edge_rag.runtime.text import ChatTemplate, Tokenizer
+from edge_rag.runtime.tools import MARKS, Calling
 
 
 class Prompter:
@@ -29,6 +30,12 @@ class Prompter:
         """A base model has none, and is refused only if it is given messages."""
         return ChatTemplate(self._tokenizer)
 
+    @cached_property
+    def calling(self) -> Calling:
+        """A special token has no text, so a call that opened with one could not be read."""
+        marks = (token for token in self._tokenizer.reserved if token.text in MARKS and not token.special)
+        return Calling({token.text: token.id for token in marks})
+
     def thinks(self, prompt: Prompt) -> bool:
         return not prompt.opening and (self._think if prompt.think is None else prompt.think)
 
@@ -45,7 +52,8 @@ class Prompter:
         if label.day not in (0, today.toordinal()):
             last = replace(last, content=f"{last.content}\n\n(Today's date is {today:%Y-%m-%d}.)")
         if not (document := prompt.document):
-            return self.template.encode([*earlier, last], self.thinks(prompt), _day(label) or today)
+            messages = self.calling.plain([*earlier, last], prompt.tools)
+            return self.template.encode(messages, self.thinks(prompt), _day(label) or today)
         roles = [message.role for message in prompt.messages]
         require(
             roles == [*["user", "assistant"] * (len(earlier) // 2), "user"],
@@ -72,7 +80,7 @@ class Prompter:
         if prompt.document:
             return replace(prompt.document.label, sources=(*prompt.document.label.sources, *prompt.sources))
         roles = roles_of(prompt)
-        if "assistant" in roles and self._prints_date(roles[0] == "system"):
+        if "assistant" in roles and self._prints_date(roles[0] == "system" or bool(prompt.tools)):
             return self._dated(prompt.sources, list(prompt.messages[: roles.index("assistant") + 1]))
         return Label(prompt.sources)
 

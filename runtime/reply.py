@@ -1,7 +1,7 @@
 """A reply's text as it is generated: its reasoning set apart, its stop strings, and whether it is in a loop."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,14 +20,23 @@ class Reply:
     """Pieces in, the answer's pieces out. Text that may turn out to be a mark or a stop string is held back.
 
     Only the block with which a reply opens is reasoning: later on, the same marks may be quoting a document.
-    `thinking` says that the prompt opened the block, and None, for raw text, that there can be none.
+    `thinking` says that the prompt opened the block, and None, for raw text, that there can be none. `on_reasoning`
+    is given its pieces. All that comes from the mark `aside` on is kept out of the answer.
     """
 
-    def __init__(self, stop: Sequence[str] = (), thinking: bool | None = None) -> None:
-        self.text = ""
+    def __init__(
+        self,
+        stop: Sequence[str] = (),
+        thinking: bool | None = None,
+        aside: str = "",
+        on_reasoning: Callable[[str], None] | None = None,
+    ) -> None:
+        self.text = self.aside = ""
         self.is_thinking = bool(thinking)
         self.is_stopped = False  # by a stop string, which is left out
-        self._stop = [each for each in stop if each]
+        self._stop = [each for each in (*stop, aside) if each]
+        self._mark, self._on_reasoning = aside, on_reasoning
+        self._told = 0  # characters of the reasoning
         self._may_open = thinking is not None
         self._thought = self._held = ""
         self._after_thought = False
@@ -37,6 +46,9 @@ class Reply:
         return self._thought.strip()
 
     def push(self, piece: str) -> str:
+        if self.aside:
+            self.aside += piece
+            return ""
         self._held += piece
         if self._may_open:
             start = self._held.lstrip()
@@ -48,17 +60,28 @@ class Reply:
         if self.is_thinking:
             self._thought, closing, self._held = (self._thought + self._held).partition(CLOSING)
             self.is_thinking, self._after_thought = not closing, True
+            self._tell_reasoning()
         if self._after_thought and not self.text:
             self._held = self._held.lstrip()
         held = self._held
         if found := [held.index(stop) for stop in self._stop if stop in held]:
-            self.is_stopped, self._held = True, held[: min(found)]
+            self._held, rest = held[: min(found)], held[min(found) :]
+            self.aside = rest if self._mark and rest.startswith(self._mark) else ""
+            self.is_stopped = not self.aside
             return self.finish()
         starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stop))
         return self._release(next(starts, len(held)))
 
     def finish(self) -> str:
         return self._release(len(self._held))
+
+    def _tell_reasoning(self) -> None:
+        if self._on_reasoning:
+            start, mark, rest = (thought := self._thought).rpartition("<")
+            sure = (start if self.is_thinking and mark and CLOSING.startswith(mark + rest) else thought).strip()
+            if piece := sure[self._told :]:
+                self._told = len(sure)
+                self._on_reasoning(piece)
 
     def _release(self, count: int) -> str:
         piece, self._held = self._held[:count], self._held[count:]

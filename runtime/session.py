@@ -23,11 +23,13 @@ from edge_rag.runtime.progress import ProgressCallback, counter
 from edge_rag.runtime.prompting import Prompter, extended, roles_of
 from edge_rag.runtime.reply import OPENING, LoopWatch, Reply
 from edge_rag.runtime.sampling import advised_for_thinking
+from edge_rag.runtime.tools import CALL, read_calls
 from edge_rag.runtime.turns import Pieces, Turns
 
 if TYPE_CHECKING:
     from edge_rag.runtime.constraint import Constraint, Constraints
 
+_CONVERSATIONS = 64
 _COUNTED_CHARACTERS = 20_000  # at once, so that a huge text is refused without being tokenized
 
 
@@ -85,6 +87,7 @@ class Session:
         *,
         stop: Sequence[str] = (),
         grammar: Grammar | None = None,
+        on_reasoning: Callable[[str], None] | None = None,
         progress: ProgressCallback | None = None,
         cancelled: threading.Event | None = None,
         per_thread: bool = False,
@@ -102,8 +105,11 @@ class Session:
         constraint = self._constraints.compile(grammar) if grammar else None
         if constraint and self._may_think(prompt) and not self._opens_thought(tokens):
             tokens = self._fitting(prompt, f"{OPENING}\n")  # the grammar would not let the model write it
-        stop = [stop] if isinstance(stop, str) else stop
-        run = self._run(prompt, tokens, options, stop, constraint, progress, cancelled)
+        thinking = None
+        if roles_of(prompt) and not prompt.opening:
+            thinking = self._opens_thought(tokens) or (None if constraint else False)
+        reply = Reply([stop] if isinstance(stop, str) else stop, thinking, CALL * bool(prompt.tools), on_reasoning)
+        run = self._run(prompt, tokens, options, reply, constraint, progress, cancelled)
         return self._turns.take(run, cancelled, self.unstarted, per_thread)
 
     def score(
@@ -196,6 +202,11 @@ class Session:
         require(keep is None or 0 < keep <= 1, f"keep must be a share above 0 and up to 1, not {keep}.")
         require(scorer in (None, *SCORERS), f"scorer must be one of {', '.join(SCORERS)}, not {scorer!r}.")
 
+    def expect_conversations(self) -> None:
+        """Keep more first turns on disk from now on, since those of many conversations may come before a second."""
+        if store := self.loaded.prefixes.store:
+            store.most_provisional = _CONVERSATIONS
+
     def unstarted(self) -> Generation:
         """The result of a run that was cancelled before it began."""
         self._open_generator()
@@ -219,16 +230,14 @@ class Session:
         prompt: Prompt,
         tokens: list[int],
         options: Options,
-        stop: Sequence[str],
+        reply: Reply,
         constraint: "Constraint | None",
         progress: ProgressCallback | None,
         cancelled: threading.Event,
     ) -> Pieces:
-        tokenizer, reply, loops = self.loaded.tokenizer, Reply(stop), None
+        tokenizer, loops = self.loaded.tokenizer, None
         sampling: Sampling = options
         if not isinstance(prompt.messages, str):
-            if (is_open := not prompt.opening and self._opens_thought(tokens)) or not (constraint or prompt.opening):
-                reply = Reply(stop, thinking=is_open)
             loops = LoopWatch(tokenizer, tokens, asked=prompt.messages[-1].content.strip().rpartition("\n")[2])
             if self._may_think(prompt):
                 sampling = advised_for_thinking(self.setup.settings, options)
@@ -259,10 +268,14 @@ class Session:
                     raise ModelFault("The model was closed or used again before this stream ended. Start another.")
                 piece = next(run, None)
                 if piece is None and run.stop_reason != "cancelled" and generator.running is run.stats:
-                    self._save(prompt, tokens, run.text)
+                    self._save(prompt, tokens, Message("assistant", run.text, read_calls(reply.aside)))
             if piece is None:
                 break
             yield piece
+        text, calls = run.text, read_calls(reply.aside)
+        if reply.aside and not calls and run.stop_reason == "stop":  # the mark was in a string of a JSON answer
+            text += reply.aside
+            yield reply.aside
 
         notices = ["The reasoning was cut short, to leave room for an answer. Raise --max-tokens for more."]
         stopped = {
@@ -274,7 +287,7 @@ class Session:
         notices = notices * run.thought_was_cut
         notices += [f"The answer was stopped {why}" for reason, why in stopped.items() if reason == run.stop_reason]
         stats = self._stats(run.stats, restoring_s)
-        return Generation(run.text, stats, run.stop_reason, tuple(notices), reasoning=reply.reasoning)
+        return Generation(text, stats, run.stop_reason, tuple(notices), reasoning=reply.reasoning, tool_calls=calls)
 
     def _restore(
         self, prompt: Prompt, tokens: list[int], progress: ProgressCallback | None, must_stop: Callable[[], bool]
@@ -297,7 +310,7 @@ class Session:
             return None
         return self.prompter.history_length(prompt, tokens), partial(prefixes.save, self.prompter.label(prompt))
 
-    def _save(self, prompt: Prompt, tokens: list[int], reply: str | None) -> None:
+    def _save(self, prompt: Prompt, tokens: list[int], reply: Message | None) -> None:
         """Store what a later prompt will open with. A first turn may never be continued, so it is provisional."""
         prefixes, prompter, roles = self.loaded.prefixes, self.prompter, roles_of(prompt)
         if not prefixes.store or prompt.store == "nothing":
@@ -306,8 +319,9 @@ class Session:
         if (is_first or prompt.store == "history") and not prefixes.saves_whole:
             prefixes.save(prompter.label(prompt), prompter.history_length(prompt, tokens))
         if prompt.store == "all":
-            if roles and reply:  # a template may write a finished turn otherwise, as one that drops reasoning does
-                prompt = extended(prompt, Message("assistant", prompt.opening + reply))
+            if roles and reply and (reply.content or reply.tool_calls):
+                # A template may write a finished turn otherwise, as one that drops reasoning does.
+                prompt = extended(prompt, replace(reply, content=prompt.opening + reply.content))
                 length = max(common_prefix(self.loaded.engine.tokens, prompter.followed(prompt)), length * is_first)
             prefixes.save(replace(prompter.label(prompt), provisional=is_first), length)
 

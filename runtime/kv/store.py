@@ -105,6 +105,7 @@ class KvStore:
     def __init__(self, folder: Path, limit: int = sys.maxsize) -> None:
         self.folder = folder
         self.limit = limit
+        self.most_provisional = MOST_PROVISIONAL
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.kv"
@@ -160,7 +161,7 @@ class KvStore:
         self.touch(path)
         if header.provisional:
             for entry in [each for each in self.entries() if each.header and each.header.provisional][
-                MOST_PROVISIONAL:
+                self.most_provisional :
             ]:
                 _delete(entry.path)
         self._make_room(0, True)  # other processes may have written meanwhile

@@ -8,6 +8,7 @@ from edge_rag.runtime.checkpoint.settings import quoted
 from edge_rag.runtime.conversation import Message
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.text.tokenizer import Tokenizer, with_prefix
+from edge_rag.runtime.tools import hidden
 
 _PRIVATE_USE = range(0xF0000, 0x110000)
 
@@ -41,16 +42,16 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Message], thinking: bool = False, day: date | None = None) -> list[int]:
         """The prompt, up to where the assistant's answer begins. A template that asks for the date is told `day`."""
-        if messages and messages[0].role == "system" and not self._has_system_role:
-            messages = _without_system_role(messages)
         taken = set(self._source).union(*(message.content for message in messages))
         free = (code for code in _PRIVATE_USE if chr(code) not in taken)
         stand_ins = dict(zip(self._openers, free, strict=False))
         if len(stand_ins) < len(self._openers):
             raise ModelFault("The conversation holds every private-use character, so it is not text. Remove them.")
 
-        hidden = [Message(message.role, message.content.translate(stand_ins)) for message in messages]
-        prompt = self._render(hidden, thinking, day)
+        messages = [hidden(message, stand_ins) for message in messages]
+        if messages and messages[0].role == "system" and not self._has_system_role:
+            messages = _without_system_role(messages)
+        prompt = self._render(messages, thinking, day)
         if not thinking and prompt.rstrip().endswith("<think>"):  # a template with no switch
             prompt = prompt.rstrip() + "\n\n</think>\n\n"
         tokens = self._tokenizer.encode_markup(prompt, {code: opener for opener, code in stand_ins.items()})

@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from functools import cache
 
 import pytest
@@ -71,7 +70,9 @@ def oracle():
 
 @pytest.mark.parametrize("messages", [CONVERSATION, CONVERSATION[1:], CONVERSATION[:2]])
 def test_smollm2_chats_are_tokenized_as_by_transformers(oracle, messages):
-    expected = oracle.apply_chat_template([asdict(message) for message in messages], add_generation_prompt=True)
+    expected = oracle.apply_chat_template(
+        [{"role": message.role, "content": message.content} for message in messages], add_generation_prompt=True
+    )
     from_gguf = read_gguf_tokenizer(read_header(smollm2_vocabulary()).settings)
     for tokenizer in load_tokenizer(open_checkpoint(smollm2_folder())), from_gguf:
         assert ChatTemplate(tokenizer).encode(messages) == expected["input_ids"]
@@ -83,7 +84,7 @@ def test_real_templates_render_as_in_transformers(oracle, name, thinking):
     tokenizer, template = real_template(name)
     for messages in CONVERSATION, CONVERSATION[1:]:
         expected = oracle.apply_chat_template(
-            [asdict(message) for message in messages],
+            [{"role": message.role, "content": message.content} for message in messages],
             chat_template=tokenizer.chat_template,
             tokenize=False,
             add_generation_prompt=True,
