@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from edge_rag.library import Library as Library
     from edge_rag.model import Model as Model
     from edge_rag.results import Document as Document
+    from edge_rag.results import Embedding as Embedding
     from edge_rag.results import Hit as Hit
     from edge_rag.results import LibraryBytes as LibraryBytes
     from edge_rag.results import LibraryStatus as LibraryStatus
@@ -52,7 +53,7 @@ _EXPORTS = {
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
     "ingest.report": "FileNote IngestReport",
     "library": "Library",
-    "results": "Document Hit LibraryBytes LibraryStatus Row",
+    "results": "Document Embedding Hit LibraryBytes LibraryStatus Row",
     "model": "Model",
     "runtime": "Generation Message Pin Progress Stats Tool ToolCall",
     "streams": "Stream",

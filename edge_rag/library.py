@@ -25,7 +25,18 @@ from edge_rag.ingest.arguments import PathLike, absolute_paths, chosen, seconds,
 from edge_rag.ingest.lookup import held_under, text_of
 from edge_rag.ingest.report import FileNote, IngestReport
 from edge_rag.models import library_memory, search_models
-from edge_rag.results import Document, Hit, LibraryStatus, Row, public_document, public_hit, public_row, public_status
+from edge_rag.results import (
+    Document,
+    Embedding,
+    Hit,
+    LibraryStatus,
+    Row,
+    embedding,
+    public_document,
+    public_hit,
+    public_row,
+    public_status,
+)
 from edge_rag.runtime import ProgressCallback, counter, notify
 
 if TYPE_CHECKING:
@@ -62,6 +73,7 @@ class Library:
         self._opening = threading.RLock()
         self._opened: Store | LeannIndex | None = None
         self._reranker: Reranker | None = None
+        self._spare_embedder: Embedder | None = None  # for a library that has no file yet
         self._is_closed = False
         self._found_unwiped = False  # whether an earlier run had stopped halfway through forgetting
         self._process = os.getpid()
@@ -77,6 +89,7 @@ class Library:
         """Work that other threads are doing with it ends with a `LibraryError`, and keeps what it had finished."""
         with self._guarded(), self._opening:
             opened, self._opened, self._reranker, self._is_closed = self._opened, None, None, True
+            self._spare_embedder = None
             if opened:
                 opened.close()
         library_memory.open_libraries.discard(self)
@@ -292,6 +305,20 @@ class Library:
         with self._guarded():
             opened = self._open(create=False)
             return opened.check() if isinstance(opened, indexes.Store) else []
+
+    def embed(self, texts: Sequence[str], *, query: bool = False) -> list[Embedding]:
+        """Each text's vector from the library's embedder, as a passage or as a `query`. Nothing is stored."""
+        with self._guarded():
+            opened = self._open(create=False)
+            if isinstance(opened, indexes.Store):
+                return list(opened.search_workers.map(partial(embedding, opened.embedder(), query), several(texts)))
+            with self._opening:
+                self._spare_embedder = embedder = self._spare_embedder or self._load_embedder(None)
+            return [embedding(embedder, query, text) for text in several(texts)]
+
+    def rerank(self, query: str, texts: Sequence[str]) -> list[float]:
+        """How well each text answers the query, as a hit's `relevance`."""
+        return self.relevances(self.load_reranker(), query, several(texts))
 
     def relevances(self, reranker: Reranker, query: str, texts: Sequence[str]) -> list[float]:
         with self._guarded():

@@ -1,7 +1,9 @@
 """What a library answers with."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 
 from edge_rag.index import records
@@ -67,6 +69,13 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Embedding:
+    vector: tuple[float, ...]  # of length 1
+    tokens: int
+    embedder: str
+
+
+@dataclass(frozen=True)
 class LibraryBytes:
     text: int = 0
     keywords: int = 0
@@ -104,6 +113,17 @@ def public_hit(hit: records.Passage) -> Hit:
         date=hit.date,
         **asdict(hit.locator),
     )
+
+
+def embedding(embedder: records.Embedder, is_query: bool, text: str) -> Embedding:
+    """A text that is longer than the embedder's window gets the mean of its windows' vectors, by their tokens."""
+    starts, window = embedder.token_starts(text := records.valid_unicode(text)), embedder.window
+    embed = embedder.embed_query if is_query else embedder.embed_passage
+    cuts = pairwise([0, *starts[window::window], len(text)])
+    weights = [min(window, len(starts) - first) for first in range(0, len(starts), window)] or [1]
+    parts = [weight * embed(text[start:end]) for weight, (start, end) in zip(weights, cuts, strict=True)]
+    total = sum(parts[1:], parts[0])
+    return Embedding(tuple((total / (math.hypot(*total) or 1)).tolist()), len(starts), embedder.name)
 
 
 def public_document(listed: records.Listed) -> Document:

@@ -295,6 +295,10 @@ class Store:
             space = Space.read(db)
         return space.name if space else None
 
+    def embedder(self) -> Embedder:
+        """The library's own, or the one that a new library would take."""
+        return self._space_for_writing()[1]
+
     def language_notice(self) -> str | None:
         """Advice for the user, if much of the library is not in its embedder's language."""
         with self._database.reading() as db:

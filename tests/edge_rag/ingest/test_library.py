@@ -185,3 +185,16 @@ def test_photographs_are_no_failure(library, folder):
         report = library.ingest(folder)
         assert report.failed == [] and "needs OCR" in report.skipped[0].reason
     assert library.status().failed == ()
+
+
+def test_any_text_is_embedded_whole_and_reranked(notes_library, tmp_path):
+    filler, boiler = "The tomatoes are watered on Tuesday. " * 80, "The boiler was serviced in October. " * 80
+    with Library() as library, Library(tmp_path / "none.db") as absent:
+        query, garden, both = library.embed(["Who serviced the boiler?", filler, filler + boiler])
+        assert absent.embed([filler]) == [garden] and not absent.path.exists()
+        near, far = (sum(a * b for a, b in zip(query.vector, each.vector, strict=True)) for each in (both, garden))
+        assert near > far + 0.1 and both.tokens > garden.tokens > 512
+        assert sum(value**2 for value in both.vector) == pytest.approx(1, 1e-5)
+        [hit] = library.search("Who serviced the boiler?", 1, rerank=True)
+        right, wrong = absent.rerank("Who serviced the boiler?", [hit.text, filler])
+        assert right > 0 > wrong
