@@ -4,13 +4,17 @@ import fnmatch
 import glob
 import os
 import re
+import sys
+import unicodedata
 from collections.abc import Callable
 
 from edge_rag.index.records import Filter
 
 
 def _plain(path: str) -> str:
-    return os.path.normcase(path).replace(os.sep, "/")
+    """An accent may be a character of its own in a name, as it often is on macOS, whose disks ignore case too."""
+    path = unicodedata.normalize("NFC", path.lower() if sys.platform == "darwin" else os.path.normcase(path))
+    return path.replace(os.sep, "/")
 
 
 def _path_pattern(patterns: tuple[str, ...]) -> re.Pattern[str]:

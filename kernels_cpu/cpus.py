@@ -23,6 +23,22 @@ def usable_cores() -> int:
     return min(cores, len(psutil.Process().cpu_affinity())) if sys.platform == "win32" else cores
 
 
+def fast_cores() -> int:
+    """Without the efficiency cores of Apple silicon. For work in equal shares, which waits for the slowest core."""
+    cores = usable_cores()
+    return min(_sysctl("hw.perflevel0.physicalcpu") or cores, cores) if sys.platform == "darwin" else cores
+
+
+def _sysctl(name: str) -> int:
+    """0 if the system has no such number."""
+    import subprocess
+
+    try:
+        return int(subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, check=False).stdout)
+    except (OSError, ValueError):
+        return 0
+
+
 def _within_quotas(count: int) -> int:
     return max(1, min([count, *_cpu_quotas(Path("/"))]))
 

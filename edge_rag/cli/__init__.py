@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from edge_rag.cli.output import FAILED, INTERRUPTED, warn
 from edge_rag.errors import EdgeRagError, storage_error
 
+_ON_WINDOWS = sys.platform == "win32"
+
 
 def run_as_program() -> int:
     """As `main`, in a process that is ours to end.
@@ -58,7 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack a document's characters
+            # A terminal's encoding may lack a document's characters, and so does the one that Windows gives a file.
+            is_legacy = _ON_WINDOWS and not (stream.isatty() or os.environ.get("PYTHONIOENCODING"))
+            stream.reconfigure(encoding="utf-8" if is_legacy else None, errors="backslashreplace")
     atexit.register(gc.freeze)  # spares the exit its search of every object for cycles
     try:
         status = _run(arguments)

@@ -18,7 +18,15 @@ from edge_rag.cli import piped
 from edge_rag.cli.answer_display import print_sources, print_trail
 from edge_rag.cli.kv_commands import file_to_pin, pin_options
 from edge_rag.cli.model_options import model_options
-from edge_rag.cli.options import INPUT_IS_READ, at_home, json_option, library_option, or_standard_input, standard_input
+from edge_rag.cli.options import (
+    INPUT_IS_READ,
+    at_home,
+    expanded,
+    json_option,
+    library_option,
+    or_standard_input,
+    standard_input,
+)
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import print_report
@@ -39,7 +47,12 @@ def _not_blank(invocation: click.Context, argument: click.Parameter, text: str) 
 @click.command()
 @click.argument("question", callback=_not_blank)
 @click.option(
-    "--docs", type=Path, multiple=True, metavar="PATH", help="Ingest this file or folder, and answer from it."
+    "--docs",
+    type=Path,
+    multiple=True,
+    metavar="PATH",
+    callback=expanded,
+    help="Ingest this file or folder, and answer from it.",
 )
 @click.option("--path", multiple=True, metavar="PATTERN", help="Answer only from this file, folder or glob pattern.")
 @click.option("--deep", is_flag=True, help="Search in several steps, for a question that spans documents.")
@@ -146,7 +159,7 @@ def generate(prompt: str, raw: bool, as_json: bool, **options: Any) -> None:
 
 
 @click.command(short_help="Chat with your documents in the terminal.")
-@click.argument("paths", nargs=-1, type=Path, metavar="[PATH]...")
+@click.argument("paths", nargs=-1, type=Path, metavar="[PATH]...", callback=expanded)
 @library_option
 @model_options
 def chat(paths: tuple[Path, ...], library_file: Path | None, **options: Any) -> None:

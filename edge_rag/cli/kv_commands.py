@@ -49,11 +49,14 @@ def pin_options(command: Command) -> Command:
 def file_to_pin(typed: str, library_file: Path | None) -> Path:
     """As for `show`, the end of a document's path will do. Called first, so that no model is fetched in vain."""
     from edge_rag.ingest.arguments import is_a_place
+    from edge_rag.ingest.lookup import ending_in
 
     if not at_home(file := Path(typed)).exists():
-        ending = (Path(os.path.realpath(at_home(file))) if is_a_place(typed) else file).parts
+        ending = os.path.realpath(at_home(file)) if is_a_place(typed) else os.sep + str(file)
         with edge_rag.Library(library_file, offline=True) as library:
-            held = [path for path in map(Path, library.files()) if path.parts[-len(ending) :] == ending]
+            held = [
+                Path(path) for path in ending_in(ending, library.files()) if path == ending or not is_a_place(typed)
+            ]
         if len(held) > 1:
             raise InputError(f"{len(held)} files are called {file}, such as {held[0]} and {held[1]}. Name one.")
         if held:

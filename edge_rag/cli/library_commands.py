@@ -10,7 +10,7 @@ from typing import Literal
 import click
 
 import edge_rag
-from edge_rag.cli.options import json_option, library_option, offline_option, or_standard_input
+from edge_rag.cli.options import expanded, json_option, library_option, offline_option, or_standard_input
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import count, faults, print_report, short
@@ -21,11 +21,11 @@ _DATES = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m", "%Y"]
 _EMBEDDERS = "default, multilingual, a Hugging Face repository or a folder"
 
 Several = tuple[str, ...]
-paths_argument = click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+paths_argument = click.argument("paths", nargs=-1, required=True, metavar="PATH...", callback=expanded)
 
 
 @click.command()
-@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.argument("paths", nargs=-1, metavar="[PATH]...", callback=expanded)
 @click.option("--include", multiple=True, metavar="PATTERN", help="Take only such files, as in '*.pdf'.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out such files or folders.")
 @click.option("--password", multiple=True, metavar="TEXT", help="A password to try on encrypted PDFs.")

@@ -4,16 +4,33 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 INPUT_IS_READ = "edge_rag.input_is_read"  # a key of the invocation's `meta`
 _MOST_INPUT_BYTES = 64_000_000
 
+Typed = TypeVar("Typed", str, Path)
+
 
 def at_home(path: Path) -> Path:
     """With a leading `~` expanded. `Path.expanduser` would raise for a name such as "~draft.txt"."""
     return Path(os.path.expanduser(path))
+
+
+def expanded(invocation: click.Context, _argument: click.Parameter, paths: tuple[Typed, ...]) -> tuple[Typed, ...]:
+    """With `*` and `?` expanded as a POSIX shell would have. Those of Windows leave that to the program."""
+
+    def matches(path: Typed) -> list[Typed]:
+        pattern = os.path.expanduser(path)
+        if invocation.resilient_parsing or not {"*", "?"} & set(pattern) or os.path.lexists(path):
+            return [path]
+        from glob import glob
+
+        return [type(path)(match) for match in sorted(glob(pattern.replace("[", "[[]")))] or [path]
+
+    return tuple(match for path in paths for match in matches(path))
 
 
 def or_standard_input(invocation: click.Context, _argument: click.Parameter, text: str) -> str:

@@ -5,14 +5,14 @@ from pathlib import Path
 import click
 
 from edge_rag.cli.model_options import flag
-from edge_rag.cli.options import json_option, offline_option
+from edge_rag.cli.options import expanded, json_option, offline_option
 from edge_rag.cli.output import say, say_json
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.errors import translated
 
 
 @click.command("train-restore", short_help="Train an adapter that mends compressed documents.")
-@click.argument("files", nargs=-1, required=True, type=Path, metavar="PATH...")
+@click.argument("files", nargs=-1, required=True, type=Path, metavar="PATH...", callback=expanded)
 @flag("model")
 @flag("quantize")
 @click.option("--output", type=Path, metavar="FOLDER", help="Default: your data folder, where `pin` finds it.")

@@ -1,14 +1,14 @@
 """What has become of a document whose file was not found. Only one that is known to be deleted or moved is removed."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 from edge_rag.index.records import Stamp
 from edge_rag.ingest.disks import Disks, Presence, is_mark, volume_of
-from edge_rag.ingest.names import Tree, key_of, path_of, upwards
+from edge_rag.ingest.names import Tree, as_on_disk, folded, key_of, path_of, upwards
 from edge_rag.ingest.stamps import Digest, describes, is_current
 from edge_rag.ingest.walk import File
 
@@ -63,7 +63,7 @@ class Absences:
                 twins[checksum].append(stamp)
         live_twins = cache(lambda checksum: [twin.path for twin in twins[checksum] if is_current(twin)])
         live_volumes = cache(lambda checksum: {_volume(stamps[path]) for path in live_twins(checksum)})
-        moved, renamings = set(), set()
+        moved, renamings = _respelt(keys, stamps), set()
         for key in keys:
             checksum = Digest.of(stamps[key]).checksum
             if len(twins[checksum]) < 2 or self.fate(key).kind == "kept" or not live_twins(checksum):
@@ -120,6 +120,13 @@ class Absences:
         for stamp in self._stamps.values():
             groups[os.path.dirname(stamp.path)].append(stamp)
         return groups
+
+
+def _respelt(keys: Collection[str], stamps: Mapping[str, Stamp]) -> set[str]:
+    """Those that are held a second time, in the letter case and the accents that the disk has."""
+    counts = Counter(map(folded, stamps)) if keys else Counter()
+    spellings = {key: key_of(as_on_disk(path_of(key))) for key in keys if counts[folded(key)] > 1}
+    return {key for key, true in spellings.items() if true != key and true in stamps}
 
 
 def _is_out_of_reach(path: str) -> bool:

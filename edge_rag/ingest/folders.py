@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from edge_rag.index.records import Stamp
 from edge_rag.ingest.arguments import PathLike, spellings
-from edge_rag.ingest.names import Tree, is_within, key_of, path_of, upwards
+from edge_rag.ingest.names import Tree, as_on_disk, is_within, key_of, path_of, upwards
 from edge_rag.ingest.stamps import Digest, is_of_a_file, root_of
 from edge_rag.ingest.walk import File, Obstacle, Selection, look_at
 from edge_rag.runtime import ProgressCallback, notify
@@ -73,7 +73,7 @@ class Followed(Selection):
         held = Tree(stamps)
         # One that was renamed or emptied, and is gone, is no fault.
         folders = followed(store) if store else {}
-        folders = {key: folder for key, folder in folders.items() if os.path.isdir(path_of(key)) or held.under(key)}
+        folders = {key: folder for key, folder in folders.items() if _is_there(path_of(key)) or held.under(key)}
         self._rules = {path_of(key): _Rules(folder, folders, own) for key, folder in folders.items()}
         self._stamps = stamps
         loose = [stamp for key, stamp in stamps.items() if folders.keys().isdisjoint(upwards(key))]
@@ -118,6 +118,11 @@ class _Rules(Selection):
     def excludes(self, path: str, root: str, is_folder: bool = False) -> bool:
         is_removed = bool(self._removed) and _digest(key_of(path)) in self._removed
         return is_removed or super().excludes(path, root, is_folder)
+
+
+def _is_there(path: str) -> bool:
+    """And is still spelt so, on a disk that ignores letter case."""
+    return os.path.isdir(path) and as_on_disk(path) == path
 
 
 def _came_with_a_folder(stamp: Stamp) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from edge_rag import index
 from edge_rag.errors import InputError
 from edge_rag.ingest.arguments import PathLike, is_a_place, spellings
-from edge_rag.ingest.names import Tree, absolute, key_of
+from edge_rag.ingest.names import Tree, absolute, folded, key_of
 
 if TYPE_CHECKING:
     from edge_rag.index import LeannIndex, Store
@@ -24,7 +24,7 @@ def text_of(opened: Store | LeannIndex, path: PathLike, start: int, end: int | N
     ending = os.sep + key_of(os.path.normpath(path))
     keys = [key for key in spellings(path) if key in problems]
     if not (keys or is_a_place(path)):
-        keys = sorted(key for key in stamps.keys() | problems.keys() if key.endswith(ending))
+        keys = ending_in(ending, stamps.keys() | problems.keys())
     if not keys:
         raise InputError(f"The library holds no file {path}. Add it with `edge-rag ingest`.")
     if len(keys) > 1:
@@ -32,6 +32,12 @@ def text_of(opened: Store | LeannIndex, path: PathLike, start: int, end: int | N
     if (text := opened.text(keys[0], start, end)) is None:
         raise InputError(f"The library holds no text for {keys[0]}: {problems[keys[0]].reason}.")
     return text
+
+
+def ending_in(ending: str, keys: Collection[str]) -> list[str]:
+    """If none ends in it as it is spelt, any letter case and either form of an accent will do."""
+    exact, ending = [key for key in keys if key.endswith(ending)], folded(ending)
+    return sorted(exact or (key for key in keys if folded(key).endswith(ending)))
 
 
 def held_under(store: Store, paths: Sequence[PathLike], must_hold: bool) -> set[str]:

@@ -2,8 +2,11 @@
 
 import os
 import re
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, reduce
 
 from edge_rag.errors import InputError
 
@@ -15,7 +18,38 @@ def absolute(given: str | os.PathLike[str]) -> str:
     path = os.fspath(given)
     if not path or "\0" in path:
         raise InputError(f"{path!r} is not a path. Name a file or a folder.")
-    return os.path.realpath(path if os.path.lexists(path) else os.path.expanduser(path))
+    return as_on_disk(os.path.realpath(path if os.path.lexists(path) else os.path.expanduser(path)))
+
+
+def as_on_disk(path: str) -> str:
+    """With the letter case and the accents that its folders' listings have.
+
+    macOS opens a file under any of these spellings, and its `realpath` keeps the one that was typed.
+    """
+    return reduce(_within, path.split(os.sep)[1:], os.sep) if os.name == "posix" and os.path.isabs(path) else path
+
+
+def _within(folder: str, name: str) -> str:
+    path = os.path.join(folder, name)
+    others = {name.swapcase(), *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))} - {name}
+    if os.path.lexists(path) and any(os.path.lexists(os.path.join(folder, other)) for other in others):
+        with suppress(OSError):
+            listed = _listing(folder, os.stat(folder).st_mtime_ns).get(folded(name), [])
+            return os.path.join(folder, listed[0]) if listed and name not in listed else path
+    return path
+
+
+def folded(path: str) -> str:
+    """The same for all the spellings that a disk may take for one."""
+    return path.lower() if path.isascii() else unicodedata.normalize("NFC", path.casefold())
+
+
+@lru_cache(32)
+def _listing(folder: str, _changed_ns: int) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name in os.listdir(folder):
+        names.setdefault(folded(name), []).append(name)
+    return names
 
 
 def key_of(path: str) -> str:

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import cast
 
 import psutil
 
@@ -127,6 +128,7 @@ class _Worker:
         self._silent_ticks = 0
         self._is_awaited = False
         self._killed_for = ""
+        self._pid = 0  # as the worker gives it. In a virtual environment on Windows, the process is only its launcher.
 
     def replies(self, job: Job) -> Iterator[Section | Outcome]:
         """The file's sections, and last its outcome."""
@@ -158,7 +160,7 @@ class _Worker:
 
     def _start(self) -> None:
         self.reap()
-        self._killed_for = ""
+        self._killed_for, self._pid = "", 0
         try:
             with self._starting:
                 if self._is_retired:
@@ -174,7 +176,7 @@ class _Worker:
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 )
             threading.Thread(target=self._supervise, args=(process,), name="edge-rag-watchdog", daemon=True).start()
-            self._receive()
+            self._pid = cast(int, self._receive())
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             raise EdgeRagError(f"Cannot start {sys.executable} to read files. Install edge-rag again.") from error
 
@@ -189,7 +191,6 @@ class _Worker:
 
     def _supervise(self, process: subprocess.Popen[bytes]) -> None:
         with contextlib.suppress(psutil.Error):
-            usage = psutil.Process(process.pid)
             while process.poll() is None:
                 time.sleep(_TICK_SECONDS)
                 if not self._is_awaited or process is not self._process:
@@ -197,9 +198,9 @@ class _Worker:
                 self._silent_ticks += 1
                 if self._silent_ticks * _TICK_SECONDS > limits.SILENT_SECONDS:
                     self._killed_for = f"gave no more text within the limit of {limits.SILENT_SECONDS:g} seconds"
-                elif usage.memory_info().rss > limits.PARSER_MEMORY_BYTES:
+                elif psutil.Process(self._pid or process.pid).memory_info().rss > limits.PARSER_MEMORY_BYTES:
                     self._killed_for = (
                         f"needs more than the limit of {format_size(limits.PARSER_MEMORY_BYTES)} to parse"
                     )
                 if self._killed_for:
-                    process.kill()
+                    psutil.Process(self._pid or process.pid).kill()

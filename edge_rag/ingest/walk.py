@@ -2,12 +2,13 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from edge_rag.errors import InputError
-from edge_rag.ingest.names import is_within, upwards
+from edge_rag.ingest.names import folded, is_within, upwards
 from edge_rag.readers import clutter
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ _LITTER = {"thumbs.db", "desktop.ini", "$recycle.bin", "system volume informatio
 # RECALL_ON_OPEN and RECALL_ON_DATA_ACCESS.
 _DATALESS = 0x40000000
 _RECALLED = 0x1000 | 0x40000 | 0x400000
+_HAS_HIDDEN_FLAGS = sys.platform in ("darwin", "win32")
 
 
 class File(NamedTuple):
@@ -133,8 +135,8 @@ def _matches(
     """A pattern may be written from the root, from the current folder or in full."""
     anywhere, anchored = patterns
     starts = [folder for folder in (root, start or os.getcwd()) if is_within(path, folder)]
-    names = [_relative(path, folder, is_folder).lower() for folder in starts]
-    full = path.replace(os.sep, "/").lower() + "/" * is_folder
+    names = [folded(_relative(path, folder, is_folder)) for folder in starts]
+    full = folded(path.replace(os.sep, "/")) + "/" * is_folder
     return anywhere.match_file(names[0]) or any(map(anchored.match_file, [*names[1:], full]))
 
 
@@ -144,7 +146,7 @@ def _user_patterns(patterns: Sequence[str]) -> "tuple[GitIgnoreSpec, GitIgnoreSp
         return None
     from pathspec import GitIgnoreSpec
 
-    lines = [os.path.expanduser(line).replace(os.sep, "/").removeprefix("./").lower() for line in patterns]
+    lines = [folded(os.path.expanduser(line).replace(os.sep, "/").removeprefix("./")) for line in patterns]
     paths = [line for line in lines if "/" in line.rstrip("/") and not line.startswith("*")]
     try:
         return GitIgnoreSpec.from_lines(lines), GitIgnoreSpec.from_lines(paths)
@@ -174,8 +176,14 @@ def _is_hidden(entry: os.DirEntry[str]) -> bool:
     # Office keeps "~$report.docx" beside a document that is open.
     if entry.name.startswith((".", "~$")) or entry.name.lower() in _LITTER:
         return True
-    attributes = getattr(entry.stat(follow_symlinks=False), "st_file_attributes", 0) if os.name == "nt" else 0
-    return bool(attributes & stat.FILE_ATTRIBUTE_HIDDEN)
+    if not _HAS_HIDDEN_FLAGS:
+        return False
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except OSError:
+        return False
+    attributes, flags = getattr(status, "st_file_attributes", 0), getattr(status, "st_flags", 0)
+    return bool(attributes & stat.FILE_ATTRIBUTE_HIDDEN or flags & stat.UF_HIDDEN)
 
 
 def _relative(path: str, folder: str, is_folder: bool) -> str:

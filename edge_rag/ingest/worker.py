@@ -49,11 +49,11 @@ def main() -> None:
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
 
-    def send(reply: list[Section] | Outcome) -> None:
+    def send(reply: list[Section] | Outcome | int) -> None:
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
-    send([])
+    send(os.getpid())
     while True:
         send(perform(jobs.get(), send))
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from edge_rag.kernels_cpu.cpus import fast_cores
 from edge_rag.runtime import memory
 from edge_rag.runtime.device_choice import GPU_MEMORY_UNUSED
 from edge_rag.runtime.devices import DevicePlanner
@@ -78,7 +79,8 @@ class LlamaSetup(Setup):
     def planner(self, device: str, gpu_memory: int | None) -> DevicePlanner:
         options, gpu = self.options, None if device == "cpu" else self._gpu
         contexts = [options.context] if options.context else contexts_to_try(self.longest_context, options.reply_tokens)
-        shared: dict[str, Any] = {"kv_type": options.kv_type, "threads": self.threads, "repack": options.pack}
+        threads = options.threads or fast_cores()
+        shared: dict[str, Any] = {"kv_type": options.kv_type, "threads": threads, "repack": options.pack}
         folder = self.host.packed_folder
         draft = LlamaPlanner(self.draft, contexts, folder, **shared) if self.draft else None
         main = LlamaPlanner(self.file, contexts, folder, **shared, gpu=gpu, gpu_memory=gpu_memory, draft=draft)

@@ -37,3 +37,12 @@ def test_a_quota_bounds_every_count(monkeypatch):
     for quotas, expected in ([], 16), ([5, 3], 3):
         monkeypatch.setattr(cpus, "_cpu_quotas", lambda root, quotas=quotas: quotas)
         assert cpus.usable_cpus() == cpus.usable_cores() == expected
+
+
+@pytest.mark.parametrize(("reported", "expected"), [(4, 4), (0, 8)], ids=["Apple silicon", "Intel"])
+def test_the_fast_cores_of_a_mac(monkeypatch, reported, expected):
+    assert cpus._sysctl("no.such.number") == 0
+    monkeypatch.setattr(cpus, "usable_cores", lambda: 8)
+    monkeypatch.setattr(cpus, "_sysctl", {"hw.perflevel0.physicalcpu": reported}.get)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert cpus.fast_cores() == expected

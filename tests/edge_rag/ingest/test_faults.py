@@ -149,6 +149,17 @@ def test_a_parser_that_crashes_hangs_or_swells_fails_alone(library, folder, monk
     assert counts(library.ingest(folder)) == (4, 0, 3, 0)  # Such faults may pass, so the files are tried again.
 
 
+def test_the_limit_on_memory_holds_behind_a_launcher(library, folder, monkeypatch, tmp_path):
+    """A virtual environment's python.exe only starts the real one."""
+    (launcher := tmp_path / "python").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    launcher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(launcher))
+    monkeypatch.setattr(pool, "_PROGRAM", OBEDIENT_READER + pool._PROGRAM)
+    monkeypatch.setattr(limits, "PARSER_MEMORY_BYTES", 150 * limits.MB)
+    report = library.ingest(write(folder, {"do-swell.txt": "hoard = b'x' * 200_000_000; time.sleep(30)"}))
+    assert reasons(report.failed) == {"do-swell.txt": "needs more than the limit of 150 MB to parse"}
+
+
 def test_a_file_past_the_limit_is_refused_unread(library, folder):
     with (folder / "huge.txt").open("wb") as file:
         file.truncate(limits.FILE_BYTES + 1)
