@@ -5,6 +5,7 @@ arguments of `write_marked` as JSON.
 """
 
 import json
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 import pypdfium2
 from pypdfium2 import raw
 
+_COLUMN_NAME = re.compile(r"(?:^|\| )[^|:]+: (?!\|)")
 _YELLOW = (255, 225, 60, 255)
 _SHORTEST_MATCH = 3  # letters; shorter ones are chance
 _ENOUGH = 0.6  # of the letters to be marked
@@ -40,11 +42,11 @@ def write_marked(source: str, first: int, last: int, passage: str, start: int, e
 def matching_spans(printed: Sequence[str], passage: str, start: int, end: int) -> list[tuple[int, int]]:
     """The spans of `printed` that `passage[start:end]` was read from.
 
-    Only letters and digits are compared, since reading joins broken words and words tables anew. The rest of the
+    Only letters and digits are compared, since reading joins broken words and changes the spaces. The rest of the
     passage tells which of several like phrases is meant, unless the page paints it in another order.
     """
     page, on_page = _letters(printed)
-    text, in_passage = _letters(passage)
+    text, in_passage = _letters("".join(map(_without_column_names, passage.splitlines(keepends=True))))
     wanted = [at for at, index in enumerate(in_passage) if start <= index < end]
     if not wanted:
         return []
@@ -59,6 +61,11 @@ def matching_spans(printed: Sequence[str], passage: str, start: int, end: int) -
         if sum(stop - at for at, stop in spans) >= _ENOUGH * len(wanted):
             return [(on_page[at], on_page[stop - 1] + 1) for at, stop in spans]
     return []
+
+
+def _without_column_names(line: str) -> str:
+    """A table's row is stored with a name before each cell, which the page has only once. Offsets are kept."""
+    return _COLUMN_NAME.sub(lambda name: " " * len(name[0]), line) if " | " in line else line
 
 
 def _letters(characters: Iterable[str]) -> tuple[str, list[int]]:

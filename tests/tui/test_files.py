@@ -109,6 +109,7 @@ async def test_a_pdf_opens_at_its_page_with_the_supporting_words_marked(random_m
         ("Net 90. Tax 0. Total 90.", "Net 90. Tax 0. Total [90].", "Net 90. Tax 0. Total [90]."),
         ("The ﬁrst re-\r\nport is late.", "The [first report] is late.", "The [ﬁrst re-\r\nport] is late."),
         ("Cats sleep. A long title stands here", "A long title stands here [Cats sleep].", "[Cats sleep]. A long"),
+        ("Item Price Pen 40 Ink 250", "Item: Pen | Price: 40\n[Item: Ink | Price: 250]", "Item Price Pen 40 [Ink 250]"),
         ("Quite other words", "The [deposit is returned].", "Quite other words"),
     ],
 )
