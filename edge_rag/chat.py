@@ -11,11 +11,12 @@ from typing import Literal, Unpack
 
 from edge_rag import stored_kv
 from edge_rag.answering import prompt
-from edge_rag.answering.attribution import attribute
 from edge_rag.answering.finder import Finder
-from edge_rag.answering.freshness import Check, Exchange, origins_of
+from edge_rag.answering.freshness import Changed, Check, Exchange, origins_of
 from edge_rag.answering.pinning import Pinned
-from edge_rag.answering.planning import Request, plan_answer, unstarted
+from edge_rag.answering.planning import plan_answer
+from edge_rag.answering.reading import unstarted
+from edge_rag.answering.request import Request
 from edge_rag.answering.results import Answer, AnswerStream, Plan
 from edge_rag.errors import ContextError, EdgeRagError, InputError, LibraryError, translated
 from edge_rag.ingest.arguments import PathLike, several
@@ -119,7 +120,7 @@ class Chat:
         question = usable_text(question, "question").strip()
         with translated():
             max_tokens, progress = session.settle(options).reply_tokens, progress or session.options.progress
-            request = Request(question, (), deep, insist, max_tokens, options, progress, cancel or Event())
+            request = Request(session, question, max_tokens, options, progress, cancel or Event(), deep, insist)
             plan, shown = self._checked_plan(request, tuple(history))
         read = self._library.versions(*self._paths_in(plan)) if not plan.declined else {}
         notices, search_s = (*self._finder.take_notices(), *plan.notices), time.perf_counter() - started
@@ -127,17 +128,19 @@ class Chat:
         def pieces() -> Generator[str, None, Answer]:
             reply = yield from plan.reply
             cites = bool(plan.sources) and not plan.declined
-            citations = attribute(reply.text, question, plan.sources) if cites else ()
+            with translated():
+                citations = plan.cite(reply) if cites else ()
             if reply.stop_reason != "cancelled" and not plan.declined and history is self._history:
                 # What its own sources do not support may come from an earlier answer.
                 stands_alone = citations and all(citation.supported for citation in citations)
                 history.append(Exchange(question, reply.text, read if stands_alone else origins_of(shown) | read))
                 self._last_source = plan.sources[0].path if cites else self._last_source
-            if reply.stats.prompt_tokens:
+            if reply.stats.prompt_tokens or shown:
                 self._forget_outdated(origins_of(shown) | read)
+            remarks = plan.remarks(citations)
             stats = replace(reply.stats, first_token_s=search_s + reply.stats.first_token_s)
             return Answer(
-                **vars(replace(reply, stats=stats, notices=(*notices, *reply.notices))),
+                **vars(replace(reply, stats=stats, notices=(*notices, *remarks, *reply.notices))),
                 sources=plan.sources,
                 declined=plan.declined,
                 citations=citations,
@@ -196,15 +199,17 @@ class Chat:
             while True:
                 shown = self._current(history)
                 kept = set(map(id, shown))
-                plan = self._plan(
-                    replace(
-                        request,
-                        history=tuple((each.question, each.answer) for each in shown),
-                        asked=tuple((each.question, each.answer * (id(each) in kept)) for each in history),
-                        origins=(*self._resumed_from, *origins_of(shown)),
+                with suppress(Changed):
+                    plan = self._plan(
+                        replace(
+                            request,
+                            history=tuple((each.question, each.answer) for each in shown),
+                            asked=tuple((each.question, each.answer * (id(each) in kept)) for each in history),
+                            origins=(*self._resumed_from, *origins_of(shown)),
+                            verify=check.verify,
+                        )
                     )
-                )
-                if not check.refresh(hit.path for hit in plan.sources):
+                    check.verify(hit.path for hit in plan.sources)
                     notices = dict.fromkeys((*check.notices(self._paths_in(plan)), *plan.notices))
                     return replace(plan, notices=tuple(notices)), shown
         except Cancelled:
@@ -222,7 +227,7 @@ class Chat:
             )
         if self._pinned:
             return self._pinned.plan(request, self._finder)
-        return plan_answer(request, self._finder, session, self._last_source)
+        return plan_answer(request, self._finder, self._last_source)
 
 
 def _mended(text: str) -> str:

@@ -37,6 +37,7 @@ class Hit:
     name: str = ""  # the file's, after the folders that tell it from others in the library
     is_named: bool = False  # whether the query names its document
     copies: tuple[str, ...] = ()  # other documents in which the search met the same passage
+    is_date_stated: bool = False  # by the text or the file's name; if not, `date` is the day of the file's last change
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ def public_hit(hit: records.Passage) -> Hit:
         is_named=found.is_named,
         copies=found.copies,
         date=hit.date,
+        is_date_stated=hit.is_date_stated,
         **asdict(hit.locator),
     )
 

@@ -97,7 +97,9 @@ class Entry:
         section = chunk.section
         date = section.date.isoformat() if section.date else self.date_of_part(section.locator.part)
         title = section.title or self.title
-        return Passage(self.path, title, text, chunk.start, chunk.end, chunk.locator(text), date=date)
+        is_stated = bool(section.date) or self.dated != (date, "file")
+        place = chunk.start, chunk.end, chunk.locator(text)
+        return Passage(self.path, title, text, *place, date=date, is_date_stated=is_stated)
 
     def date_of_part(self, part: str | None) -> str:
         """The name of a file within the file may give a date. "record 2019" does not."""

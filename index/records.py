@@ -214,6 +214,7 @@ class Passage:
     end: int
     locator: Locator
     date: str | None = field(default=None, kw_only=True)  # its own, or else its document's
+    is_date_stated: bool = field(default=False, kw_only=True)  # if not, it is the day of the file's last change
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,6 +57,7 @@ class Setup(ABC):
     """A model's files, opened for the engine that will run them. None of its weights has been read."""
 
     engine: str
+    fingerprint: str  # of the model's files
     settings: Settings
     longest_context: int  # that the model allows
     process_bytes: int

@@ -22,18 +22,17 @@ from benchmarks.answers.data import (
     squad_questions,
 )
 from benchmarks.harness import ResultsLog, command_line, gain, share
-from edge_rag.answering import deep, intent
-from edge_rag.answering.finder import Finder
-from edge_rag.answering.prompt import Turn
+from edge_rag.answering import deep
+from edge_rag.answering.finder import Finder, Turn
 
 
 def is_declined(finder: Finder, question: str, history: Sequence[Turn] = ()) -> bool:
-    return not intent.needs_no_documents(question, bool(history)) and not finder.find(question, history).answerable
+    return finder.is_unrelated(finder.find(question, history))
 
 
 def is_first(finder: Finder, question: Question, wording: str, history: Sequence[Turn] = ()) -> bool:
     found = finder.find(wording, history)
-    return found.answerable and found.hits[0].id in question.relevant
+    return not finder.is_unrelated(found) and found.hits[0].id in question.relevant
 
 
 def turn(question: Question) -> list[Turn]:
@@ -100,10 +99,11 @@ def follow_ups(data: Path, part: Part, count: int, log: ResultsLog) -> None:
 
 def both_searches(finder: Finder, question: Question) -> list[int]:
     """Whether each finds every supporting paragraph, and how many passages each had. Declining finds nothing."""
-    first = finder.find(question.text, (), deep=True)
+    first = finder.find(question.text, ())
     found = [hit.id for step in deep.search(finder, first, None, Event()) for hit in step.found]
     once = [hit.id for hit in first.hits[: len(found)]]
-    return [first.answerable and set(question.relevant) <= set(found), set(question.relevant) <= set(once), len(found)]
+    is_declined = finder.is_unrelated(first, deep=True)
+    return [not is_declined and set(question.relevant) <= set(found), set(question.relevant) <= set(once), len(found)]
 
 
 def deep_search(data: Path, part: Part, count: int, log: ResultsLog) -> None:

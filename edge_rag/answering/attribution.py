@@ -1,17 +1,24 @@
 """Links each sentence of an answer to the span of a passage that says the same.
 
-It compares words, so it takes no model and works in any script. What a sentence adds to the question counts most:
-the question's own words are in every passage that was found for it.
+Comparing words settles most cases, takes no model and works in any script. What it leaves in doubt, such as a
+paraphrase or a translation, is supported only if a check of its meaning says so.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise, product
+from typing import Literal, TypeVar
 
+from edge_rag.answering import intent
 from edge_rag.answering.results import Citation
-from edge_rag.answering.words import Span, names, sentences, stems
+from edge_rag.answering.words import Span, figures, names, sentences, stems, wording
 from edge_rag.results import Hit
+
+Check = Callable[[str, bool], bool]  # whether the passages say what a sentence does, given whether it is in their words
+Item = TypeVar("Item")
+Verdict = Literal["same", "doubt", "other"]
 
 _SHORTLIST = 6
 _MOST_JOINED = 3  # neighbouring sentences in one span
@@ -21,13 +28,20 @@ _COST_OF_JOINING = 0.2
 # Words about the answering, which no passage would hold.
 _FRAMING = stems(
     "yes no not according answer question text passage document context provided given above based mention state say "
-    "said describe discuss also however therefore because called known named refer include such summary here"
+    "said describe discuss also however therefore because called known named refer include such summary here file"
 )
-_YES_OR_NO = re.compile(r"(?:is|are|was|were|do|does|did|has|have|had|will|may|must|should)\b", re.IGNORECASE)
-_LIST_MARK = re.compile(r"^\d{1,2}[.)]\s")
-_NEGATION = r"(?:\b(?:not|no|never|cannot|neither|nor|none|without)\b|n['’]t\b)"
-_NEGATES = re.compile(rf"(?!^no(?:[,.!]|$)){_NEGATION}", re.IGNORECASE)  # "No, ..." only answers the question
-_NEGATED = re.compile(rf"{_NEGATION}(?! only)(?: (?:be|been|an?|the))* (\w+)", re.IGNORECASE)
+_OPENING = re.compile(r"^(?:\d{1,2}[.)]\s|(?:no|nein|non)[,.!](?=\s*\w))", re.IGNORECASE)  # neither claims anything
+_NEGATIONS = set(
+    wording(
+        "not no never cannot neither nor none without nicht kein keine keinen keiner nie ohne pas jamais aucun aucune "
+        "sans nunca ningún ninguna sin non não niet geen не нет"
+    )
+) | set("不没未无")
+_OPPOSITES = (
+    "before after, above below, over under, more less, more fewer, most least, minimum maximum, vor nach, avant après, "
+    "antes después, including excluding, increase decrease, higher lower, first last, buyer seller, tenant landlord"
+)
+_PAIRS = {frozenset(wording(pair)) for pair in _OPPOSITES.split(", ")}
 
 
 @dataclass
@@ -36,22 +50,50 @@ class _Source:
     hit: Hit
 
     @cached_property
-    def stems(self) -> set[str]:
-        return stems(" ".join((self.hit.name, self.hit.title, *self.hit.headings, self.hit.text)))
+    def about(self) -> str:
+        return " ".join((self.hit.name, self.hit.date or "", self.hit.title, *self.hit.headings))
 
     @cached_property
-    def spans(self) -> list[tuple[Span, set[str], int]]:
-        """Each run of sentences, with its stems and how many sentences it has."""
-        single = [(span, stems(self.hit.text[slice(*span)])) for span in sentences(self.hit.text)]
+    def stems(self) -> set[str]:
+        return stems(f"{self.about} {self.hit.text}")
+
+    @cached_property
+    def figures(self) -> set[float]:
+        return figures(f"{self.about} {self.hit.text}")
+
+    @cached_property
+    def spans(self) -> list[tuple[Span, set[str], set[float], int]]:
+        """Each run of sentences, with its stems, its figures and how many sentences it has."""
+        texts = [(span, self.hit.text[slice(*span)]) for span in sentences(self.hit.text)]
+        single = [(span, stems(text), figures(text)) for span, text in texts]
         runs = (single[at : at + n] for n in range(1, _MOST_JOINED + 1) for at in range(len(single) - n + 1))
-        return [((run[0][0][0], run[-1][0][1]), set().union(*(held for _, held in run)), len(run)) for run in runs]
+        return [
+            ((spans[0][0], spans[-1][1]), set().union(*words), set().union(*numbers), len(spans))
+            for spans, words, numbers in (zip(*run, strict=True) for run in runs)
+        ]
 
 
-def attribute(answer: str, question: str, sources: Sequence[Hit]) -> tuple[Citation, ...]:
+class _Claim:
+    """What a sentence adds to the question counts most: the question's words are in every passage found for it."""
+
+    def __init__(self, sentence: str, question: str) -> None:
+        if stems(sentence) <= _FRAMING:  # "Yes." claims what was asked, and "No." its opposite
+            sentence = f"not {question}" if _NEGATIONS & set(wording(sentence)) else question
+        self.text = sentence = _OPENING.sub("", sentence)
+        self.words, self.asked = _words(sentence), _words(question)
+        self.figures = figures(sentence)
+        # To agree with "Is the rent 900?" is to claim the question's own words.
+        is_assent = intent.is_yes_or_no(question)
+        self.own_figures = self.figures - (set() if is_assent else figures(question))
+        self.own = self.words if is_assent else self.words - self.asked or (set() if self.own_figures else self.words)
+        self.names = self.own & stems(" ".join(name for name in names(sentence) if len(name) > 2).lower())
+
+
+def attribute(answer: str, question: str, sources: Sequence[Hit], check: Check | None = None) -> tuple[Citation, ...]:
     """A citation for each sentence that claims something. `sources` are best first."""
     candidates = [_Source(*source) for source in enumerate(sources)]
-    said = ((_LIST_MARK.sub("", answer[slice(*span)]), span) for span in sentences(answer))
-    return tuple(_cite(sentence, span, question, candidates) for sentence, span in said if _is_a_claim(sentence))
+    said = ((answer[slice(*span)], span) for span in sentences(answer) if sources)
+    return tuple(_cite(_Claim(text, question), span, candidates, check) for text, span in said if _is_a_claim(text))
 
 
 def _is_a_claim(sentence: str) -> bool:
@@ -59,40 +101,117 @@ def _is_a_claim(sentence: str) -> bool:
     return any(map(str.isalnum, sentence)) and not (sentence.endswith(":") and stems(sentence) <= _FRAMING)
 
 
-def _cite(sentence: str, place: Span, question: str, sources: list[_Source]) -> Citation:
-    if stems(sentence) <= _FRAMING:  # "Yes." claims what was asked, and "No." its opposite
-        sentence = f"not {question}" if re.search(_NEGATION, sentence, re.IGNORECASE) else question
-    claim, asked = stems(sentence) - _FRAMING, stems(question) - _FRAMING
-    # To agree with "Is the rent 900?" is to claim the question's own words.
-    own = claim if _YES_OR_NO.match(question) else claim - asked or claim
-    numbers = {stem for stem in own if stem.isdigit()}
-    named = own & stems(" ".join(names(sentence))) | {stem for stem in claim if stem.isdigit()}
+def _cite(claim: _Claim, place: Span, sources: list[_Source], check: Check | None) -> Citation:
+    """Each of its figures must be in the passages. It is in doubt if some are elsewhere than in the span cited."""
+    if not claim.figures <= set().union(*(source.figures for source in sources)):
+        return Citation(*place)
+    fitting = sorted(sources, key=lambda one: -_share(claim.words, one.stems) - _share(claim.figures, one.figures))
 
-    def supports() -> Iterator[tuple[float, int, Span]]:
-        fitting = [one for one in sources if named <= one.stems and _share(own, one.stems) >= _ENOUGH]
-        fitting.sort(key=lambda one: -_share(claim, one.stems))
+    def supports() -> Iterator[tuple[float, int, Span, bool]]:
+        topic = claim.words | claim.asked
         for source in fitting[:_SHORTLIST]:
-            for span, held, length in source.spans:
-                if numbers <= held and _share(own, held) >= _ENOUGH / 2:
-                    score = 2 * _share(own, held) + _share(claim | asked, held) + _share(claim | asked, source.stems)
-                    rank = min(source.number, _SHORTLIST) if source.hit.score else 0  # a whole file's have no score
-                    cost = _COST_OF_RANK * rank + _COST_OF_JOINING * length
-                    yield score - cost, source.number, span
+            wanted = claim.own_figures - figures(source.about) or claim.own_figures
+            for span, held, numbers, length in source.spans:
+                score = 3 * _share(wanted, numbers) + 2 * _share(claim.own, held)
+                score += _share(topic, held) + _share(topic, source.stems) - _COST_OF_JOINING * length
+                rank = min(source.number, _SHORTLIST) if source.hit.score else 0  # a whole file's have no score
+                yield score - _COST_OF_RANK * rank, source.number, span, wanted <= numbers
 
-    if best := max(supports(), key=lambda support: support[0], default=None):
-        _, number, span = best
-        if not _contradicts(sentence, sources[number].hit.text[slice(*span)]):
-            return Citation(*place, True, number, *span)
-    return Citation(*place)
+    if not (best := max(supports(), key=lambda support: support[0], default=None)):
+        return Citation(*place)
+    _, number, span, has_its_figures = best
+    source = sources[number]
+    quoted = source.hit.text[slice(*span)]
+    verdict = _compare(claim, source, quoted)
+    is_quoted = verdict == "same" and has_its_figures and claim.figures <= source.figures
+    if not claim.own_figures and _share(claim.words, stems(quoted)) < _ENOUGH / 2:
+        span = 0, len(source.hit.text)  # no word shows where in the passage it is
+    is_close = _share(claim.words, source.stems) >= _ENOUGH
+    has_a_new_name = is_close and not claim.names <= set().union(*(one.stems for one in sources))
+    if verdict == "other" or has_a_new_name or not (check(claim.text, is_quoted) if check else is_quoted):
+        return Citation(*place)
+    return Citation(*place, True, number, *span)
 
 
-def _share(wanted: set[str], held: set[str]) -> float:
-    return len(wanted & held) / len(wanted) if wanted else 0.0
+def _compare(claim: _Claim, source: _Source, quoted: str) -> Verdict:
+    held = stems(quoted)
+    if _swaps_a_word(claim, source, quoted):
+        return "other"
+    if (verdict := _against_rivals(claim, source)) != "same":
+        return verdict
+    is_shared = _share(claim.own, source.stems) >= _ENOUGH and _share(claim.own, held) >= _ENOUGH / 2
+    if not (is_shared and claim.names <= source.stems and _share(claim.words, source.stems) >= _ENOUGH / 2):
+        return "doubt"
+    if _differs_in_negation(claim.text, quoted):
+        return "other" if claim.words <= held else "doubt"  # "prohibited" is "not allowed"
+    return "same"
 
 
-def _contradicts(sentence: str, span: str) -> bool:
-    """Whether one of them denies what the other affirms, as far as English negations show it."""
-    if _NEGATES.search(sentence):
-        return not _NEGATES.search(span)
-    denied = stems(" ".join(_NEGATED.findall(span))) - stems(_NEGATED.sub("", span))
-    return bool(denied & stems(sentence))
+def _against_rivals(claim: _Claim, source: _Source) -> Verdict:
+    """The passage may give what was asked another figure, in another sentence, row or cell.
+
+    That only raises a doubt if the claim's figure has none of its words beside it, as "Total: 660" may not.
+    """
+    facts = [(claim.words & held, numbers) for held, numbers in _facts(source.hit.text) if numbers]
+    rivals = [shared for shared, numbers in facts if not numbers & claim.figures]
+    for figure in claim.own_figures:
+        stating = [shared for shared, numbers in facts if figure in numbers]
+        is_outdone = (
+            any(own < rival or own & claim.asked < rival & claim.asked for rival in rivals) for own in stating
+        )
+        if stating and all(is_outdone):
+            is_plain = any(own & rival for own in stating for rival in rivals)
+            return "other" if is_plain else "doubt"
+    return "same"
+
+
+def _facts(text: str) -> Iterator[tuple[set[str], set[float]]]:
+    """The words and the figures of each sentence. A cell has those of its column's name, and its row's words."""
+    for start, end in sentences(text):
+        cells = [cell.rpartition(": ") for cell in text[start:end].split(" | ")]
+        if not cells[1:]:
+            yield stems(text[start:end]), figures(text[start:end])
+            continue
+        row = stems(" ".join(value for _, _, value in cells if len(wording(value)) > len(figures(value)) - 1))
+        yield from ((row | stems(label), figures(value)) for label, _, value in cells)
+
+
+def _swaps_a_word(claim: _Claim, source: _Source, quoted: str) -> bool:
+    """Whether a word stands where the quotation has its opposite, or another word that the passage uses too."""
+    said, written = wording(claim.text), wording(quoted)
+    missing = [triple for triple in _triples(said) if triple[1] not in written]
+    unused = [triple for triple in _triples(written) if triple[1] not in said]
+    for (before, word, after), (left, other, right) in product(missing, unused):
+        are_parties = word[:-2] == other[:-2] and {word[-2:], other[-2:]} in ({"ee", "er"}, {"ee", "or"})
+        if (before == left or after == right) and (are_parties or frozenset((word, other)) in _PAIRS):
+            return True
+        if (before, after) == (left, right) and word in source.stems and stems(other):
+            return True
+    return False
+
+
+def _triples(words: list[str]) -> Iterator[tuple[str, str, str]]:
+    return zip(["^", *words], words, [*words[1:], "$"], strict=False)
+
+
+def _differs_in_negation(sentence: str, quoted: str) -> bool:
+    """A negation in the quotation counts only if it stands by a word of the sentence, and of nothing affirmed."""
+    said, written = _marks(sentence), _marks(quoted)
+    if _NEGATIONS & set(said):
+        return not _NEGATIONS & set(written)
+    content = [word for word in written if word in _NEGATIONS or stems(word)]
+    denied = [after for before, after in pairwise([*content, *content[-2:-1]]) if before in _NEGATIONS]
+    return any(word in said and content.count(word) <= denied.count(word) for word in denied if word != "only")
+
+
+def _marks(text: str) -> list[str]:
+    """Its wording, with a Chinese negation as a word of its own."""
+    return wording("".join(f" {each} " if each in _NEGATIONS else each for each in text))
+
+
+def _words(text: str) -> set[str]:
+    return {stem for stem in stems(text.lower()) - _FRAMING if not any(map(str.isdigit, stem))}
+
+
+def _share(wanted: set[Item], held: set[Item]) -> float:
+    return len(wanted & held) / len(wanted) if wanted else 1.0

@@ -1,64 +1,116 @@
 """Chooses what the model reads. Reading the prompt is most of the wait, so each sentence has to earn its place."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 from edge_rag.answering.finder import headed, heading, sentence_readings
 from edge_rag.answering.words import Span, sentences
 from edge_rag.results import Hit
+from edge_rag.runtime import Session
 
 Judge = Callable[[Sequence[str]], list[float] | None]  # the relevance of each text to the question
+Count = Callable[[str], int]  # of a text's tokens
 
-_MOST_PASSAGES = 4
-_MOST_BYTES = 2400  # of UTF-8, which follows tokens across scripts better than characters do
-_PASSAGE_MARGIN = 4.0  # how far a reranked passage's score may lie below the best one's
-_SENTENCE_MARGIN = 3.0  # and a sentence's relevance, below that of the best passage's best sentence
+_TOKENS_A_CORE = 250
+_MOST_TOKENS = 3000
+_MARGIN = 4.0  # how far a passage's score, or a sentence's relevance, may lie below the best one's
 _RIVAL_MARGIN = 1.0
 # A heading, a question or a line with a colon only leads to the answer, and an item of a list is only a part of it.
-_STATEMENT = re.compile(r"""(?![-*•#] |\d{1,2}[.)] ).*[.!。！।][)"'”’*」』）]*(?:\[[\w ]+\])*""", re.DOTALL)
+_STATEMENT = re.compile(
+    r"""(?![-*•#] |\(?\w{1,3}\) |\d{1,2}\. |.* \| ).*[.!。！।][)"'”’*」』）]*(?:\[[\w ]+\])*""", re.DOTALL
+)
 _GAP = " ... "
 
 
 @dataclass(frozen=True)
 class Excerpt:
     hit: Hit
-    text: str
-    judged: tuple[tuple[float, str], ...] = ()  # the relevance of each sentence in it, where that is known
+    text: str  # all of the hit's, or its parts that matter
+    judged: tuple[tuple[float, str], ...] = ()  # the relevance of each part, where that is known
 
 
-def choose(hits: Sequence[Hit], judge: Judge) -> list[Excerpt]:
-    """`hits` are best first, and so are the excerpts.
+def budget(session: Session) -> int:
+    """The tokens of passages that this machine reads in a few seconds."""
+    on_cores = _TOKENS_A_CORE * max(session.setup.threads, 2)
+    return min(on_cores if session.loaded.placement.device == "cpu" else _MOST_TOKENS, _MOST_TOKENS)
+
+
+def choose(hits: Sequence[Hit], judge: Judge, count: Count, room: int) -> list[Excerpt]:
+    """`hits` are best first, and so are the excerpts, whose text takes about `room` tokens at most.
 
     The best passage stays whole: trimming it too loses answers, and a question may want all of its steps or reasons.
     """
     best, *others = hits
-    others = [hit for hit in others if hit.relevance is None or hit.score >= best.score - _PASSAGE_MARGIN]
-    spans = sentences(best.text)
+    spans = _parts(best.text)
     relevances = judge(sentence_readings(best, spans)) or []
-    chosen = [Excerpt(best, whole(best).text, _judged(best, spans, relevances))]
+    chosen = [Excerpt(best, best.text, _judged(best, spans, relevances))]
     # Under another heading the same words say another thing, as "The rent is due on Monday" does in two leases.
     seen = {(_subject(best), best.text[slice(*span)]) for span in spans}
-    bar = max(relevances, default=0.0) - _SENTENCE_MARGIN
+    bar = max(relevances, default=0.0) - _MARGIN
     for hit in others:
-        spans = sentences(hit.text)
-        seen.add((_subject(hit), hit.title))
-        new, relevances = [span for span in spans if (_subject(hit), hit.text[slice(*span)]) not in seen], []
-        if new and _is_table(hit):
-            new = spans
-        elif relevances := judge(sentence_readings(hit, new)) or []:
-            new = [span for span, relevance in zip(new, relevances, strict=True) if relevance >= bar]
-        text = _labelled(hit, _joined(hit.text, new))
-        if new and len("".join((text, *(one.text for one in chosen))).encode()) <= _MOST_BYTES:
-            chosen.append(Excerpt(hit, text, _judged(hit, new, [one for one in relevances if one >= bar])))
+        is_near = hit.relevance is None or hit.score >= best.score - _MARGIN
+        if not (is_near or (hit.is_named and hit.path == best.path)):
+            continue
+        new = [span for span in _parts(hit.text) if (_subject(hit), hit.text[slice(*span)]) not in seen]
+        if judged := _judged(hit, new, judge(sentence_readings(hit, new)) or []):
+            least = min(bar, max(judged)[0])
+            new = [span for span, (relevance, _) in zip(new, judged, strict=True) if relevance >= least]
+            judged = tuple(part for part in judged if part[0] >= least)
+        excerpt = Excerpt(hit, _joined(hit.text, new), judged)
+        if new and count(document_text([*chosen, excerpt])) <= room:
+            chosen.append(excerpt)
             seen.update((_subject(hit), hit.text[slice(*span)]) for span in new)
-        if len(chosen) == _MOST_PASSAGES:
+    return chosen
+
+
+def from_each(documents: Sequence[Sequence[Hit]], count: Count, room: int) -> list[Excerpt]:
+    """The best passage of each document, from the last; then the second best of each, and so on while they fit."""
+    chosen: list[Excerpt] = []
+    for hit in filter(None, chain.from_iterable(zip_longest(*reversed(documents)))):
+        if chosen and count(document_text([*chosen, whole(hit)])) > room:
             break
+        chosen.append(whole(hit))
+    return chosen
+
+
+def from_the_rest(hits: Sequence[Hit], read: Sequence[Excerpt], count: Count, room: int) -> list[Excerpt]:
+    """The next best passages that fit, whole."""
+    chosen: list[Excerpt] = []
+    for hit in hits:
+        if all(one.hit != hit for one in read) and count(document_text([*chosen, whole(hit)])) <= room:
+            chosen.append(whole(hit))
     return chosen
 
 
 def whole(hit: Hit) -> Excerpt:
-    return Excerpt(hit, _labelled(hit, hit.text))
+    return Excerpt(hit, hit.text)
+
+
+def document_text(excerpts: Sequence[Excerpt]) -> str:
+    """Each document's passages stand together and in its own order, under its name and date.
+
+    `excerpts` are best first. The best document goes last, beside the question, where a small model attends most.
+    """
+    documents: dict[tuple[str, str | None, str], list[Excerpt]] = {}
+    for excerpt in excerpts:
+        documents.setdefault((excerpt.hit.path, excerpt.hit.id, file_label(excerpt.hit)), []).append(excerpt)
+
+    def texts(some: list[Excerpt]) -> Iterator[str]:
+        said = ""
+        for one in sorted(some, key=lambda one: one.hit.start):
+            yield f"[Page {one.hit.page}] " * ((one.hit.page or 1) > 1) + headed(one.hit, one.text, said)
+            said += heading(one.hit, "")
+
+    return "\n\n".join(label + "\n\n".join(texts(some)) for (_, _, label), some in reversed(documents.items()))
+
+
+def file_label(hit: Hit) -> str:
+    """A record with a title of its own is a document in itself, whichever file holds it."""
+    is_record = hit.id and hit.title and not hit.is_named
+    dated = f", dated {hit.date}" if hit.is_date_stated and str(hit.date) not in hit.name else ""
+    return f"File: {' '.join(hit.name.split())}{dated}\n" if hit.name and not is_record else ""
 
 
 def key_sentences(chosen: Sequence[Excerpt]) -> str:
@@ -67,39 +119,38 @@ def key_sentences(chosen: Sequence[Excerpt]) -> str:
     The reranker finds it more often than a small model does, so the prompt says it again beside the question.
     """
     ranked = sorted(((*judged, one.hit) for one in chosen for judged in one.judged), key=lambda entry: -entry[0])
-    if not ranked or _is_table(chosen[0].hit):
-        return ""
     keys = [(text, hit) for relevance, text, hit in ranked[:2] if relevance >= ranked[0][0] - _RIVAL_MARGIN]
-    if any(_is_table(hit) or not _STATEMENT.fullmatch(text) for text, hit in keys):
+    if any(not _STATEMENT.fullmatch(text) for text, _ in keys):
         return ""
     if 2 * sum(len(text) for text, _ in keys) > sum(len(one.text) for one in chosen):
         return ""  # there is little else to distract the model
     # The best passage comes just before, so a sentence with no heading is taken to be on its subject.
     mixed = any(_subject(hit) != _subject(chosen[0].hit) for _, hit in keys)
-    return "\n".join(_labelled(hit, text) if mixed else text for text, hit in reversed(keys))
+    return "\n".join(document_text([Excerpt(hit, text)]) if mixed else text for text, hit in reversed(keys))
+
+
+def _parts(text: str) -> list[Span]:
+    """What may be left out alone: a whole statement; or a run of labels, items or rows, with what leads into it and
+    the statement that ends it.
+    """
+    parts: list[Span] = []
+    follows_a_statement = True
+    for start, end in sentences(text):
+        is_statement = bool(_STATEMENT.fullmatch(text, start, end))
+        opens_a_list = not is_statement and not text[start].isalpha() and text[start] != "#"
+        if parts and (opens_a_list or not follows_a_statement):
+            start = parts.pop()[0]
+        parts.append((start, end))
+        follows_a_statement = is_statement
+    return parts
 
 
 def _judged(hit: Hit, spans: Sequence[Span], relevances: Sequence[float]) -> tuple[tuple[float, str], ...]:
     return tuple(zip(relevances, (hit.text[start:end] for start, end in spans), strict=False))
 
 
-def file_label(hit: Hit) -> str:
-    """A record with a title of its own is a document in itself, whichever file holds it."""
-    is_record = hit.id and hit.title and not hit.is_named
-    return f"File: {' '.join(hit.name.split())}\n" if hit.name and not is_record else ""
-
-
-def _labelled(hit: Hit, text: str) -> str:
-    return file_label(hit) + headed(hit, text)
-
-
 def _subject(hit: Hit) -> str:
-    return file_label(hit) + heading(hit, "")
-
-
-def _is_table(hit: Hit) -> bool:
-    """A row means nothing without the header, and rows may rightly repeat."""
-    return hit.row is not None or hit.text.count("|") >= 6
+    return hit.path + heading(hit, "")
 
 
 def _joined(text: str, spans: Sequence[Span]) -> str:

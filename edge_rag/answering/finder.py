@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 
 from edge_rag.answering import intent
-from edge_rag.answering.prompt import Turn
-from edge_rag.answering.words import Span, names, sentences, stems
+from edge_rag.answering.words import Span, is_year, months, names, stems
 from edge_rag.errors import DownloadError, InputError, LibraryError, translated
 from edge_rag.index.languages import is_foreign, is_plainly_english
 from edge_rag.index.ranking import in_words
@@ -15,16 +14,14 @@ from edge_rag.index.records import Reranker
 from edge_rag.library import Library
 from edge_rag.results import Hit
 
+Turn = tuple[str, str]  # a question and its answer
+
 _CANDIDATES = 10
 # Below this logit of the reranker, a passage is taken to hold no answer. A small library has fewer passages that seem
 # relevant by chance, so there the bar can be lower, and a question in other words than its answer's gets through.
 _LEAST_RELEVANCE, _LARGE_LIBRARY = -1.8, 1500  # chunks
 _LOWER_FOR_A_TENTH = 5.0
-_LOWER_FOR_DEEP = 3.7  # no single passage answers a question that spans documents
 _UNRELATED = -9.0  # text on another subject gets about -11
-_PLAINLY_RELEVANT = 1.5
-_WEIGHT_OF_A_SENTENCE = 1 / 3
-_COST_OF_A_MISSING_NAME = 1.0
 _HEADING_CHARACTERS = 120
 _FOLLOW_UP_CANDIDATES = 6
 _SHORT_QUESTION = 2  # stems
@@ -35,7 +32,8 @@ _NAMES_FROM_AN_ANSWER = 3
 class Found:
     hits: list[Hit]  # best first
     query: str  # the question, with as much of the conversation as it needed
-    answerable: bool = True
+    is_follow_up: bool = False
+    restated: bool = False  # whether `query` is a whole question, to be asked in place of a fragment
 
 
 @dataclass
@@ -46,7 +44,6 @@ class Finder:
     paths: tuple[str, ...] = ()
     _reranks: bool = True
     _notices: list[str] = field(default_factory=list)
-    _last_judged: tuple[tuple[str, ...], Sequence[float]] = ((), ())
 
     def take_notices(self) -> tuple[str, ...]:
         notices, self._notices = self._notices, []
@@ -59,7 +56,7 @@ class Finder:
                     return self.library.load_reranker()
             except DownloadError as error:
                 self._reranks = False
-                self._notices.append(f"Passages are found without the reranker, so no question is declined. {error}")
+                self._notices.append(f"Passages are found without the reranker. {error}")
         return None
 
     def load_models(self) -> None:
@@ -82,52 +79,38 @@ class Finder:
         reranker = self.reranker()
         if reranker is None or (reranker.english_only and is_foreign(query)):
             return None
-        # The best passage's sentences are judged for declining, and then again for the prompt.
-        judged, relevances = self._last_judged
-        if (asked := (query, *texts)) != judged:
-            relevances = self.library.relevances(reranker, query, texts)
-            self._last_judged = asked, relevances
-        return list(relevances)
+        return self.library.relevances(reranker, query, texts)
 
-    def find(self, question: str, history: Sequence[Turn], deep: bool = False) -> Found:
-        hits = self.search(question)
-        alone = Found(hits, question, self._could_answer(question, hits, deep))
-        subject, leans = _subject(history), intent.refers_back(question)
-        topic, named = intent.topic(question), stems(" ".join(names(question)))
+    def find(self, question: str, history: Sequence[Turn]) -> Found:
+        if whole := _restated(question, history):
+            return Found(self.search(whole), whole, restated=True)
+        alone = Found(self.search(question), question)
+        subject, leans = _subject(history, question), intent.refers_back(question)
+        undated = _without_months(question)
+        topic, named = intent.topic(undated), stems(" ".join(names(undated)))
         is_short = len(topic) <= _SHORT_QUESTION and not named
         if not subject or not (leans or is_short):
             return alone
         query = f"{subject} {question}"
-        hits = self._in_context(question, query, hits)
+        hits = self._in_context(question, query, alone.hits)
         # The subject alone would find its passages again, whatever is asked now. They must bear on the question too.
         own = named or topic
-        shared = len(own & stems(reading(hits[0])))
-        bears_on_it = (leans and is_short) or (shared and (alone.answerable or 2 * shared >= len(own)))
-        return Found(hits, query) if bears_on_it else alone
+        shared = len(own & stems(f"{hits[0].name} {reading(hits[0])}"))
+        bears_on_it = (leans and is_short) or (shared and (2 * shared >= len(own) or not self.is_unrelated(alone)))
+        return Found(hits, query, is_follow_up=True) if bears_on_it else alone
 
-    def _could_answer(self, question: str, hits: Sequence[Hit], deep: bool) -> bool:
-        """False only where the reranker can be trusted to say so."""
-        relevances = [hit.relevance for hit in hits if hit.relevance is not None]
-        if not relevances or max(relevances) >= _PLAINLY_RELEVANT or not stems(question):
-            return True
-        reranker = self.reranker()
-        in_english = is_plainly_english(question) and not is_foreign(hits[0].text)
-        if reranker and reranker.english_only and not in_english:
-            return True
-        relevance = max(relevances) if deep else self._on_a_closer_look(question, hits[0], max(relevances))
-        return relevance >= max(self._bar() - _LOWER_FOR_DEEP * deep, _UNRELATED)
-
-    def _on_a_closer_look(self, question: str, best: Hit, relevance: float) -> float:
-        """A passage that only shares a subject with the question has no sentence to match, or lacks a name in it."""
-        by_sentence = self.relevances(question, sentence_readings(best, sentences(best.text))) or [relevance]
-        relevance += _WEIGHT_OF_A_SENTENCE * (max(by_sentence) - relevance)
-        missing = stems(" ".join(names(question))) - stems(f"{best.name} {reading(best)}")
-        return relevance - _COST_OF_A_MISSING_NAME * bool(missing)
-
-    def _bar(self) -> float:
+    def is_unrelated(self, found: Found, deep: bool = False) -> bool:
+        """True only where the reranker can be trusted to say so. No one passage answers a `deep` question."""
+        relevances = [hit.relevance for hit in found.hits if hit.relevance is not None]
+        reranker, best = self.reranker(), found.hits[0]
+        if not (relevances and reranker) or found.is_follow_up or stems(found.query) <= stems(reading(best)):
+            return False
+        if reranker.english_only and (not is_plainly_english(found.query) or is_foreign(best.text)):
+            return False
         status = self.library.status()
         chunks = status.chunks * (len(self.files()) / max(status.documents, 1) if self.paths else 1)
-        return _LEAST_RELEVANCE - _LOWER_FOR_A_TENTH * math.log10(max(_LARGE_LIBRARY / max(chunks, 1), 1))
+        tenths = math.log10(max(_LARGE_LIBRARY / max(chunks, 1), 1)) + deep
+        return max(relevances) < max(_LEAST_RELEVANCE - _LOWER_FOR_A_TENTH * tenths, _UNRELATED)
 
     def _in_context(self, question: str, query: str, alone: list[Hit]) -> list[Hit]:
         """A passage must suit both the question and the conversation, so it gets the mean of two relevances."""
@@ -156,8 +139,8 @@ def reading(hit: Hit) -> str:
     return f"{_name_if_asked(hit)}{heading(hit, hit.text)}\n{hit.text}"
 
 
-def headed(hit: Hit, text: str) -> str:
-    return f"{heading(hit, text)[:_HEADING_CHARACTERS]}\n{text}".lstrip("\n")
+def headed(hit: Hit, text: str, said: str = "") -> str:
+    return f"{heading(hit, said + text)[:_HEADING_CHARACTERS]}\n{text}".lstrip("\n")
 
 
 def sentence_readings(hit: Hit, spans: Sequence[Span]) -> list[str]:
@@ -168,11 +151,36 @@ def _name_if_asked(hit: Hit) -> str:
     return f"{in_words(hit.name)}\n" * hit.is_named
 
 
-def _subject(history: Sequence[Turn]) -> str:
-    """The last question that stood alone, and the names that have come up since."""
-    turns = [turn for turn in history[-20:] if not intent.needs_no_documents(turn[0], True)]
+def _restated(fragment: str, history: Sequence[Turn]) -> str | None:
+    """ "And in April?" asks an earlier question again, with this month, year or name in place of its own."""
+    earlier = next((asked for asked, _ in reversed(history) if not intent.continues(asked)), "")
+
+    def slots(text: str) -> list[list[str]]:
+        words = [word.strip(",.?!") for word in text.split()]
+        dated = [word for word in words if months(f"in {word}")]
+        years = [word for word in words if len(word) == 4 and word.isdecimal() and is_year(float(word))]
+        return [dated, years, [name for name in names(text) if name not in dated]]
+
+    changes = [(old, new) for old, new in zip(slots(earlier), slots(fragment), strict=True) if new]
+    given = stems(" ".join(new[0] for _, new in changes))
+    is_clear = changes and all(len(old) == len(new) == 1 for old, new in changes) and intent.topic(fragment) <= given
+    if not (is_clear and intent.continues(fragment)):
+        return None
+    for (old,), (new,) in changes:
+        earlier = earlier.replace(old, new)
+    return earlier
+
+
+def _subject(history: Sequence[Turn], question: str) -> str:
+    """The last question that stood alone, and the names that have come up since. A new month replaces the old."""
+    turns = [turn for turn in history[-20:] if not (intent.is_pleasantry(turn[0]) or intent.may_be_talk(turn[0]))]
     if not turns:
         return ""
     opening = next((asked for asked, _ in reversed(turns) if not intent.refers_back(asked)), turns[0][0])
     since = [name for text in turns[-1] for name in names(text) if name not in opening]
-    return " ".join((opening[:300], *since[:_NAMES_FROM_AN_ANSWER]))
+    subject = " ".join((opening[:300], *since[:_NAMES_FROM_AN_ANSWER]))
+    return _without_months(subject) if months(question) else subject
+
+
+def _without_months(text: str) -> str:
+    return " ".join(word for place, word in enumerate(text.split()) if not months("in " * bool(place) + word))

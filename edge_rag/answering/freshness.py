@@ -25,6 +25,10 @@ def origins_of(exchanges: Iterable[Exchange]) -> dict[str, str]:
     return {path: version for exchange in exchanges for path, version in exchange.origins.items()}
 
 
+class Changed(Exception):
+    """A document that was about to be used has been read again or dropped, so the search must be made again."""
+
+
 class Check:
     """The files that one question has looked at. Each is looked at once, so searching again comes to an end."""
 
@@ -46,6 +50,10 @@ class Check:
         self._reread += (path for path in after if after[path] != before.get(path))
         self._dropped += (path for path in before if path not in after)
         return before != after
+
+    def verify(self, paths: Iterable[str]) -> None:
+        if self.refresh(paths):
+            raise Changed
 
     def notices(self, used: Iterable[str]) -> list[str]:
         kinds = (

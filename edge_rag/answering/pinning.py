@@ -9,8 +9,10 @@ from threading import Event
 
 from edge_rag import stored_kv
 from edge_rag.answering import intent, prompt
+from edge_rag.answering.attribution import attribute
 from edge_rag.answering.finder import Finder
-from edge_rag.answering.planning import Request, plan_answer
+from edge_rag.answering.planning import plan_answer
+from edge_rag.answering.request import Request
 from edge_rag.answering.results import Plan
 from edge_rag.errors import ContextError, InputError
 from edge_rag.ingest.names import absolute, key_of, path_of
@@ -62,7 +64,7 @@ class Pinned:
         if finder.paths and path not in finder.files():
             notices.append("The answer is from the pinned file, and not from the chosen sources. Unpin it for those.")
         if not self.document:
-            plan = plan_answer(request, replace(finder, paths=(path,)), self._session, path)
+            plan = plan_answer(request, replace(finder, paths=(path,)), path)
             return replace(plan, notices=(*notices, *plan.notices))
 
         if request.deep:
@@ -79,10 +81,11 @@ class Pinned:
         turns = prompt.latest_turns(
             request.history, lambda some: session.count(self._prompt(some, request.question)) <= limit
         )
-        reply = request.run(session, self._prompt(turns, request.question))
-        is_talk = not request.insist and intent.needs_no_documents(request.question, bool(request.history))
-        sources = () if is_talk else tuple(self._library.passages(path))
-        return Plan(reply, sources, (*notices, *prompt.left_out(request.history, turns)))
+        question, reply = request.question, request.run(self._prompt(turns, request.question))
+        is_talk = intent.is_pleasantry(question) or (bool(request.history) and intent.may_be_talk(question))
+        sources = () if is_talk and not request.insist else tuple(self._library.passages(path))
+        notices += prompt.left_out(request.history, turns)
+        return Plan(reply, sources, tuple(notices), cite=lambda said: attribute(said.text, question, sources))
 
     def prefill(self, history: Sequence[prompt.Turn], progress: ProgressCallback | None, cancelled: Event) -> None:
         if self.document and not self._is_outdated():

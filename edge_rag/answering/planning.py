@@ -1,102 +1,110 @@
-"""Decides how a message is answered: from the conversation, by a summary, from passages, or not at all."""
+"""Decides how a message is answered: from the conversation, by a summary, by computing, from passages or not at all."""
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
-from threading import Event
+from collections.abc import Sequence
+from dataclasses import replace
 
-from edge_rag.answering import deep, echo, excerpts, intent, prompt, summary
-from edge_rag.answering.finder import Finder
-from edge_rag.answering.results import Plan
+from edge_rag.answering import across, changes, deep, excerpts, intent, judge, series, summary, table_query
+from edge_rag.answering.attribution import attribute
+from edge_rag.answering.finder import Finder, Found, reading
+from edge_rag.answering.reading import Reading
+from edge_rag.answering.request import Request
+from edge_rag.answering.results import Citation, Plan
+from edge_rag.answering.table import MOST_CELLS, TooLarge
+from edge_rag.answering.words import stems
 from edge_rag.errors import InputError
-from edge_rag.runtime import (
-    Cancelled,
-    Generation,
-    GenerationOptions,
-    Message,
-    Progress,
-    ProgressCallback,
-    Prompt,
-    Session,
-    counter,
-)
+from edge_rag.runtime import Cancelled, Generation, Message, Prompt, counter
 
-DECLINED = "I found no answer to that in the documents."
-_NEAREST = 3
 _MOST_SUMMARIZED = 5_000_000  # characters, which are held in memory; two cores would need hours for them
+_WIDER = 3  # times the passages of a look-up, for a list or a comparison across documents
 
 
-@dataclass(frozen=True)
-class Request:
-    question: str
-    history: tuple[prompt.Turn, ...]
-    deep: bool
-    insist: bool
-    max_tokens: int
-    options: GenerationOptions
-    progress: ProgressCallback | None
-    cancelled: Event
-    origins: tuple[str, ...] = ()  # the files that the history came from, with which its stored KV must go
-    asked: tuple[prompt.Turn, ...] = ()  # the history, and the turns that are out of date without their answers
-
-    def watch(self, event: Progress) -> None:
-        """A progress callback that raises Cancelled once the request is."""
-        if self.progress:
-            self.progress(event)
-        if self.cancelled.is_set():
-            raise Cancelled
-
-    def run(
-        self, session: Session, asked: Prompt, max_tokens: int | None = None, labels: Sequence[str] = ()
-    ) -> Generator[str, None, Generation]:
-        """`labels` are the lines that head the prompt's passages, which have no place in an answer."""
-        asked = replace(asked, sources=self.origins)
-        options: GenerationOptions = {**self.options, "max_tokens": max_tokens or self.max_tokens}
-        reply = session.run(asked, progress=self.progress, cancelled=self.cancelled, per_thread=True, **options)
-        return echo.without((*prompt.own_words(self.question), *labels), reply)
-
-
-def plan_answer(request: Request, finder: Finder, session: Session, last_source: str | None) -> Plan:
-    question, history = request.question, request.history
-
-    def count(messages: Sequence[Message]) -> int:
-        return session.count(Prompt(messages))
-
-    if (bare := count(prompt.messages(question, [""], ()))) >= session.context:
-        raise session.too_long("question", bare)
-    # Room is kept for the answer, though never more than a quarter of what the question leaves.
-    limit = session.context - max(min(request.max_tokens, (session.context - bare) // 4), 1)
-
-    def from_excerpts(chosen: Sequence[excerpts.Excerpt]) -> Plan:
-        key = "" if intent.is_about_everything(question) else excerpts.key_sentences(chosen)
-        fitted = prompt.fit(question, [one.text for one in chosen], history, count, limit, key)
-        if fitted.notices and (length := count(fitted.messages)) >= session.context:
-            raise session.too_long("question", length)
-        sources = tuple(one.hit for one in chosen[: fitted.passages])
-        # The next prompt will hold this turn without its passages.
-        labels = [label for label in map(excerpts.file_label, sources) if label]
-        reply = request.run(session, Prompt(fitted.messages, store="history"), labels=labels)
-        return Plan(reply, sources, fitted.notices)
-
-    if not request.insist and intent.needs_no_documents(question, bool(history)):
-        return from_excerpts(())
+def plan_answer(request: Request, finder: Finder, last_source: str | None) -> Plan:
+    question, reader = request.question, Reading(request)
+    if not request.insist and intent.is_pleasantry(question):
+        return reader.plain(())
     if paths := summary.named_files(question, finder.files, last_source):
-        return _summary(request, finder, session, paths)
-    found = finder.find(question, request.asked, request.deep)
-    trail = deep.search(finder, found, request.progress, request.cancelled) if request.deep else ()
-    if not (request.insist or intent.is_about_everything(question) or found.answerable):
-        reply = _said(DECLINED, session, request.cancelled)
-        return Plan(reply, tuple(found.hits[:_NEAREST]), declined=True, trail=trail)
-    if trail:
-        return replace(from_excerpts([excerpts.whole(hit) for step in trail for hit in step.found]), trail=trail)
+        request.verify(paths)
+        return _summary(request, finder, paths)
+    found = finder.find(question, request.asked)
+    if found.restated:
+        reader = Reading(request := replace(request, question=found.query))
+    if not request.insist and request.history and _is_talk(question, finder):
+        return reader.plain(())
+    if request.deep:
+        trail = deep.search(finder, found, request.progress, request.cancelled)
+        chosen = [excerpts.whole(hit) for step in trail for hit in step.found]
+        request.verify(one.hit.path for one in chosen)
+        if not request.insist and finder.is_unrelated(found, deep=True):
+            return replace(reader.declined(found.hits), trail=trail)
+        return replace(reader.plain(chosen), trail=trail)
+    if intent.is_about_everything(question):
+        return reader.plain(_chosen(request, finder, found))
+    if request.cancelled.is_set():
+        raise Cancelled
+    return _from_found(request, finder, found, reader)
 
-    def judge(texts: Sequence[str]) -> list[float] | None:
+
+def _is_talk(question: str, finder: Finder) -> bool:
+    """ "List the French terms" might be about the conversation, but not if a passage is about just that."""
+    if not intent.may_be_talk(question):
+        return False
+    best, words = finder.search(question)[0], stems(intent.without_cues(question))
+    return not ((best.relevance or 0) > 0 or (len(words) > 1 and words <= stems(f"{best.name} {reading(best)}")))
+
+
+def _from_found(request: Request, finder: Finder, found: Found, reader: Reading) -> Plan:
+    is_able, notices = judge.is_able(request), []
+    if job := across.job_for(finder, found, request.question):
+        request.verify(member[0].path for member in job.members)
+        if job.operation == "compare":
+            computed = changes.between(finder.library, job.members[0][0], job.members[1][0])
+        else:
+            computed = across.compute(request, job, found.query) if is_able and job.operation != "list" else None
+        if computed:
+            return reader.computed(computed)
+        if job.operation in ("list", "compare"):
+            room = _WIDER * excerpts.budget(request.session)
+            return reader.of_several(excerpts.from_each(job.members, request.count, room), len(job.members), is_able)
+        notices.append(f"{len(job.members):,} documents bear on this, and nothing was computed across them.")
+    hits, older = (found.hits, []) if job else series.narrowed(finder, found)
+    chosen = _chosen(request, finder, replace(found, hits=hits))
+    request.verify(hit.path for hit in older)
+    try:
+        survey = table_query.Survey(finder.library, [one.hit for one in chosen], found.query)
+        if is_able and survey.needs_query and (computed := survey.compute(request)):
+            return reader.computed(computed)
+        notices += survey.notices()
+    except TooLarge:
+        notices.append(f"Only part of {hits[0].name} was read: its table has over {MOST_CELLS:,} cells.")
+    if is_able:
+        plan = reader.judged(chosen, hits, older)
+    elif not request.insist and finder.is_unrelated(found):
+        plan = reader.declined(hits)
+    else:
+        plan = reader.plain(chosen, excerpts.key_sentences(chosen), older)
+    return _partial(plan, notices) if notices and not plan.declined else plan
+
+
+def _partial(plan: Plan, notices: Sequence[str]) -> Plan:
+    """The passages may say what the answer does, but what was not read could overturn it."""
+
+    def cite(reply: Generation) -> tuple[Citation, ...]:
+        return tuple(Citation(one.start, one.end) for one in plan.cite(reply))
+
+    return replace(plan, notices=(*notices, *plan.notices), cite=cite)
+
+
+def _chosen(request: Request, finder: Finder, found: Found) -> list[excerpts.Excerpt]:
+    def relevances(texts: Sequence[str]) -> list[float] | None:
         return None if request.cancelled.is_set() else finder.relevances(found.query, texts)
 
-    return from_excerpts(excerpts.choose(found.hits, judge))
+    chosen = excerpts.choose(found.hits, relevances, request.count, excerpts.budget(request.session))
+    request.verify(one.hit.path for one in chosen)
+    return chosen
 
 
-def _summary(request: Request, finder: Finder, session: Session, paths: Sequence[str]) -> Plan:
-    texts: list[str] = []
+def _summary(request: Request, finder: Finder, paths: Sequence[str]) -> Plan:
+    session, texts = request.session, list[str]()
     room = _MOST_SUMMARIZED
     for path in paths:
         texts.append(finder.library.text(path, 0, room + 1))
@@ -114,21 +122,10 @@ def _summary(request: Request, finder: Finder, session: Session, paths: Sequence
     summarizer = summary.Summarizer(
         request.question,
         lambda messages: session.count(asked(messages)),
-        lambda messages, max_tokens: request.run(session, asked(messages), max_tokens),
+        lambda messages, max_tokens: request.run(asked(messages), max_tokens),
         session.context,
         counter(request.progress, "summarize", "Summarizing", "parts"),
     )
     sources = tuple(passage for path in paths for passage in finder.library.passages(path))
-    return Plan(summarizer.summarize(texts, request.max_tokens), sources)
-
-
-def unstarted(session: Session) -> Generator[str, None, Generation]:
-    yield from ()
-    return session.unstarted()
-
-
-def _said(text: str, session: Session, cancelled: Event) -> Generator[str, None, Generation]:
-    if cancelled.is_set():
-        return session.unstarted()
-    yield text
-    return replace(session.unstarted(), text=text, stop_reason="stop")
+    reply = summarizer.summarize(texts, request.max_tokens)
+    return Plan(reply, sources, cite=lambda said: attribute(said.text, request.question, sources))

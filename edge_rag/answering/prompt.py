@@ -4,24 +4,34 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from edge_rag.answering.excerpts import Excerpt, document_text
+from edge_rag.answering.finder import Turn as Turn
+from edge_rag.answering.words import sentences
 from edge_rag.runtime import Message
 
+NOT_STATED = "Not stated"
 _SYSTEM = "You answer questions about the user's documents, briefly and accurately."
 _KEY, _QUESTION = "Key sentence:", "Question:"
-_ANSWER = "Answer in a full sentence, in the words of the text."
+QUOTE = "Answer in a full sentence, in the words of the text."  # for a model that cannot judge what the text lacks
+ANSWER = "Answer in one sentence, or list the items or steps, in the words of the files."
+JUDGE = "Can this question be answered from the files? Yes or No."
+JUDGE_FIGURES = "Can this question be answered from the figures in the files? Yes or No."
+ASSENT = "Answer Yes or No, and give the reason in the words of the files, in one sentence."
+COVER_ALL = "Answer with a short line for each item, from every file. Leave none out."
+NEWEST = "Where files disagree, give the newest and mention the older."
 _REQUEST, _SUMMARIZE = "Request:", "Summarize the text above in a few sentences, using only what it says."
 _SHORTEST_PASSAGE = 40  # characters; less than this could not support an answer
 
-Turn = tuple[str, str]  # a question and its answer
 Count = Callable[[Sequence[Message]], int]  # of a prompt's tokens
 
 
 @dataclass(frozen=True)
 class Fitted:
     messages: list[Message]
-    passages: int  # how many of those offered it holds, from the first
+    passages: list[Excerpt]  # those offered that it holds, from the first
+    turns: list[Turn]
     notices: tuple[str, ...]
 
 
@@ -34,13 +44,21 @@ def opening(history: Sequence[Turn]) -> list[Message]:
     return [Message("system", _SYSTEM), *turn_messages(history)]
 
 
-def messages(question: str, passages: Sequence[str], history: Sequence[Turn], key: str = "") -> list[Message]:
+def messages(
+    question: str, passages: Sequence[Excerpt], history: Sequence[Turn], instruction: str = QUOTE, key: str = ""
+) -> list[Message]:
     conversation = opening(history)
     if not passages:
         return [*conversation, Message("user", question)]
-    # The best passage goes last, beside the question, where a small model attends most.
-    parts = [*reversed(passages), *[f"{_KEY} {key}"] * bool(key), f"{_ANSWER}\n{_QUESTION} {question}"]
+    # The weakest models need the question last. For the others, a judgement and the answer share all but the end.
+    ending = [f"{_QUESTION} {question}", instruction][:: -1 if instruction == QUOTE else 1]
+    parts = [document_text(passages), *[f"{_KEY} {key}"] * bool(key), "\n".join(ending)]
     return [*conversation, Message("user", "\n\n".join(parts))]
+
+
+def declines(reply: str) -> bool:
+    """Whether its first sentence says what the model was told to say where the passages have no answer."""
+    return any(NOT_STATED.lower() in reply[start:end].lower() for start, end in sentences(reply)[:1])
 
 
 def summary_messages(request: str, text: str) -> list[Message]:
@@ -49,7 +67,8 @@ def summary_messages(request: str, text: str) -> list[Message]:
 
 def own_words(question: str) -> tuple[str, ...]:
     """What a prompt adds to the user's text, and so has no place in an answer."""
-    return _SYSTEM, _KEY, _ANSWER, f"{_QUESTION} {question}", f"{_REQUEST} {question}", _SUMMARIZE
+    instructions = QUOTE, ANSWER, ASSENT, COVER_ALL, NEWEST, _SUMMARIZE
+    return _SYSTEM, _KEY, *instructions, f"{_QUESTION} {question}", f"{_REQUEST} {question}"
 
 
 def latest_turns(history: Sequence[Turn], fit: Callable[[Sequence[Turn]], bool]) -> list[Turn]:
@@ -69,10 +88,11 @@ def left_out(history: Sequence[Turn], turns: Sequence[Turn]) -> list[str]:
 
 def fit(
     question: str,
-    passages: Sequence[str],
+    passages: Sequence[Excerpt],
     history: Sequence[Turn],
     count: Count,
     limit: int,
+    instruction: str = QUOTE,
     key: str = "",
 ) -> Fitted:
     """The fullest prompt of at most `limit` tokens, or where there is none, the shortest that could be answered.
@@ -82,13 +102,13 @@ def fit(
     """
     kept, turns = list(passages), list(history)
 
-    def fits(texts: Sequence[str], earlier: Sequence[Turn] = ()) -> bool:
-        return count(messages(question, texts, earlier, key)) <= limit
+    def fits(texts: Sequence[Excerpt], earlier: Sequence[Turn] = ()) -> bool:
+        return count(messages(question, texts, earlier, instruction, key)) <= limit
 
     if key and not fits(kept):
         key = ""
     if fits(kept, turns):
-        return Fitted(messages(question, kept, turns, key), len(kept), ())
+        return Fitted(messages(question, kept, turns, instruction, key), kept, turns, ())
     turns = latest_turns(history, lambda earlier: fits(kept, earlier))
     notices = left_out(history, turns)
     while len(kept) > 1 and not fits(kept, turns):
@@ -96,11 +116,11 @@ def fit(
     if len(kept) < len(passages):
         notices.append(f"{len(passages) - len(kept)} of {len(passages)} passages did not fit and were left out.")
     if kept and not fits(kept, turns):
-        best = kept[0]
+        first, best = kept[0], kept[0].text
         lengths = range(len(best), min(_SHORTEST_PASSAGE, len(best)) - 1, -1)
-        length = lengths[bisect_left(lengths, True, hi=len(lengths) - 1, key=lambda end: fits([best[:end]]))]
-        kept = [best[:length]]
+        at = bisect_left(lengths, True, hi=len(lengths) - 1, key=lambda end: fits([replace(first, text=best[:end])]))
+        kept = [replace(first, text=best[: (length := lengths[at])])]
         notices.append(f"Only the first {length:,} of the best passage's {len(best):,} characters fit.")
     if notices:
         notices[-1] += " Raise --context for more."
-    return Fitted(messages(question, kept, turns, key), len(kept), tuple(notices))
+    return Fitted(messages(question, kept, turns, instruction, key), kept, turns, tuple(notices))

@@ -1,6 +1,6 @@
 """What a chat answers with."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from threading import Event
 
@@ -68,3 +68,43 @@ class Plan:
     notices: tuple[str, ...] = ()
     declined: bool = False
     trail: tuple[SearchStep, ...] = ()
+    cite: Callable[[Generation], tuple[Citation, ...]] = lambda reply: ()
+    remarks: Callable[[Sequence[Citation]], Sequence[str]] = lambda citations: ()  # notices that depend on those
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of a computed answer, with the passage that it rests on and the span of that passage's text."""
+
+    text: str
+    source: Hit | None = None
+    span: tuple[int, int] | None = None  # None for all of it
+
+
+@dataclass(frozen=True)
+class Computed:
+    """An answer that a program worded: the result, and then how it was reached."""
+
+    lines: Sequence[Line]
+    sources: tuple[Hit, ...]
+    notices: tuple[str, ...] = ()
+    is_sure: bool = True  # False if the computation may not be the one that was asked for
+    rests_on_all: bool = False  # whether its first line is cited to each source, as to the rows of a sum
+
+    @property
+    def text(self) -> str:
+        return "\n".join(line.text for line in self.lines)
+
+    def citations(self) -> tuple[Citation, ...]:
+        cited, start = [], 0
+        for line in self.lines:
+            end = start + len(line.text)
+            if line.source and (self.is_sure or start):
+                span = line.span or (0, len(line.source.text))
+                cited.append(Citation(start, end, True, self.sources.index(line.source), *span))
+                others = enumerate(self.sources[1:] if self.rests_on_all else (), 1)
+                cited += (Citation(start, end, True, number, 0, len(hit.text)) for number, hit in others)
+            elif line.source:
+                cited.append(Citation(start, end))
+            start = end + 1
+        return tuple(cited)

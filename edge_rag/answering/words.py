@@ -1,9 +1,10 @@
-"""Sentences, stems and names: the little that answering needs to know about language."""
+"""Sentences, stems, figures and names: the little that answering needs to know about language."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
 
+from edge_rag.index.dates import month_of
 from edge_rag.index.languages import ENGLISH_STOP_WORDS
 from edge_rag.index.terms import terms
 
@@ -28,11 +29,12 @@ _NEXT = re.compile(r"\s*(\S?)")
 _NEW_BLOCK = re.compile(r"[ \t\r]*(?:\n|[-*•|#>]|\d{1,2}[.)]\s)")
 _SHORT_LINE = 60  # characters; a longer one with no full stop was probably wrapped
 _LONGEST_SENTENCE = 600
-_STEM_LETTERS = 6
-_ENDING = re.compile(r"(?<=...)(?:ie[sd]|ing|e[sd]|(?<!s)s|e|y)$")
+_ENDING = re.compile(r"(?<=...)(?:ie[sd]|ing|e[sd]|(?<!s)s|(?<!e)e|y)$")
 _NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 _DIGITS = {word: str(value) for value, word in enumerate(_NUMBERS.split())}
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+FIGURE = re.compile(
+    r"(?<!\d)(?<!\d[.,])(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[.'’\xa0\u202f]\d{3})+)(?!\d)|\d+)(?:[.,]\d+)?"
+)
 _CAPITALIZED = rf"{_CAPITAL}[\w'’&-]*"
 _NAME = re.compile(
     rf"(?<![\w'’-]){_CAPITALIZED}(?:(?: (?:of|the|de|von|van))* {_CAPITALIZED}|(?<=\b\w)\. {_CAPITALIZED})*"
@@ -81,11 +83,46 @@ def _ends(text: str) -> Iterator[int]:
 
 def stems(text: str) -> set[str]:
     """The words that carry meaning, in any script, in a form that ignores most inflection."""
-    return {_stem(term) for term in terms(_THOUSANDS.sub("", text)) if term not in ENGLISH_STOP_WORDS}
+    return {_stem(term) for term in terms(text) if term not in ENGLISH_STOP_WORDS}
+
+
+def wording(text: str) -> list[str]:
+    """The stems of all its words, in order and without the figures."""
+    return [_stem(term) for word in text.replace("n't", " not").replace("n’t", " not").split() for term in _own(word)]
+
+
+def _own(word: str) -> list[str]:
+    return [term for term in terms(word.lower()) if not any(map(str.isdigit, term)) and term not in _DIGITS]
 
 
 def _stem(term: str) -> str:
-    return _DIGITS.get(term) or (_ENDING.sub("", term)[:_STEM_LETTERS] if term.isascii() and term.isalpha() else term)
+    is_english = term.isascii() and term.isalpha() and term not in ENGLISH_STOP_WORDS
+    return _DIGITS.get(term) or (_ENDING.sub("", term) if is_english else term)
+
+
+def figures(text: str) -> set[float]:
+    """The numbers in it, without their signs. "1,325.00" and "1.325,00" are the same, and so are "two" and "2"."""
+    spelt = {float(_DIGITS[term]) for term in terms(text) if term in _DIGITS and term != "one"}
+    return spelt | {value_of(match[0]) for match in FIGURE.finditer(text)}
+
+
+def value_of(figure: str) -> float:
+    """A lone comma before three digits groups thousands, and a lone point never does."""
+    *groups, last = "".join(one if one.isdigit() else " " for one in figure).split()
+    marks = [one for one in figure if not one.isdigit()]
+    is_whole = not marks or (len(last) == 3 and groups != ["0"] and len(set(marks)) == 1 and marks != ["."])
+    return float("".join(groups) + "." * (not is_whole) + last)
+
+
+def is_year(value: float) -> bool:
+    return value.is_integer() and 1900 <= value < 2100
+
+
+def months(text: str) -> list[int]:
+    """Those that it names, in order. "May" and short forms such as "mar" count only with a capital."""
+    words = "".join(one if one.isalpha() else " " for one in text).split()
+    named = (word for place, word in enumerate(words) if len(word) > 3 or (word.istitle() and place))
+    return [month for word in named if (month := month_of(word))]
 
 
 def names(text: str) -> list[str]:

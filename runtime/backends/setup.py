@@ -44,6 +44,7 @@ class NativeSetup(Setup):
         super().__init__(name, options, host)
         self.checkpoint, self.draft, self.settings = checkpoint, draft, checkpoint.settings
         self.longest_context = min(checkpoint.graph.max_context, LARGEST_DIMENSION)
+        self.fingerprint = checkpoint.fingerprint
         self.process_bytes = process_bytes(checkpoint.graph.vocabulary)
         self.heads = Heads(name, checkpoint, options, self.threads, host.packed_folder)
         self._head_bytes = self.heads.expected_bytes()

@@ -56,6 +56,7 @@ class LlamaSetup(Setup):
         )
         self.file, self.draft, self.settings = file, draft, file.settings
         self.longest_context = min(each.longest_context for each in (file, draft) if each)
+        self.fingerprint = file.fingerprint
         self._gpu: library.Gpu | None = None
 
     def best_device(self) -> str:

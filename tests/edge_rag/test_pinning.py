@@ -83,7 +83,7 @@ def test_separate_questions_store_no_passages_and_a_conversation_stores_its_turn
     questions = ["Who serviced the boiler?", "When are the tomatoes watered?", "How long is the notice period?"] * 2
     restored = [chat().ask(question, insist=True).stats.restored_tokens for question in questions]
     [system] = entries()
-    assert restored == [0] + [system.tokens] * 5
+    assert restored[1:] == [system.tokens] * 5  # the first follows the trial of the model's judgement
 
     talk = chat()
     for question in questions[:3]:
@@ -113,6 +113,7 @@ def test_only_the_latest_first_turns_about_a_pin_are_kept_and_a_conversation_out
 
 def test_chats_that_share_a_model_keep_their_own_pins_even_with_no_store(random_model, library, file):
     pinned = Chat(library, model := Model(random_model, threads=1, max_tokens=6, kv_store=False))
+    Chat(library, model).ask("Who serviced the boiler?")  # the trial of its judgement comes once
     pinned.pin(file, keep=0.3)
     expected = pinned.ask("When is rent due?").text
     pinned.clear()

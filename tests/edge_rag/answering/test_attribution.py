@@ -56,6 +56,55 @@ def test_an_altered_or_invented_fact_is_unsupported(question, answer):
     assert quotations(answer, question) == [None]
 
 
+CLAUSES = (
+    "The employer pays the travel costs. Notice must be given before the first of March.",
+    "The rent is 950 pounds a month. The deposit is 1,325 pounds.",
+    "Name: Ann Roe | Extension: 201 | Salary: 58000\nName: Bo Lin | Extension: 202 | Salary: 47000",
+    "Die Haltung von Hunden ist nicht erlaubt. Die Kaution beträgt 1.400,50 Euro.",
+    "Smoking is prohibited inside the building.",
+)
+
+
+def is_supported(question, answer, check=None):
+    sources = [Hit(f"{number}.txt", None, None, text, 0.0) for number, text in enumerate(CLAUSES)]
+    return all(one.supported for one in attribute(answer, question, sources, check))
+
+
+@pytest.mark.parametrize(
+    ("question", "right", "wrong"),
+    [
+        ("Who pays for travel?", "The employer pays the travel costs.", "The employee pays the travel costs."),
+        (
+            "When is notice due?",
+            "It must be given before the first of March.",
+            "It must be given after the first of March.",
+        ),
+        ("What is the rent?", "The rent is 950 pounds.", "The rent is 1,325 pounds."),
+        ("What is the deposit?", "The deposit is 1325 pounds.", "The deposit is 950 pounds a month."),
+        ("What is Bo's salary?", "Bo Lin's salary is 47,000.", "Bo Lin's salary is 58,000."),
+        ("What is Bo's extension?", "Bo Lin's extension is 202.", "Bo Lin's extension is 47000."),
+        ("Sind Hunde erlaubt?", "Die Haltung von Hunden ist nicht erlaubt.", "Die Haltung von Hunden ist erlaubt."),
+    ],
+)
+def test_a_small_change_of_meaning_is_unsupported_whatever_a_model_says(question, right, wrong):
+    assert is_supported(question, right)
+    assert not is_supported(question, wrong, lambda *_: True)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "quoted"),
+    [
+        ("Can I smoke?", "Smoking is not allowed inside the building.", CLAUSES[4]),
+        ("How much is the bond?", "The bond comes to 1,400.50 euros.", "Die Kaution beträgt 1.400,50 Euro."),
+    ],
+)
+def test_a_paraphrase_or_a_translation_is_left_to_the_check_of_its_meaning(question, answer, quoted):
+    sources = [Hit("a.txt", None, None, text, 0.0) for text in CLAUSES]
+    (cited,) = attribute(answer, question, sources, lambda sentence, is_quoted: not is_quoted)
+    assert CLAUSES[cited.source][cited.source_start : cited.source_end] == quoted
+    assert not is_supported(question, answer)
+
+
 def test_each_sentence_has_its_own_citation():
     answer = "Here is the answer:\n1. The rent is 950 pounds.\n2. The invoice was paid in cash.\n\n---\nI play tuba."
     assert quotations(answer, "What do I know?") == [

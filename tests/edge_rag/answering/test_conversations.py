@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 
 from edge_rag import Chat, Hit, InputError, Library, Model
-from edge_rag.answering.finder import Finder
+from edge_rag.answering.finder import Finder, Found
 from edge_rag.cli import main
 
 NOTES = {
@@ -17,6 +17,7 @@ NOTES = {
     "tesla-death.txt": "Tesla died in New York in 1943.",
     "luther.txt": "Martin Luther was a monk. He died in 1546.",
     "lease.md": "# Lease\n\nThe tenant shall pay 950 pounds on the first of each month. Animals may not be kept.",
+    "glossary.txt": "French terms for the kitchen: roux, julienne, sauté.",
     "garden.txt": "The tomatoes are watered every Tuesday morning.",
 }
 TESLA = [("What did Nikola Tesla invent?", "The induction motor.")]
@@ -114,13 +115,15 @@ def test_a_follow_up_keeps_its_subject_and_a_new_subject_is_followed(library, mo
     assert not stream.declined and files(stream.sources)[0] == file
 
 
-def test_a_name_that_the_best_passage_and_its_file_lack_counts_against_it(library):
-    finder = Finder(library)
-    finder.relevances = lambda query, texts: [-8.5]  # just over a small library's bar
-    for file, answerable in [("lease.md", False), ("Mill Lane lease.md", True)]:
-        hit = Hit(file, None, None, "The rent is 950 pounds.", 0.0, relevance=-8.5, name=file)
-        finder.search = lambda query, hit=hit: [hit]
-        assert finder.find("What is the rent at Mill Lane?", ()).answerable == answerable
+def test_a_request_in_the_words_of_talk_is_searched_if_a_passage_is_about_it(library, model):
+    answer = Chat(library, model, history=TESLA).ask("List the French terms")
+    assert files(answer.sources)[0] == "glossary.txt"
+
+
+def test_keywords_that_a_passage_holds_are_never_unrelated(library):
+    hit = Hit("wifi.txt", None, None, "Wifi: Otter. Password: plum", 0.0, relevance=-11.0)
+    assert not Finder(library).is_unrelated(Found([hit], "wifi password"))
+    assert Finder(library).is_unrelated(Found([hit], "What is the capital of Peru?"))
 
 
 def test_a_deep_search_follows_a_name_and_stops_when_a_step_adds_nothing(library, model):
@@ -160,6 +163,7 @@ def test_a_summary_reads_the_named_file_and_stores_no_kv_of_it(library, model, m
 def test_prefilling_leaves_only_the_new_turn_to_read(library, model):
     history = [(f"What is fact {number}?", "It is not known.") for number in range(5)]
     chat, events = Chat(library, model, history=history), []
+    Chat(library, model).ask("Who serviced the boiler?")
     model.generate("Something else")
     chat.prefill(progress=events.append)
     answer = chat.ask("Who serviced the boiler?")

@@ -2,11 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_rag import Generation
+from edge_rag import Generation, Hit
 from edge_rag.answering import echo, prompt
+from edge_rag.answering.excerpts import whole
 
 QUESTION = "Which formats (if any) can it load?"
-ASKING = prompt.messages(QUESTION, ["Text."], ())[-1].content.removeprefix("Text.\n\n")
+ASKING = prompt.messages(QUESTION, [whole(Hit("", None, None, "Text.", 0.0))], ())[-1].content.removeprefix("Text.\n\n")
 SUMMARIZING = prompt.summary_messages(QUESTION, "Text.")[-1].content.removeprefix("Text.\n\n")
 
 

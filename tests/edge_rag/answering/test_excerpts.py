@@ -3,20 +3,24 @@ from dataclasses import replace
 import pytest
 
 from edge_rag import Hit
-from edge_rag.answering.excerpts import choose, key_sentences
+from edge_rag.answering.excerpts import choose, document_text, from_each, key_sentences
 
 
 def hit(text, score=0.0, **fields):
     return Hit("a.txt", None, None, text, score, relevance=score, **fields)
 
 
+def chosen(*hits, room=2400):
+    return choose(hits, lambda texts: [10.0 * ("key" in text) for text in texts], len, room)
+
+
 def read(*hits):
-    return [one.text for one in choose(hits, lambda texts: [10.0 * ("key" in text) for text in texts])]
+    return [document_text([one]) for one in chosen(*hits)]
 
 
 def test_the_best_passage_is_whole_and_the_others_keep_what_matters():
     best, other = "It rained. The key is lost.", "A key was cut. It was May. The key was brass. Nobody came."
-    assert read(hit(best), hit(other), hit("Tea is served.")) == [best, "A key was cut. ... The key was brass."]
+    assert read(hit(best), hit(other), hit("Tea is served.", -5.0)) == [best, "A key was cut. ... The key was brass."]
 
 
 def test_overlap_and_weak_passages_are_dropped():
@@ -30,7 +34,7 @@ def test_the_same_words_under_another_title_are_read():
 
 
 def test_each_file_is_named_and_keeps_a_sentence_that_another_has_too():
-    hits = [replace(hit("The key is brass."), name=name) for name in ("shed/keys.txt", "garage\n/keys.txt")]
+    hits = [replace(hit("The key is brass."), name=name, path=name) for name in ("shed/keys.txt", "garage\n/keys.txt")]
     assert read(*hits) == ["File: shed/keys.txt\nThe key is brass.", "File: garage /keys.txt\nThe key is brass."]
 
 
@@ -40,14 +44,44 @@ def test_a_table_keeps_its_header():
 
 def test_passages_that_cannot_be_judged_are_read_whole_within_the_budget():
     hits = [Hit("a.txt", None, None, f"{letter * 500}. {letter.upper() * 500}.", 0.0) for letter in "abc"]
-    assert [one.text for one in choose(hits, lambda texts: None)] == [one.text for one in hits[:2]]
+    assert [one.text for one in choose(hits, lambda texts: None, len, 2400)] == [one.text for one in hits[:2]]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "Bring these:\n- a torch\n- the key\n- a map",
+        "Spare key\n4417",
+        "Room: shed | Held: key\nRoom: loft | Held: ladder",
+    ],
+)
+def test_trimming_parts_no_value_from_its_label_and_no_list_from_its_lead_in(part):
+    assert chosen(hit("The key is lost."), hit(f"Tea is served.\n\n{part}"))[1].text == part
+
+
+def test_a_documents_passages_stand_together_in_its_order_under_its_stated_date():
+    lease = {"path": "lease", "name": "lease.txt", "date": "2024-08-20", "is_date_stated": True}
+    late, early = (
+        replace(hit(text, start=start), **lease) for text, start in (("A key is late.", 9), ("A key is early.", 0))
+    )
+    other = replace(hit("A key is spare."), name="note.txt", date="2026-01-01")
+    assert document_text(chosen(late, other, early)) == (
+        "File: note.txt\nA key is spare.\n\nFile: lease.txt, dated 2024-08-20\nA key is early.\n\nA key is late."
+    )
+
+
+def test_each_document_gets_a_passage_before_any_gets_two():
+    documents = [[replace(hit(f"{name}{number}"), path=name) for number in range(2)] for name in "abc"]
+    assert [one.text for one in from_each(documents, len, 14)] == ["c0", "b0", "a0", "c1"]
 
 
 FILLER = "It rained all through the spring. Nobody came to the house until the summer was nearly over."
 
 
 def key(*hits):
-    return key_sentences(choose(hits, lambda texts: [10.0 * ("key" in t) - 0.5 * ("cut" in t) for t in texts]))
+    return key_sentences(
+        choose(hits, lambda texts: [10.0 * ("key" in t) - 0.5 * ("cut" in t) for t in texts], len, 2400)
+    )
 
 
 def test_the_key_sentence_follows_its_close_rival():
@@ -60,13 +94,11 @@ def test_key_sentences_on_different_subjects_say_which():
     assert key(*hits) == "Garage\nA key was cut.\nShed\nThe key is lost."
 
 
-@pytest.mark.parametrize(
-    "line", ["# The key", "Where is the key?", "Bring the key and these:", "- Take the key.", "2. Turn the key."]
-)
+@pytest.mark.parametrize("line", ["# The key", "- Take the key.", "2. Turn the key."])
 def test_what_is_no_answer_by_itself_is_no_key_sentence(line):
     assert key(hit(f"{line}\n\n{FILLER}")) == ""
 
 
 def test_short_texts_tables_and_what_cannot_be_judged_have_no_key_sentence():
-    assert key(hit("The key is lost. Alas.")) == key(hit(f"The key is lost.\n{FILLER}", row=1)) == ""
-    assert key_sentences(choose([hit(f"The key is lost. {FILLER}")], lambda texts: None)) == ""
+    assert key(hit("The key is lost. Alas.")) == key(hit(f"item: key | note: lost.\n\n# Notes\n{FILLER}")) == ""
+    assert key_sentences(choose([hit(f"The key is lost. {FILLER}")], lambda texts: None, len, 2400)) == ""

@@ -10,6 +10,10 @@ from edge_rag.answering.summary import named_files
 FILES = ["/a/report.pdf", "/a/annual_report.docx", "/a/My Notes.txt", "/a/2023/plan.md", "/a/2024/plan.md", "/a/README"]
 
 
+def is_talk(message):
+    return intent.is_pleasantry(message) or intent.may_be_talk(message)
+
+
 @pytest.mark.parametrize(
     "message",
     [
@@ -27,8 +31,8 @@ FILES = ["/a/report.pdf", "/a/annual_report.docx", "/a/My Notes.txt", "/a/2023/p
         "Put your answer in bullet points",
     ],
 )
-def test_talk_needs_no_documents(message):
-    assert intent.needs_no_documents(message, has_history=True)
+def test_what_may_be_talk(message):
+    assert is_talk(message)
 
 
 @pytest.mark.parametrize(
@@ -46,15 +50,13 @@ def test_talk_needs_no_documents(message):
     ],
 )
 def test_a_question_needs_documents(message):
-    assert not intent.needs_no_documents(message, has_history=True)
+    assert not is_talk(message)
 
 
 def test_no_real_question_is_taken_for_talk_or_for_a_summary(shared_data):
     lines = (shared_data / "squad/queries.jsonl").read_text("utf-8").splitlines()
     questions = [json.loads(line)["text"] for line in lines]
-    assert [
-        one for one in questions if intent.needs_no_documents(one, True) or named_files(one, FILES.copy, None)
-    ] == []
+    assert [one for one in questions if is_talk(one) or named_files(one, FILES.copy, None)] == []
 
 
 @pytest.mark.parametrize(
@@ -105,3 +107,19 @@ def test_a_path_that_is_spelt_out_is_not_taken_for_another_folders_file(tmp_path
     assert named_files(message, files.copy, None) == files[1:]
     with pytest.raises(InputError, match="no file"):
         named_files(message, files[:1].copy, None)
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("What was the change in sales?", True),
+        ("How much more did we earn in 2024 than in 2023?", True),
+        ("What is the average of the three fees?", True),
+        ("What was the weighted-average rate?", False),
+        ("Why did sales increase?", False),
+        ("Did sales increase?", False),
+        ("What were the sales in 2024?", False),
+    ],
+)
+def test_what_needs_arithmetic(question, expected):
+    assert intent.needs_arithmetic(question, "Sales were 5 and 7. The weighted average rate was 2%.") == expected

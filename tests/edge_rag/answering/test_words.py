@@ -2,7 +2,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from edge_rag.answering.words import names, sentences, stems
+from edge_rag.answering.words import figures, names, sentences, stems
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,21 @@ def test_every_visible_character_is_in_one_sentence_of_bounded_length(text):
 
 
 @pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("1,400 or 1400", {1400}),
+        ("£1,325.50 or 1.325,50 €", {1325.5}),
+        ("0,125 and two", {0.125, 2}),
+        ("3.142", {3.142}),
+    ],
+)
+def test_a_figure_has_one_value_however_it_is_written(text, values):
+    assert figures(text) == values
+
+
+@pytest.mark.parametrize(
     ("one", "other"),
-    [("three months", "3 month"), ("1,400", "1400"), ("the cities", "City"), ("servicing", "serviced")],
+    [("three months", "3 month"), ("the cities", "City"), ("servicing", "serviced")],
 )
 def test_forms_of_a_word_share_a_stem(one, other):
     assert stems(one) == stems(other) != set()

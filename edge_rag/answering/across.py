@@ -1,0 +1,153 @@
+"""Answers across a series of documents: the model takes a figure from each, and Python computes with them."""
+
+import calendar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import fsum
+
+from edge_rag.answering import amounts, changes, intent, series, values
+from edge_rag.answering.finder import Finder, Found
+from edge_rag.answering.request import Request
+from edge_rag.answering.results import Computed, Line
+from edge_rag.answering.series import Member
+from edge_rag.answering.words import FIGURE, months, sentences, stems, value_of, wording
+from edge_rag.results import Hit
+from edge_rag.runtime import counter
+
+_PASSAGES = 2  # of each document
+_ASK = (
+    'I am making a table with one figure from each file, to answer "{}"\n'
+    "Give the figure for this file alone, with its unit."
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    operation: intent.Operation
+    members: list[Member]
+    is_cut: bool  # whether there may be more of them
+
+
+def job_for(finder: Finder, found: Found, question: str) -> Job | None:
+    """None unless the question asks for something of several documents that are alike, or named together."""
+    asked = intent.operations(question)
+    widens = not asked.keys().isdisjoint(("compare", "list", "calculate"))
+    if not (series.has_series(found) or (found.hits[0].is_named and (widens or "count" in asked))):
+        return None
+    if not (asked or intent.asks_for_an_amount(question)):
+        return None
+    every, is_cut = series.members(finder, found, widens or "count" in asked, with_versions="compare" in asked)
+    period = series.in_period(found.query, every)
+    members = series.with_its_names(found.query, every if period is None else period)
+    if "compare" in asked and not members[1:]:
+        members = period or every
+    if "compare" in asked and members[1:] and series.are_versions(members) and changes.are_asked(question, members):
+        return Job("compare", members[-2:], is_cut=False)
+    if "count" in asked and _are_counted(question, asked["count"], members):
+        return Job("count", members, is_cut)
+    alike = [member for member in members if series.is_alike(found.hits[0], member[0])]
+    if (operation := _operation(question, alike, period is not None)) and alike[1:]:
+        return Job(operation, alike, is_cut)
+    return Job("list", members, is_cut) if widens and members[1:] else None
+
+
+def _are_counted(question: str, cue: str, members: Sequence[Member]) -> bool:
+    """Whether what follows "how many" is the documents' own kind, which their names or their headings give."""
+    following = stems(" ".join(question.lower().partition(cue)[2].split()[:2]))
+
+    def kinds(hit: Hit) -> set[str]:
+        headings = (line for line in hit.text.split("\n\n")[:2] if len(line.split()) <= 3)
+        return following & stems(" ".join((hit.name, hit.title, *headings)))
+
+    shared = set.intersection(*(kinds(member[0]) for member in members)) if members[1:] else set()
+    return any(f"{stem}s" in question.lower() or f"{stem}es" in question.lower() for stem in shared)
+
+
+def _operation(question: str, alike: Sequence[Member], has_period: bool) -> intent.Operation | None:
+    """ "The total on the invoice" is one figure, so that word alone adds nothing up. "In total" does."""
+    asked = intent.operations(question)
+    if "compare" in asked or "newest" in asked or series.are_versions(alike):
+        return None
+    if "average" in asked or "calculate" in asked:
+        return None if "calculate" in asked else "average"
+    if extreme := next((operation for operation in asked if operation in ("highest", "lowest")), None):
+        return extreme
+    spans_months = len({series.date_of(member[0])[:7] for member in alike}) > 1
+    is_of_a_period = has_period and spans_months and (len(months(question)) != 1)
+    return (
+        "sum"
+        if "sum" in asked or (is_of_a_period and ("total" in asked or intent.asks_for_an_amount(question)))
+        else None
+    )
+
+
+def compute(request: Request, job: Job, question: str) -> Computed | None:
+    """None if fewer than two of the documents state the figure."""
+    hits = tuple(member[0] for member in job.members)
+    notices = [f"Only the best {series.MOST_PASSAGES} passages were looked at. Choose fewer sources."] * job.is_cut
+    if job.operation == "count":
+        listed = (Line(f"- {hit.name}", hit, sentences(hit.text)[0]) for hit in hits)
+        return Computed((Line(f"{len(hits)}, counting these documents:"), *listed), hits, tuple(notices))
+    taken: list[values.Value] = []
+    report = counter(request.watch, "values", "Reading each document", "documents")
+    ask = _ASK.format(question)
+    for done, member in enumerate(job.members):
+        report(done, len(hits))
+        some = member[:_PASSAGES]
+        if value := _in_the_usual_place(some, taken) or values.take(request, some, ask, values.as_figure, True):
+            taken.append(value)
+        else:
+            notices.append(f"No figure was found in {member[0].name}, so it is left out.")
+    report(len(hits), len(hits))
+    if not taken[1:]:
+        return None
+    mixed = len(amounts.units_of(value.text for value in taken)) > 1
+    notices += ["The figures have different units, and were not converted."] * mixed
+    first, *lines = (Line(f"- {value.hit.name}: {value.text}", value.hit, _line_of(value)) for value in taken)
+    result = Line(_result(job.operation, taken), first.source, first.span)
+    return Computed((result, first, *lines), tuple(value.hit for value in taken), tuple(notices), not notices)
+
+
+def _in_the_usual_place(passages: Sequence[Hit], taken: Sequence[values.Value]) -> values.Value | None:
+    """Once two documents have had their figure at one place in like lines, the model need not read another such."""
+
+    def places(hit: Hit) -> Iterator[tuple[tuple[object, ...], values.Value]]:
+        for start, end in sentences(hit.text):
+            words, figures = wording(hit.text[start:end]), [*FIGURE.finditer(hit.text, start, end)]
+            for number, figure in enumerate(figures if words else ()):
+                yield (number, len(figures), *words), values.Value(hit, *values.with_signs(hit.text, figure))
+
+    latest = [place for value in taken[-2:] for place, other in places(value.hit) if other == value]
+    if len(latest) != 2 or latest[0] != latest[1]:
+        return None
+    same = [value for hit in passages for place, value in places(hit) if place == latest[0]]
+    return same[0] if len(same) == 1 else None
+
+
+def _result(operation: intent.Operation, taken: Sequence[values.Value]) -> str:
+    numbers, texts = [*map(_number, taken)], [value.text for value in taken]
+    if operation in ("sum", "average"):
+        figure = amounts.written(fsum(numbers) / (len(taken) if operation == "average" else 1), texts)
+        return f"{figure}, the {operation} of these {len(taken)}:"
+    extreme = (max if operation == "highest" else min)(numbers)
+    winners = [value for value, number in zip(taken, numbers, strict=True) if number == extreme]
+    word = operation if taken[2:] else operation.replace("est", "er")
+    places = " and ".join(_called(value.hit, [other.hit for other in taken]) for value in winners)
+    return f"It was {word} in {places}, at {winners[0].text}:"
+
+
+def _number(value: values.Value) -> float:
+    return value_of(FIGURE.findall(value.text)[0]) * (-1 if value.text[0] in "-−" else 1)
+
+
+def _called(hit: Hit, all_hits: Sequence[Hit]) -> str:
+    """By its month, if each of them has its own."""
+    own = [series.date_of(one)[:7] for one in all_hits if one.is_date_stated and "-" in series.date_of(one)]
+    if len(set(own)) < len(all_hits):
+        return hit.name
+    year, month = series.date_of(hit).split("-")[:2]
+    return f"{calendar.month_name[int(month)]} {year}"
+
+
+def _line_of(value: values.Value) -> tuple[int, int]:
+    return next(span for span in sentences(value.hit.text) if span[1] > value.start)

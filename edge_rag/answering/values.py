@@ -1,0 +1,80 @@
+"""One value from one document: the model picks it out, and it counts only if the document's own text has it."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from edge_rag.answering import excerpts, kept, prompt
+from edge_rag.answering.request import Request
+from edge_rag.answering.words import FIGURE, Span, is_year, value_of
+from edge_rag.results import Hit
+from edge_rag.runtime import Message
+
+_MOST_TOKENS = 40
+
+
+@dataclass(frozen=True)
+class Value:
+    """The span `start:end` of a passage's text."""
+
+    hit: Hit
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        return self.hit.text[self.start : self.end]
+
+
+Locate = Callable[[str, str], Span | None]  # finds what the model said in a passage's text
+
+
+def as_words(said: str, text: str) -> Span | None:
+    """Whatever the case and the line breaks, and never within a longer word or figure."""
+    said, flat = said.strip("\"'“”*. ").lower(), "".join(" " if one.isspace() else one.lower()[0] for one in text)
+    at = flat.find(said) if said else -1
+    while at >= 0:
+        end = at + len(said)
+        is_within = any(figure.start() < at < figure.end() or at < figure.start() + 1 <= end < figure.end()
+                        for figure in FIGURE.finditer(text))  # fmt: skip
+        edges = flat[at - 1 : at], flat[end : end + 1]
+        if not is_within and not any(edge.isascii() and edge.isalnum() for edge in edges):
+            return at, end
+        at = flat.find(said, at + 1)
+    return None
+
+
+def as_figure(said: str, text: str) -> Span | None:
+    """The last figure that it said, with any currency sign before it. A year counts only if there is no other."""
+    wanted = sorted(map(value_of, FIGURE.findall(said)), key=lambda value: not is_year(value))[-1:]
+    return next((with_signs(text, at) for at in [*FIGURE.finditer(text)][::-1] if [value_of(at[0])] == wanted), None)
+
+
+def with_signs(text: str, figure: re.Match[str]) -> Span:
+    start = figure.start()
+    start -= text[start - 1 : start] in set("$€£¥₹")
+    start -= text[max(start - 2, 0) : start] in (" -", " −")
+    return start, figure.end()
+
+
+def take(
+    request: Request, passages: Sequence[Hit], ask: str, locate: Locate = as_words, is_expected: bool = False
+) -> Value | None:
+    """`passages` are of one document, and `ask` is the whole instruction. None if they do not state the value.
+
+    It is kept until the passages change. Several values from the same passages read them only once. If the value
+    `is_expected`, the model is not offered a way out, which small ones take too readily, and says one sentence.
+    """
+    text = excerpts.document_text([excerpts.whole(hit) for hit in passages])
+    way_out = "" if is_expected else f' If it is not there, say "{prompt.NOT_STATED}".'
+    messages = [*prompt.opening(()), Message("user", f"{text}\n\n{ask}{way_out}")]
+
+    def place() -> list[int]:
+        if not request.fits(messages, _MOST_TOKENS):
+            raise request.session.too_long("passage", request.session.count(request.step(messages)))
+        said = request.write(messages, _MOST_TOKENS, stop=(". ", "\n") * is_expected)
+        spans = () if prompt.declines(said) else (locate(said, hit.text) for hit in passages)
+        return next(([number, *span] for number, span in enumerate(spans) if span), [])
+
+    found = kept.recall((request.model, messages, locate.__name__), place)
+    return Value(passages[found[0]], *found[1:]) if found else None
