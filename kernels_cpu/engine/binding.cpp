@@ -108,9 +108,10 @@ void bind_steps(nb::module_& module) {
         "type"_a, "heads"_a, "head_size"_a, "capacity"_a, "memory"_a.noconvert(), "value_size"_a = nb::none());
     module.def(
         "joined_kv_cache",
-        [](const std::vector<Held<KvCache>>& parts) {
+        [](const std::vector<Held<KvCache>>& parts, int window) {
             require(!parts.empty() && parts.size() <= 4096, "a KV cache has from 1 to 4096 heads");
             Held<KvCache> joined;
+            joined.view.window = window;
             for (const auto& part : parts) {
                 const KvHead &head = only_head(part), &first = only_head(parts[0]);
                 require(head.type == first.type && head.size == first.size && head.value_size == first.value_size,
@@ -120,7 +121,7 @@ void bind_steps(nb::module_& module) {
             }
             return joined;
         },
-        "heads"_a);
+        "heads"_a, "window"_a = 0);
     module.def(
         "copy_kv",
         [](const Held<KvCache>& source, Array<const int32_t, 1> rows, const Held<KvCache>& target, int first) {
@@ -129,6 +130,36 @@ void bind_steps(nb::module_& module) {
             copy_kv(only_head(source), chosen, only_head(target), first);
         },
         "source"_a, "rows"_a, "target"_a, "first"_a);
+
+    module.attr("MOST_PENDING") = Recurrence::kMostPending;
+    module.def(
+        "recurrence_bytes",
+        [](int key_heads, int value_heads, int key_size, int value_size, int taps, int pending) {
+            const Recurrence shape{key_heads, value_heads, key_size, value_size, taps, false, nullptr};
+            shape.check();
+            require(pending >= 0 && pending <= Recurrence::kMostPending, "too many pending tokens");
+            return shape.floats(pending) * sizeof(float);
+        },
+        "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a, "pending"_a);
+    nb::class_<Held<Recurrence>>(module, "Recurrence");
+    module.def(
+        "recurrence",
+        [](int key_heads, int value_heads, int key_size, int value_size, int taps, bool tiled,
+           Array<uint8_t, 1> memory) {
+            const Recurrence view{
+                key_heads, value_heads, key_size, value_size, taps, tiled, reinterpret_cast<float*>(memory.data())};
+            view.check();
+            require(memory.size() == view.floats(Recurrence::kMostPending) * sizeof(float),
+                    "the bytes do not fit the state's shape");
+            return Held<Recurrence>{view, {checked(memory)}};
+        },
+        "key_heads"_a, "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a, "tiled"_a, "memory"_a.noconvert());
+
+    nb::enum_<Activation>(module, "Activation", nb::is_arithmetic())
+        .value("SILU", Activation::kSilu)
+        .value("GELU", Activation::kGelu)
+        .value("SIGMOID", Activation::kSigmoid)
+        .value("CLAMPED", Activation::kClamped);
 
     nb::enum_<Action>(module, "Action")
         .value("NORM", Action::kNorm)
@@ -141,13 +172,18 @@ void bind_steps(nb::module_& module) {
         .value("ROPE_HALVES", Action::kRopeHalves)
         .value("ATTEND", Action::kAttend)
         .value("HEAD_LINEAR", Action::kHeadLinear)
-        .value("ATTEND_MLA", Action::kAttendLatent);
+        .value("ATTEND_MLA", Action::kAttendLatent)
+        .value("ATTEND_SHARED", Action::kAttendShared)
+        .value("GATE", Action::kGate)
+        .value("COPY", Action::kCopy)
+        .value("DELTA_RULE", Action::kDeltaRule);
 
     nb::class_<Held<Operation>>(module, "Operation");
     module.def(
         "operation",
-        [](Action action, const std::vector<Array<float, 2>>& buffers, std::vector<int> slots, float constant) {
-            Held<Operation> held{{action, {}, std::move(slots), constant}, {}};
+        [](Action action, const std::vector<Array<float, 2>>& buffers, std::vector<int> slots, float constant,
+           int setting) {
+            Held<Operation> held{{action, {}, std::move(slots), constant, setting}, {}};
             for (const auto& array : buffers) {
                 require(array.is_valid(), "a buffer is missing");
                 held.view.buffers.push_back(buffer_of(array));
@@ -155,24 +191,27 @@ void bind_steps(nb::module_& module) {
             }
             return held;
         },
-        "action"_a, "buffers"_a.noconvert(), "slots"_a, "constant"_a = 0.0f);
+        "action"_a, "buffers"_a.noconvert(), "slots"_a, "constant"_a = 0.0f, "setting"_a = 0);
 
     nb::class_<Held<Step>>(module, "Step");
     module.def(
         "step",
         [](const std::vector<Held<Operation>>& operations, const std::vector<Held<Weight>>& weights,
-           const std::optional<Held<KvCache>>& cache) {
+           const std::optional<Held<KvCache>>& cache, const std::optional<Held<Recurrence>>& recurrence) {
             std::vector<Operation> operation_views;
             std::vector<Weight> weight_views;
             for (const auto& held : operations) operation_views.push_back(held.view);
             for (const auto& held : weights) weight_views.push_back(held.view);
-            Held<Step> step{Step(operation_views, weight_views, cache ? std::optional(cache->view) : std::nullopt), {}};
+            Held<Step> step{Step(operation_views, weight_views, cache ? std::optional(cache->view) : std::nullopt,
+                                 recurrence ? std::optional(recurrence->view) : std::nullopt),
+                            {}};
             for (const auto& held : operations) step.hold(held);
             for (const auto& held : weights) step.hold(held);
             if (cache) step.hold(*cache);
+            if (recurrence) step.hold(*recurrence);
             return step;
         },
-        "operations"_a, "weights"_a, "cache"_a = nb::none());
+        "operations"_a, "weights"_a, "cache"_a = nb::none(), "recurrence"_a = nb::none());
 }
 
 template <class Kind>
@@ -196,12 +235,23 @@ void bind_experts(nb::module_& module) {
     nb::class_<Held<Expert>>(module, "Expert");
     module.def(
         "expert",
-        [](const Held<Weight>& gate, const Held<Weight>& up, const Held<Weight>& down) {
-            Held<Expert> expert{{weight_of<Matrix>(gate), weight_of<Matrix>(up), weight_of<Matrix>(down)}, {}};
+        [](const Held<Weight>& gate, const Held<Weight>& up, const Held<Weight>& down, Activation activation,
+           const std::vector<Held<Weight>>& biases) {
+            Held<Expert> expert{{weight_of<Matrix>(gate), weight_of<Matrix>(up), weight_of<Matrix>(down), activation},
+                                {}};
             for (const auto* weight : {&gate, &up, &down}) expert.hold(*weight);
+            require(int(activation) >= 0 && int(activation) < kActivationCount, "no such activation");
+            require(biases.empty() || biases.size() == 3, "an expert has a bias for each matrix, or none");
+            const int rows[] = {expert.view.gate.rows, expert.view.up.rows, expert.view.down.rows};
+            for (size_t i = 0; i < biases.size(); ++i) {
+                const Vector& bias = weight_of<Vector>(biases[i]);
+                require(bias.size == rows[i] && bias.size % kPanelRows == 0, "a bias does not fit its matrix");
+                expert.view.biases[i] = bias.data;
+                expert.hold(biases[i]);
+            }
             return expert;
         },
-        "gate"_a, "up"_a, "down"_a);
+        "gate"_a, "up"_a, "down"_a, "activation"_a = Activation::kSilu, "biases"_a = nb::tuple());
 
     nb::class_<Routes>(module, "Routes")
         .def_ro("tokens", &Routes::tokens)
@@ -214,12 +264,13 @@ void bind_experts(nb::module_& module) {
     module.def(
         "route",
         [](Array<float, 2> logits, const std::optional<Held<Weight>>& bias, int used, int groups, int groups_used,
-           bool sigmoid, bool normalized, float scale) {
+           bool sigmoid, bool normalized, float scale, const std::optional<Held<Weight>>& scales) {
             const RoutingRule rule{used, groups, groups_used, sigmoid, normalized, scale};
-            return route(rule, buffer_of(logits), bias ? &weight_of<Vector>(*bias) : nullptr);
+            return route(rule, buffer_of(logits), bias ? &weight_of<Vector>(*bias) : nullptr,
+                         scales ? &weight_of<Vector>(*scales) : nullptr);
         },
         "logits"_a.noconvert(), "bias"_a.none(), "used"_a, "groups"_a, "groups_used"_a, "sigmoid"_a, "normalized"_a,
-        "scale"_a);
+        "scale"_a, "scales"_a = nb::none());
 }
 
 void bind_machine(nb::module_& module) {

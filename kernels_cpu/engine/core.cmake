@@ -3,7 +3,7 @@ include(CheckCXXCompilerFlag)
 set(ENGINE ${CMAKE_CURRENT_LIST_DIR})
 
 add_library(engine_core STATIC ${ENGINE}/levels.cpp ${ENGINE}/machine.cpp ${ENGINE}/mixture.cpp ${ENGINE}/pack.cpp
-  ${ENGINE}/pool.cpp ${ENGINE}/routing.cpp ${ENGINE}/step.cpp)
+  ${ENGINE}/pool.cpp ${ENGINE}/recurrence.cpp ${ENGINE}/routing.cpp ${ENGINE}/step.cpp)
 target_include_directories(engine_core PUBLIC ${ENGINE})
 target_link_libraries(engine_core PUBLIC Threads::Threads)
 

@@ -8,6 +8,7 @@
 // A quantized panel is a run of superblocks, each covering `values` columns:
 //     halves   x [16 rows] F16        the superblock's scale, and its minimum's scale
 //     words    x [16 rows] 4 bytes    the small integer scales of its spans
+//     MXFP4 alone: [16 rows] int8     in their place, the exponent of its scale
 //     for each block of 32 columns:
 //         bits x [16 rows] 4 bytes    the codes
 // A block's codes are 8 groups of 4 columns, one column to a byte of the row's word. The low bits of
@@ -36,8 +37,12 @@ constexpr int kTaskRows = kTaskPanels * kPanelRows;
 constexpr int kBlockValues = 32;
 constexpr int kLineBytes = kPanelRows * 4;
 
-enum class Type { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, ARC };
-constexpr int kTypeCount = 16;
+// clang-format off
+enum class Type {
+    F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, ARC
+};
+// clang-format on
+constexpr int kTypeCount = 17;
 
 // How a span's scale and offset follow from the halves (d, m) and the words.
 enum class Scales {
@@ -47,10 +52,11 @@ enum class Scales {
     kBytes,    // d * a signed byte, and -zero * that
     kNibbles,  // d * a byte's low nibble, and -m * its high nibble
     kSixBits,  // d * six bits, and -m * six bits, in the 12 bytes that GGUF's Q4_K has
+    kPower,    // 2 to the exponent, and -zero * that
     kArc,      // from the head of the panel
 };
 
-enum class Codes { kUnsigned, kSigned, kTable };
+enum class Codes { kUnsigned, kSigned, kTable, kFloat4 };
 
 struct Format {
     const char* name;
@@ -65,7 +71,7 @@ struct Format {
     int words = 0;
     Codes codes = Codes::kUnsigned;
 
-    int header_bytes = kPanelRows * (2 * halves + 4 * words);
+    int header_bytes = kPanelRows * (2 * halves + 4 * words + (scales == Scales::kPower));
     int block_bytes = kLineBytes * (low_bits + high_bits);
     int superblock_bytes =
         scales == Scales::kNone ? kPanelRows * source_bytes : header_bytes + values / kBlockValues * block_bytes;
@@ -87,11 +93,14 @@ constexpr Format kFormats[kTypeCount] = {
     {"Q6_K", 256, 210, Scales::kBytes, 16, 4, 2, 32, 1, 4},
     {"IQ4_NL", 32, 18, Scales::kCentred, 32, 4, 0, 0, 1, 0, Codes::kTable},
     {"IQ4_XS", 256, 136, Scales::kBytes, 32, 4, 0, 0, 1, 2, Codes::kTable},
+    {"MXFP4", 32, 17, Scales::kPower, 32, 4, 0, 12, 0, 0, Codes::kFloat4},
     {"ARC", 32, 0, Scales::kArc, 32, 4},
 };
 
 // The values that IQ4's sixteen codes stand for.
 constexpr int8_t kCodeTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+// Twice MXFP4's, plus 12: small unsigned codes are those that every CPU multiplies fastest.
+constexpr int8_t kFloat4Table[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 // Functions in headers that the levels include are static: the linker must never pick a copy that
 // was compiled for one instruction set to serve code that runs on another.

@@ -30,7 +30,32 @@ struct Activations {
 struct Query {
     const float* values;
     float* output;
-    int length;  // the cache rows that it sees
+    int first, length;  // it sees the cache's rows from `first` up to `length`
+    const float* sink;  // or null
+};
+
+// What a gate x makes of a value u.
+enum class Activation {
+    kSilu,     // x sigmoid(x) u
+    kGelu,     // GELU(x) u, in the form with tanh
+    kSigmoid,  // sigmoid(x) u
+    kClamped,  // x sigmoid(1.702 x) (u + 1), once x is at most 7 and u is from -7 to 7
+};
+constexpr int kActivationCount = 4;
+
+constexpr int kMostTaps = 8;
+constexpr int kStateColumns = 32;  // a recurrent head's values come in multiples of this
+
+// One head of the delta rule, and a run of tokens whose inputs lie `stride` floats apart.
+struct DeltaHead {
+    float* state;  // key_size * value_size floats, in the level's own order
+    int key_size, value_size;
+    const float *queries, *keys, *values, *strengths, *decays;
+    size_t stride;
+    float* output;  // for the tokens after the first `repeated`
+    size_t output_stride;
+    int tokens, repeated;
+    int settled;  // the state is left as it is after so many
 };
 
 // Consecutive queries of latent attention. Their two parts have the sizes of the cache's keys and of its values.
@@ -77,11 +102,15 @@ struct Kernels {
     void (*widen)(Type, const uint8_t* source, size_t count, float* values);
 
     // Counts are multiples of 16.
-    void (*gate)(float* gates, const float* ups, int count);
+    void (*gate)(Activation, const float* gates, const float* ups, int count, float* output);
     void (*norm)(const float* input, const float* weight, int count, float epsilon, float* output);
     void (*add)(float* values, const float* addends, int count);
-    // `rotation` is head_size / 2 cosines, then as many sines.
-    void (*rope)(float* head, const float* rotation, int head_size, bool neighbours);
+    // SiLU of the sum of each row times its own `count` weights.
+    void (*convolve)(const float* const* rows, const float* weights, int taps, int count, float* output);
+    void (*to_length)(float* values, int count, float length);
+    // Turns a head's first `size` values. `rotation` is size / 2 cosines, then as many sines.
+    void (*rope)(float* head, const float* rotation, int size, bool neighbours);
+    void (*delta_rule)(const DeltaHead&, uint8_t* scratch);
 
     void (*store_kv)(const KvHead&, int row, const float* key, const float* value);
     void (*read_kv)(const KvHead&, int row, float* key, float* value);

@@ -4,6 +4,7 @@
 #include EDGE_CPU
 // The loops are written over that header's vectors.
 #include "loops/attention.h"
+#include "loops/delta_rule.h"
 #include "loops/latent_attention.h"
 #include "loops/probes.h"
 #include "loops/quantized_product.h"
@@ -78,7 +79,10 @@ extern const Kernels EDGE_TABLE = {
     .gate = gate,
     .norm = norm,
     .add = add_row,
+    .convolve = convolve,
+    .to_length = to_length,
     .rope = rope,
+    .delta_rule = delta_rule,
     .store_kv = store_kv,
     .read_kv = read_kv,
     .attend = attend,

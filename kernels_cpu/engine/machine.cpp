@@ -25,6 +25,8 @@ int checked_threads(int threads) {
     return threads;
 }
 
+size_t length_count(const Step& step) { return step.cache() ? step.cache()->head_count() : bool(step.recurrence()); }
+
 }  // namespace
 
 Machine::Machine(const Kernels& kernels, int threads)
@@ -60,38 +62,43 @@ void Machine::each_token(Tokens tokens, const Body& body) {
 
 void Machine::run(std::span<const Step* const> steps, int count, std::span<const int> lengths, int wanted) {
     require(count >= 1 && wanted >= 0 && wanted <= count, "there must be a token, and no more wanted than given");
-    const Step* last_cached = nullptr;
+    const auto turn = take_turn();
+    const Step* last_to_remember = nullptr;
     size_t heads = 0;
     for (const Step* step : steps) {
         require(step && count <= step->most_tokens(), "more tokens than a buffer has rows");
-        if (!step->cache()) continue;
-        last_cached = step;
-        const size_t own = step->cache()->head_count();
+        if (step->remembers()) last_to_remember = step;
+        const size_t own = length_count(*step);
         require(lengths.size() >= heads + own, "too few lengths");
-        step->cache()->check_room(lengths.subspan(heads, own), count);
+        if (step->cache()) step->cache()->check_room(lengths.subspan(heads, own), count);
+        if (step->recurrence()) step->recurrence()->pending_at(lengths[heads]);
         heads += own;
     }
     require(lengths.size() == heads, "too many lengths");
 
-    const auto turn = take_turn();
-    Tokens tokens{0, count};
+    Tokens tokens{heads && !last_to_remember ? count - wanted : 0, count};
+    if (tokens.count() == 0) return;
     const int* cached = lengths.data();
     for (const Step* step : steps) {
         for (const Operation& operation : step->operations()) {
-            if (operation.action != Action::kAttend && operation.action != Action::kAttendLatent) {
+            const Action action = operation.action;
+            if (action == Action::kDeltaRule) {
+                delta_rule(*step, operation, count, *cached);
+            } else if (action == Action::kAttend || action == Action::kAttendLatent) {
+                store_kv(*step->cache(), operation, tokens, cached);
+            } else if (action != Action::kAttendShared) {
                 apply(*step, operation, tokens);
                 continue;
             }
-            store_kv(*step->cache(), operation, tokens, cached);
-            if (step == last_cached) tokens.first = count - wanted;
+            if (step == last_to_remember) tokens.first = count - wanted;
             if (tokens.count() == 0) return;
-            if (operation.action == Action::kAttend) {
-                attend(*step->cache(), operation, tokens, cached);
-            } else {
+            if (action == Action::kAttendLatent) {
                 attend_latent(step->cache()->heads[0], operation, tokens, *cached);
+            } else if (action != Action::kDeltaRule) {
+                attend(*step, operation, tokens, cached);
             }
         }
-        if (step->cache()) cached += step->cache()->head_count();
+        cached += length_count(*step);
     }
 }
 
@@ -121,9 +128,22 @@ void Machine::apply(const Step& step, const Operation& operation, Tokens tokens)
         case Action::kRope:
         case Action::kRopeHalves:
             return each_token(tokens, [&](int token) {
-                for (int i = 0; i < first.width; i += last.width) {
+                for (int i = 0; i < first.width; i += operation.setting ? operation.setting : last.width) {
                     kernels_.rope(first.row(token) + i, last.row(token), last.width, operation.action == Action::kRope);
                 }
+            });
+        case Action::kGate:
+            return each_token(tokens, [&](int token) {
+                const Activation kind = Activation(operation.setting);
+                float *values = first.row(token), alike[kPanelRows];
+                if (last.width > 1) return kernels_.gate(kind, last.row(token), values, first.width, values);
+                std::ranges::fill(alike, *last.row(token));
+                for (int i = 0; i < first.width; i += kPanelRows)
+                    kernels_.gate(kind, alike, values + i, kPanelRows, values + i);
+            });
+        case Action::kCopy:
+            return each_token(tokens, [&](int token) {
+                std::memmove(last.row(token), first.row(token) + operation.setting, last.width * sizeof(float));
             });
         case Action::kHeadLinear:
             return head_linear(step.matrix(operation, 0), first, last, tokens);
@@ -156,7 +176,8 @@ void Machine::linear(const Step& step, const Operation& operation, Tokens tokens
     for (size_t slot = 0; slot + 1 < operation.buffers.size(); ++slot) {
         const Buffer& output = operation.buffers[slot + 1];
         const Buffer wanted{output.row(tokens.first), tokens.count(), output.width};
-        products.push_back({&step.matrix(operation, slot), up, {0, output.width}, input, wanted});
+        products.push_back({&step.matrix(operation, slot), up, {0, output.width}, input, wanted,
+                            Activation(up ? operation.setting : 0)});
     }
     multiply(products);
 }
@@ -173,7 +194,7 @@ void Machine::multiply(std::span<const Product> products) {
 
     pool_->run(first_tasks.back(), [&](int task, int thread) {
         const size_t index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
-        const auto& [matrix, up, rows, input, output] = products[index];
+        const auto& [matrix, up, rows, input, output, activation, bias, up_bias] = products[index];
         const int quarter = first_tasks[index + 1] - first_tasks[index];  // in panels
         // Tasks cover a multiple of kTaskRows. They start early where they would overrun the matrix and its padding.
         const int start = std::min(rows.first, int(round_up(matrix->rows, kTaskRows)) - quarter * kTaskRows);
@@ -187,7 +208,13 @@ void Machine::multiply(std::span<const Product> products) {
                               input, to->rows, scratch_[thread].bytes);
         }
         for (int i = 0; i < input.tokens; ++i) {
-            if (up) kernels_.gate(sums[i].rows, ups[i].rows, kTaskRows);
+            for (int panel = 0; bias && panel < kTaskPanels; ++panel) {
+                const int row = (first_panel + panel * quarter) * kPanelRows;
+                if (row >= rows.end) break;
+                kernels_.add(sums[i].rows + panel * kPanelRows, bias + row, kPanelRows);
+                if (up) kernels_.add(ups[i].rows + panel * kPanelRows, up_bias + row, kPanelRows);
+            }
+            if (up) kernels_.gate(activation, sums[i].rows, ups[i].rows, kTaskRows, sums[i].rows);
             for (int panel = 0; panel < kTaskPanels; ++panel) {
                 const int row = (first_panel + panel * quarter) * kPanelRows;
                 if (row < rows.first || row >= rows.end) continue;
@@ -208,14 +235,16 @@ void Machine::store_kv(const KvCache& cache, const Operation& operation, Tokens 
     pool_->run(cache.head_count(), [&](int head, int) {
         const int column = head * cache.head_size();
         for (int token = tokens.first; token < tokens.end; ++token) {
-            kernels_.store_kv(cache.heads[head], lengths[head] + token, keys.row(token) + column,
-                              values.row(token) + column);
+            kernels_.store_kv(cache.heads[head], (lengths[head] + token) % cache.heads[head].capacity,
+                              keys.row(token) + column, values.row(token) + column);
         }
     });
 }
 
-void Machine::attend(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths) {
-    const Buffer &queries = operation.buffers[0], &output = operation.buffers[3];
+void Machine::attend(const Step& step, const Operation& operation, Tokens tokens, const int* lengths) {
+    const KvCache& cache = *step.cache();
+    const Buffer &queries = operation.buffers[0], &output = operation.buffers.back();
+    const float* sinks = operation.slots.empty() ? nullptr : step.vector(operation, 0).data;
     const int group = queries.width / (cache.head_count() * cache.head_size());
     require(int64_t(tokens.count()) * group * cache.head_count() <= INT32_MAX / 2, "too many queries at once");
     // A KV head's queries stay together, unless that would leave threads with nothing to do.
@@ -228,9 +257,11 @@ void Machine::attend(const KvCache& cache, const Operation& operation, Tokens to
         const int size = std::min(task_queries, count - first);
         Query list[kTaskQueries];
         for (int i = 0; i < size; ++i) {
-            const int token = tokens.first + (first + i) / group,
-                      column = (head * group + (first + i) % group) * cache.head_size();
-            list[i] = {queries.row(token) + column, output.row(token) + column, lengths[head] + token + 1};
+            const int token = tokens.first + (first + i) / group, query_head = head * group + (first + i) % group;
+            const int column = query_head * cache.head_size(), length = lengths[head] + token + 1;
+            list[i] = {queries.row(token) + column, output.row(token) + column,
+                       cache.window ? std::max(length - cache.window, 0) : 0, length,
+                       sinks ? sinks + query_head : nullptr};
         }
         kernels_.attend(cache.heads[head], list, size, scratch_[thread].bytes);
     });
@@ -242,6 +273,7 @@ void Machine::score(const KvCache& cache, std::span<const int> lengths, const Bu
     require(!weights.empty() && weights.size() <= size_t(queries.rows), "each query needs a weight");
     require(group > 0 && scores.rows % cache.head_count() == 0 && int64_t(scores.rows) * size == queries.width,
             "the scores need a row for each query head");
+    require(!cache.window, "a window's rows are not scored");
     const int count = int(weights.size());
     cache.check_room(lengths, count);
     require(rows.sinks >= 0 && rows.own_back >= 0 && rows.window_back <= *std::ranges::min_element(lengths) &&

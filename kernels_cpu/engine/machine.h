@@ -17,8 +17,8 @@ class Machine {
     ~Machine();
 
     // Runs the first `tokens` rows of the steps' buffers through the steps. `lengths` has the rows already
-    // cached, for each head of each step that has a cache. Only the last `wanted` tokens are carried past
-    // the last cache: the others are needed for their keys and values alone.
+    // cached, for each head of each step that has a cache, and the position for each that has a recurrent state.
+    // Only the last `wanted` tokens are carried past the last step that remembers: the others are needed for that alone.
     void run(std::span<const Step* const> steps, int tokens, std::span<const int> lengths, int wanted);
 
     // Which rows share the softmax in `score`. The distances count back from each head's length.
@@ -60,6 +60,8 @@ class Machine {
         Rows rows;
         Activations input;
         Buffer output;  // its first column is for rows.first
+        Activation activation = Activation::kSilu;
+        const float *bias = nullptr, *up_bias = nullptr;  // for matrices whose rows are whole panels
     };
     struct Call {
         const Expert* expert;
@@ -83,7 +85,10 @@ class Machine {
     void linear(const Step& step, const Operation& operation, Tokens tokens);
     void multiply(std::span<const Product> products);
     void store_kv(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths);
-    void attend(const KvCache& cache, const Operation& operation, Tokens tokens, const int* lengths);
+    void attend(const Step& step, const Operation& operation, Tokens tokens, const int* lengths);
+
+    // In recurrence.cpp.
+    void delta_rule(const Step& step, const Operation& operation, int count, int position);
 
     // In mixture.cpp.
     template <class RowOf>

@@ -125,8 +125,10 @@ void Machine::run_experts(std::span<const Call> calls, const Buffer& input, cons
     std::vector<Product> gated, down;
     for (const auto& [expert, visits] : calls) {
         const int count = int(visits.size());
-        gated.push_back({&expert->gate, &expert->up, {0, inner}, {{}, {}, count}, {inner_rows, count, inner}});
-        down.push_back({&expert->down, nullptr, {0, width}, {{}, {}, count}, {result_rows, count, width}});
+        gated.push_back({&expert->gate, &expert->up, {0, inner}, {{}, {}, count}, {inner_rows, count, inner},
+                         expert->activation, expert->biases[0], expert->biases[1]});
+        down.push_back({&expert->down, nullptr, {0, width}, {{}, {}, count}, {result_rows, count, width},
+                        expert->activation, expert->biases[2]});
         inner_rows += size_t(count) * inner;
         result_rows += size_t(count) * width;
     }

@@ -69,6 +69,8 @@ void put_header(const Superblocks& from, uint8_t* __restrict to) {
         const uint8_t* row = from.rows[lane];
         for (int i = 0; i < format.halves; ++i) std::memcpy(to + 2 * (i * kPanelRows + lane), row + kHalves + 2 * i, 2);
 
+        if constexpr (T == Type::MXFP4) to[lane] = row[0] ^ 0x80;  // less 128, since the codes are doubled
+
         // Six-bit scales with 32 added become signed bytes.
         uint8_t scales[16] = {};
         if constexpr (T == Type::Q3_K) {
@@ -96,6 +98,8 @@ void put_superblocks(const Superblocks& from, uint8_t* to) {
     } else if constexpr (T == Type::Q5_0 || T == Type::Q5_1) {
         put_plane<T, 1, 1>(from, kHalves, high);
         put_plane<T, 4, 16>(from, kHalves + 4, low);
+    } else if constexpr (T == Type::MXFP4) {
+        put_plane<T, 4, 16>(from, 1, low);
     } else if constexpr (T == Type::Q8_0) {
         put_plane<T, 8, 32>(from, kHalves, low);
     } else if constexpr (T == Type::Q2_K) {
@@ -159,8 +163,8 @@ void put_one_of(Type type, const uint8_t* rows, int count, int columns, uint8_t*
 void pack_panel(Type type, const uint8_t* rows, int count, int columns, uint8_t* panel) {
     using enum Type;
     if (is_float(type)) return (type == F32 ? put_floats<4> : put_floats<2>)(rows, count, columns, panel);
-    put_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS>(type, rows, count, columns,
-                                                                                           panel);
+    put_one_of<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4>(type, rows, count,
+                                                                                                  columns, panel);
 }
 
 }  // namespace edge

@@ -40,13 +40,14 @@ float group_score(const float* scores, int count, bool best_two) {
 
 }  // namespace
 
-Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias) {
+Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias, const Vector* scales) {
     const int experts = logits.width;
     require(rule.groups_used >= 1 && rule.groups_used <= rule.groups && experts % rule.groups == 0,
             "the experts must form equal groups");
     const int group_size = experts / rule.groups;
     require(rule.used >= 1 && rule.used <= rule.groups_used * group_size, "too few experts to choose from");
     require(!bias || bias->size == experts, "a router's bias has a value for each expert");
+    require(!scales || scales->size == experts, "there must be a scale for each expert");
 
     std::vector<std::vector<Routes::Visit>> visits(experts);
     std::vector<int> groups, chosen;
@@ -66,8 +67,10 @@ Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias) 
         keep_best(chosen, rule.used, biased);
         float sum = 1e-20f;
         for (int expert : chosen) sum += scores[expert];
-        for (int expert : chosen)
-            visits[expert].push_back({token, scores[expert] / (rule.normalized ? sum : 1) * rule.scale});
+        for (int expert : chosen) {
+            const float scale = rule.scale * (scales ? scales->data[expert] : 1);
+            visits[expert].push_back({token, scores[expert] / (rule.normalized ? sum : 1) * scale});
+        }
     }
 
     Routes routes{logits.rows, {}, {}};

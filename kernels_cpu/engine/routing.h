@@ -23,11 +23,13 @@ struct Routes {
     std::vector<std::vector<Visit>> visits;
 };
 
-// `logits` has a row for each token and a column for each expert. `bias` may be null.
-Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias);
+// `logits` has a row for each token and a column for each expert. `bias` and `scales` may be null.
+Routes route(const RoutingRule& rule, const Buffer& logits, const Vector* bias, const Vector* scales = nullptr);
 
 struct Expert {
     Matrix gate, up, down;
+    Activation activation = Activation::kSilu;
+    const float* biases[3] = {};  // of each matrix, or of none
 };
 
 }  // namespace edge

@@ -37,8 +37,31 @@ KvCache KvCache::even(KvType type, int heads, int head_size, int value_size, int
 
 void KvCache::check_room(std::span<const int> lengths, int count) const {
     require(lengths.size() == heads.size(), "there must be a length for each head");
-    for (size_t head = 0; head < heads.size(); ++head)
-        require(lengths[head] >= 0 && lengths[head] <= heads[head].capacity - count, "the KV cache is full");
+    for (size_t head = 0; head < heads.size(); ++head) {
+        const int capacity = heads[head].capacity;
+        require(!window || (window > 0 && capacity % kKeyTile == 0 && window <= capacity - count + 1),
+                "a ring must be whole tiles, with room for its window and the tokens");
+        require(lengths[head] >= 0 && lengths[head] <= (window ? kLargestDimension : capacity) - count,
+                "the KV cache is full");
+    }
+}
+
+void Recurrence::check() const {
+    require(key_heads > 0 && value_heads > 0 && value_heads <= 4096 && value_heads % key_heads == 0,
+            "a recurrent layer has up to 4096 value heads, and as many for each key head");
+    require(key_size > 0 && key_size <= kLargestHead && key_size % kPanelRows == 0 && value_size > 0 &&
+                value_size <= kLargestHead && value_size % kStateColumns == 0,
+            "a recurrent head's keys are a multiple of 16 and its values of 32, up to 512");
+    require(taps >= 1 && taps <= kMostTaps, "a convolution has from 1 to 8 taps");
+}
+
+int Recurrence::pending_at(int position) const {
+    int32_t taken_in = 0;
+    if (position) std::memcpy(&taken_in, data, sizeof taken_in);
+    require(taken_in >= 0 && position >= taken_in && position - taken_in <= kMostPending &&
+                position <= kLargestDimension,
+            "the recurrent state is not at that position");
+    return position - taken_in;
 }
 
 void copy_kv(const KvHead& from, std::span<const int> rows, const KvHead& to, int first) {
@@ -75,8 +98,10 @@ void copy_kv(const KvHead& from, std::span<const int> rows, const KvHead& to, in
     }
 }
 
-Step::Step(std::vector<Operation> operations, std::vector<Weight> weights, std::optional<KvCache> cache)
-    : operations_(std::move(operations)), weights_(std::move(weights)), cache_(std::move(cache)) {
+Step::Step(std::vector<Operation> operations, std::vector<Weight> weights, std::optional<KvCache> cache,
+           std::optional<Recurrence> recurrence)
+    : operations_(std::move(operations)), weights_(std::move(weights)), cache_(std::move(cache)), recurrence_(recurrence) {
+    require(!(cache_ && recurrence_), "a step has one kind of state");
     for (const Operation& operation : operations_) {
         for (int slot : operation.slots) require(slot >= 0 && size_t(slot) < weights_.size(), "no such slot");
         for (const Buffer& buffer : operation.buffers) {
@@ -85,6 +110,13 @@ Step::Step(std::vector<Operation> operations, std::vector<Weight> weights, std::
         }
         check(operation);
     }
+}
+
+bool Step::remembers() const {
+    return std::ranges::any_of(operations_, [](const Operation& each) {
+        return each.action == Action::kAttend || each.action == Action::kAttendLatent ||
+               each.action == Action::kDeltaRule;
+    });
 }
 
 void Step::check(const Operation& operation) const {
@@ -101,6 +133,9 @@ void Step::check(const Operation& operation) const {
         require(run > 0 && run % kPanelRows == 0 && buffers[0].width % run == 0,
                 "a row must be whole runs of a multiple of 16");
     };
+    const auto check_activation = [&] {
+        require(operation.setting >= 0 && operation.setting < kActivationCount, "no such activation");
+    };
     switch (operation.action) {
         case Action::kNorm:
             takes(2, 1);
@@ -113,6 +148,7 @@ void Step::check(const Operation& operation) const {
             return;
         case Action::kGatedLinear:
             takes(2, 2);
+            check_activation();
             check_product(0, buffers[1]);
             return check_product(1, buffers[1]);
         case Action::kBias:
@@ -128,16 +164,41 @@ void Step::check(const Operation& operation) const {
         case Action::kRope:
         case Action::kRopeHalves:
             takes(2, 0);
-            return check_runs(buffers[1].width);
-        case Action::kAttend: {
-            takes(4, 0);
+            check_runs(operation.setting ? operation.setting : buffers[1].width);
+            return require(!operation.setting || (buffers[1].width <= operation.setting && buffers[1].width % 2 == 0),
+                           "no more than a head can be turned, in pairs");
+        case Action::kGate:
+            takes(2, 0);
+            check_activation();
+            check_runs(buffers[0].width);
+            return require(buffers[1].width == 1 || buffers[1].width == buffers[0].width, "the gates do not fit");
+        case Action::kCopy:
+            takes(2, 0);
+            return require(operation.setting >= 0 && operation.setting <= buffers[0].width - buffers[1].width,
+                           "no such columns");
+        case Action::kDeltaRule: {
+            takes(4, 3);
+            require(recurrence_.has_value(), "the delta rule needs a recurrent state");
+            const int width = recurrence_->mixed_width(), heads = recurrence_->value_heads;
+            return require(buffers[0].width == width && buffers[1].width == heads && buffers[2].width == heads &&
+                               buffers[3].width == heads * recurrence_->value_size &&
+                               vector(operation, 0).size == recurrence_->taps * width &&
+                               vector(operation, 1).size == heads && vector(operation, 2).size == heads,
+                           "the delta rule's buffers and weights do not fit its state");
+        }
+        case Action::kAttend:
+        case Action::kAttendShared: {
+            const bool shared = operation.action == Action::kAttendShared, sinks = !operation.slots.empty();
+            takes(shared ? 2 : 4, sinks);
             require(cache_.has_value(), "attention needs a KV cache");
             require(cache_->value_size() == cache_->head_size(), "keys and values must have one size");
             const int kv_width = cache_->head_count() * cache_->head_size();
             check_runs(kv_width);
-            return require(
-                buffers[1].width == kv_width && buffers[2].width == kv_width && buffers[3].width == buffers[0].width,
-                "attention's buffers do not fit its cache");
+            require(!sinks || vector(operation, 0).size == buffers[0].width / cache_->head_size(),
+                    "each query head needs a sink");
+            return require((shared || (buffers[1].width == kv_width && buffers[2].width == kv_width)) &&
+                               buffers.back().width == buffers[0].width,
+                           "attention's buffers do not fit its cache");
         }
         case Action::kHeadLinear: {
             takes(2, 1);
@@ -149,7 +210,8 @@ void Step::check(const Operation& operation) const {
         }
         case Action::kAttendLatent: {
             takes(5, 0);
-            require(cache_.has_value() && cache_->head_count() == 1, "latent attention needs a cache of one head");
+            require(cache_.has_value() && cache_->head_count() == 1 && !cache_->window,
+                    "latent attention needs a cache of one head, with no window");
             const int size = cache_->head_size(), rank = cache_->value_size();
             check_runs(size);
             return require(buffers[1].width == size && buffers[2].width == rank &&

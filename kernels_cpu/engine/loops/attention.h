@@ -2,6 +2,7 @@
 //
 // The queries of a call (several tokens, and all the query heads of this KV head) share each tile while
 // it is in the cache. Tiles start at fixed rows, so a query's result does not depend on its companions.
+// Rows are counted on past the end of a windowed head, whose memory is a ring of whole tiles.
 #pragma once
 
 #include "float_product.h"
@@ -116,19 +117,21 @@ void attend_tiles(const KvHead& head, const Query* queries, int count, uint8_t* 
     RunningSoftmax softmax[kTaskQueries];
     const Floats scale = splat(1 / sqrtf(float(size)));
     for (int q = 0; q < count; ++q) {
-        softmax[q] = {splat(0), -INFINITY};
+        // A sink is a score that has no value. The largest is finite, since a query may see nothing of its first tile.
+        softmax[q] = queries[q].sink ? RunningSoftmax{splat(1.0f / kLanes), *queries[q].sink}
+                                     : RunningSoftmax{splat(0), -3e38f};
         for (size_t i = 0; i < size; i += kLanes) {
             store(scaled + q * size + i, multiply(load(queries[q].values + i), scale));
             store(outputs + q * size + i, splat(0));
         }
     }
 
-    for (int row = 0; row < queries[count - 1].length; row += kKeyTile) {
-        const KvTile<Element> tile(head, row);
+    for (int row = queries[0].first / kKeyTile * kKeyTile; row < queries[count - 1].length; row += kKeyTile) {
+        const KvTile<Element> tile(head, row % head.capacity);
         for (int first = 0; first < count; first += kFloatInputs) {
             const int inputs = lesser(kFloatInputs, count - first);
             const int visible = lesser(kKeyTile, queries[first + inputs - 1].length - row);
-            if (visible <= 0) continue;
+            if (visible <= 0 || queries[first].first >= row + kKeyTile) continue;
             alignas(64) float scores[kFloatInputs][kKeyTile] = {};
             float keep[kFloatInputs];
             multiply_floats<Element>({tile.keys, head.layout.key_strip, head.size, scaled + first * size, size,
@@ -136,6 +139,7 @@ void attend_tiles(const KvHead& head, const Query* queries, int count, uint8_t* 
                                      (visible + kPanelRows - 1) / kPanelRows, inputs);
             for (int q = 0; q < inputs; ++q) {
                 if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.key_scales);
+                for (int i = lesser(queries[first + q].first - row, kKeyTile); i > 0;) scores[q][--i] = -INFINITY;
                 keep[q] = softmax[first + q].weigh(scores[q], queries[first + q].length - row);
                 if constexpr (KvTile<Element>::kScaled) scale_tile(scores[q], tile.value_scales);
             }

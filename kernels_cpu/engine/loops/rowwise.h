@@ -6,12 +6,29 @@
 namespace edge {
 namespace {
 
-// SiLU(gate) * up.
-void gate(float* gates, const float* ups, int count) {
+EDGE_INLINE Floats times_sigmoid(Floats factor, Floats x) {
+    return divide(factor, add(splat(1), exponential(negate(x))));
+}
+
+template <Activation Kind>
+void gate_with(const float* gates, const float* ups, int count, float* output) {
     for (int i = 0; i < count; i += kLanes) {
-        const Floats value = load(gates + i);
-        store(gates + i, divide(multiply(value, load(ups + i)), add(splat(1), exponential(negate(value)))));
+        Floats x = load(gates + i), up = load(ups + i), argument = x;
+        if constexpr (Kind == Activation::kGelu) {  // (1 + tanh y) / 2 is the sigmoid of 2 y
+            argument = multiply(x, multiply_add(multiply(x, x), splat(0.0713548163f), splat(1.59576912f)));
+        } else if constexpr (Kind == Activation::kClamped) {
+            x = minimum(splat(7), x);
+            up = add(clamp(up, -7, 7), splat(1));
+            argument = multiply(x, splat(1.702f));
+        }
+        store(output + i, times_sigmoid(Kind == Activation::kSigmoid ? up : multiply(x, up), argument));
     }
+}
+
+void gate(Activation kind, const float* gates, const float* ups, int count, float* output) {
+    with_count<kActivationCount>(int(kind) + 1, [&](auto number) {
+        gate_with<Activation(decltype(number)::value - 1)>(gates, ups, count, output);
+    });
 }
 
 // Divides by the root mean square.

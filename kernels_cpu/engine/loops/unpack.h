@@ -11,13 +11,14 @@ struct Unpack {
     static constexpr Format kFormat = format_of(Kind);
     static constexpr int kSpans = kFormat.values / kFormat.span;
     static constexpr int kBlockSpans = kBlockValues / kFormat.span;
-    static constexpr bool kFullBytes = kFormat.codes != Codes::kUnsigned;
+    static constexpr bool kFullBytes = kFormat.codes == Codes::kSigned || kFormat.codes == Codes::kTable;
     // A CPU that multiplies only unsigned codes gets signed ones with 128 added, which the offset takes back.
     static constexpr bool kBiased = kFullBytes && !kMultipliesSigned;
     static constexpr int kZero = kBiased ? 128 : kFormat.zero;
     static constexpr bool kHasOffset = kZero != 0 || kFormat.halves == 2 || Kind == Type::ARC;
     static constexpr int kLargest = kFullBytes && !kBiased ? kSignedBytes
                                     : kBiased              ? 255
+                                    : Kind == Type::MXFP4  ? 2 * kZero
                                                            : (1 << (kFormat.low_bits + kFormat.high_bits)) - 1;
 
     // The codes of a group, for the rows whose first word in the block is at `words`.
@@ -28,6 +29,7 @@ struct Unpack {
                             plane<kFormat.high_bits, kFormat.low_bits>(words + kFormat.low_bits * kLineBytes, group));
         }
         if constexpr (kFormat.codes == Codes::kTable) bytes = look_up(kCodeTable, bytes);
+        if constexpr (kFormat.codes == Codes::kFloat4) bytes = look_up(kFloat4Table, bytes);
         return kBiased ? bit_xor(bytes, each_byte(0x80)) : bytes;
     }
 
@@ -36,8 +38,10 @@ struct Unpack {
     static EDGE_INLINE void scales(const uint8_t* superblock, int lane, const Take& take) {
         const Half* halves = reinterpret_cast<const Half*>(superblock) + lane;
         const uint8_t* words = superblock + kFormat.halves * kPanelRows * sizeof(Half) + 4 * lane;
-        const Floats d = load(halves);
-        if constexpr (kFormat.scales == Scales::kCentred) {
+        const Floats d = kFormat.scales == Scales::kPower
+                             ? power_of_two(load(reinterpret_cast<const int8_t*>(superblock) + lane))
+                             : load(halves);
+        if constexpr (kFormat.scales == Scales::kCentred || kFormat.scales == Scales::kPower) {
             take(0, d, multiply(d, splat(-kZero)));
         } else if constexpr (kFormat.scales == Scales::kAffine) {
             take(0, d, load(halves + kPanelRows));
@@ -84,6 +88,11 @@ struct Unpack {
 
    private:
     static EDGE_INLINE Ints each_byte(uint32_t byte) { return splat_ints(int32_t(byte * 0x01010101u)); }
+
+    // Zero where it would be subnormal.
+    static EDGE_INLINE Floats power_of_two(Floats exponent) {
+        return as_floats(shift_left(round_to_ints(maximum(add(exponent, splat(127)), splat(0))), 23));
+    }
 
     static EDGE_INLINE Floats field(Ints word, int shift, int mask) {
         return to_floats(bit_and(shift ? shift_right(word, shift) : word, splat_ints(mask)));
