@@ -32,12 +32,15 @@ class DraftModel:
         engine = self.engine
         if len(text) > engine.context:
             return None
+        held = len(engine.tokens)
         engine.truncate(common_prefix(engine.tokens, text[:-1]))  # the last is always run, for its logits
         new = [token if token < self._vocabulary else 0 for token in text[len(engine.tokens) :]]
         start = perf_counter()
         logits = engine.extend(new)[0, : self._vocabulary]
         if len(new) == 1:
             self.step_s += (perf_counter() - start - self.step_s) * (0.1 if self.step_s else 1)
+        if len(new) > 1 or len(engine.tokens) <= held:  # a draft's first guess, to which a wrong one leads back
+            engine.mark()
         best = int(logits.argmax())
         probability = 1 / float(np.exp(logits - logits[best]).sum())
         return best, min(int(probability * CONFIDENCE_CLASSES), CONFIDENCE_CLASSES - 1)

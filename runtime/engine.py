@@ -46,7 +46,10 @@ class Engine(Protocol):
         """Make the best of the tokens `among` as exact as the best of all, in that row of the last `extend`."""
 
     def truncate(self, length: int) -> None:
-        """Forget all but the first `length` tokens."""
+        """Forget all but the first `length` tokens. With windows or recurrent states, more may have to go."""
+
+    def mark(self, lasting: bool = False) -> None:
+        """The sequence may later be cut here, or just before. A mark takes the place of the last one of its kind."""
 
     def close(self) -> None: ...
 

@@ -43,7 +43,7 @@ def estimate(checkpoint: Checkpoint, plan: Plan, threads: int) -> Estimate:
     weights += int(routed * (plan.memory.expert_bytes + absent))
     # The head, and a token's products, take time even when the weights come at once.
     step = max(weights / memory_bytes_per_second(threads), 2 * parameters / operations)
-    prompt = 2 * parameters * PROMPT_TOKENS / operations
+    prompt = 2 * parameters * PROMPT_TOKENS / operations * checkpoint.graph.remembering / len(checkpoint.graph.layers)
     if disk:
         step = max(step, streamed / disk) + routed * absent / disk
         prompt = max(prompt, (streamed + absent) / disk)

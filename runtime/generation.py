@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.engine import Engine, common_prefix
 from edge_rag.runtime.errors import Cancelled, ContextOverflow, ModelFault
+from edge_rag.runtime.kv.bounded import LEEWAY
 from edge_rag.runtime.options import Sampling
-from edge_rag.runtime.reply import CLOSING, LoopWatch, Reply
+from edge_rag.runtime.reply import LoopWatch, Reply
 from edge_rag.runtime.sampling import Sampler
 from edge_rag.runtime.speculation import Speculator
 from edge_rag.runtime.text import TextStream, Tokenizer
@@ -106,6 +107,7 @@ class Generator:
         if common_prefix(self.engine.tokens, tokens) < len(tokens):
             with suppress(Cancelled):
                 _feed(self.engine, tokens, _restore(self.engine, tokens), 0, progress, cancelled)
+                self.engine.mark(lasting=True)
 
     def _check_room(self, length: int) -> None:
         if length >= self.engine.context:
@@ -122,6 +124,7 @@ class Details(TypedDict, total=False):
     ask_draft_model: bool
     reply: Reply  # by default the text is taken as it comes
     loops: LoopWatch | None
+    also_stop: int | None  # a token besides the vocabulary's stop tokens
     constraint: "Constraint | None"  # it holds for the answer, not for the reasoning
 
 
@@ -241,7 +244,7 @@ class Run:
         for accepted, row in enumerate(logits):
             was_thinking = reply.is_thinking
             token = self._sampler.sample(self._masked(accepted, row), self._history)
-            if token in self._generator.tokenizer.stop_tokens:
+            if token in self._generator.tokenizer.stop_tokens or token == self._details.get("also_stop"):
                 if reply.is_thinking:
                     self._close_thought()
                 else:  # a character that a limit cuts in two is left out instead
@@ -256,13 +259,14 @@ class Run:
             if is_looping:
                 self.stop_reason = self.stop_reason or "loop"
             if was_thinking and self._constraint:
-                self._close_thought(ending="\n\n")
+                self._close_thought()
                 break
             if self._append_forced() or self.stop_reason or draft[accepted : accepted + 1] != [token]:
                 break
         return accepted
 
     def _masked(self, row: int, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        logits[self._generator.tokenizer.suppressed] = -np.inf
         if not self._constraint:
             return logits
         allowed, masked = self._constraint.allowed(), np.full_like(logits, -np.inf)
@@ -270,10 +274,13 @@ class Run:
         masked[allowed] = logits[allowed]
         return masked
 
-    def _close_thought(self, ending: str = f"\n{CLOSING}\n\n") -> None:
-        self._append_all(self._generator.tokenizer.encode_markup(ending, {}), is_answer=False)
-        if self.reply.is_thinking:  # the vocabulary gives the mark no text
-            self.reply.push(CLOSING)
+    def _close_thought(self) -> None:
+        """Or if the model has, add what it would have put before its answer."""
+        tokenizer, marks = self._generator.tokenizer, self._generator.tokenizer.marks
+        ending = (marks.margin + marks.closing) * self.reply.is_thinking + marks.gap
+        self._append_all(tokenizer.encode_markup(ending, {}), is_answer=False)
+        if self.reply.is_thinking:  # there was no room for the mark
+            self.reply.push(marks.closing)
         self._append_forced()
 
     def _append_forced(self) -> bool:
@@ -341,10 +348,13 @@ def _feed(
     rows = np.empty((0, 0), np.float32)
     split = pause[0] if pause and kept < pause[0] < len(tokens) else kept
     cuts = [*range(kept, split, engine.batch), *range(split, len(tokens), engine.batch), len(tokens)]
+    if len(cuts) > 2 and cuts[-2] > split and engine.batch > 2 * LEEWAY:
+        cuts[-2] = min(cuts[-2], len(tokens) - LEEWAY)  # a recurrent state can take back only tokens of the last pass
     for start, end in pairwise(cuts):
         if pause and pause[0] == start:
             pause[1]()
         rows = engine.extend(tokens[start:end], logits * (end == len(tokens)), partial(watch, range(start, end)))
+    engine.mark()  # the next prompt will probably part from this one near its end
     if progress:
         progress(len(tokens) - kept, len(tokens) - kept)
     return rows

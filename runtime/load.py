@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edge_rag.runtime import device_choice, llama
+from edge_rag.runtime.backends.loading import lacked
 from edge_rag.runtime.backends.setup import NativeSetup, open_native
-from edge_rag.runtime.checkpoint import is_gguf, open_checkpoint
+from edge_rag.runtime.checkpoint import Checkpoint, is_gguf, open_checkpoint
 from edge_rag.runtime.errors import DeviceFull, ModelFault, Unavailable, Unsupported, UnsupportedModel, require
+from edge_rag.runtime.graph import COMMON_OPERATIONS
 from edge_rag.runtime.llama.model_file import open_model_file
 from edge_rag.runtime.options import Host, ModelFiles, Options
 from edge_rag.runtime.placement import Placement, Setup
@@ -51,7 +53,8 @@ def open_model(model: ModelFiles, draft: ModelFiles | None, options: Options, ho
                 raise
             lacking = f"{name} uses {refusal.feature}, which the native engine lacks"
         else:
-            return NativeSetup(name, checkpoint, open_native(draft.path) if draft else None, options, host)
+            if not (lacking := _better_in_llama(name, checkpoint, options)):
+                return NativeSetup(name, checkpoint, open_native(draft.path) if draft else None, options, host)
 
     require(is_gguf(path), f"llama.cpp runs only GGUF files, and {name} is not one. Name one, or drop --engine llama.")
     file = open_model_file(path)
@@ -66,6 +69,22 @@ def open_model(model: ModelFiles, draft: ModelFiles | None, options: Options, ho
     from edge_rag.runtime.llama.setup import LlamaSetup
 
     return LlamaSetup(name, file, open_model_file(draft.path) if draft else None, options, host)
+
+
+def _better_in_llama(name: str, checkpoint: Checkpoint, options: Options) -> str | None:
+    """Why llama.cpp should take a GGUF file that the native engine can run, though not as it is asked to."""
+    if not (options.engine == "auto" and checkpoint.format == "gguf" and llama.is_installed()):
+        return None
+    longest = (checkpoint.graph.longer or checkpoint.graph).max_context
+    if options.context and longest < options.context <= open_model_file(checkpoint.files[0]).longest_context:
+        return f"The native engine runs {name} only in a context of up to {longest:,} tokens"
+    if options.device != "cpu" and (lacking := lacked(checkpoint, COMMON_OPERATIONS)):
+        from edge_rag.runtime.llama import library
+
+        with suppress(ModelFault):  # a broken llama.cpp must not keep the CPU from running
+            if library.gpus():
+                return f"{name} needs what the native engine has only on the CPU ({', '.join(lacking)})"
+    return None
 
 
 def load_model(setup: Setup) -> Session:

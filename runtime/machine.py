@@ -49,10 +49,14 @@ def default_threads() -> int:
 
 
 def multiply(
-    machine: _engine.Machine, action: _engine.Action, weights: list[_engine.Weight], *buffers: NDArray[np.float32]
+    machine: _engine.Machine,
+    action: _engine.Action,
+    weights: list[_engine.Weight],
+    *buffers: NDArray[np.float32],
+    setting: int = 0,
 ) -> None:
     """Run one product now. `buffers` are its input and its outputs."""
-    step = _engine.step([_engine.operation(action, buffers, range(len(weights)))], weights)
+    step = _engine.step([_engine.operation(action, buffers, range(len(weights)), setting=setting)], weights)
     machine.run((step,), len(buffers[0]), NO_CACHE, len(buffers[0]))
 
 

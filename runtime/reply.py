@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from edge_rag.runtime.text import Tokenizer
-
-OPENING, CLOSING = "<think>", "</think>"
+from edge_rag.runtime.text.thinking import THINK, Marks
 
 _LONGEST_PERIOD = 256  # tokens
 _COPIES = 4
@@ -30,6 +29,7 @@ class Reply:
         thinking: bool | None = None,
         aside: str = "",
         on_reasoning: Callable[[str], None] | None = None,
+        marks: Marks = THINK,
     ) -> None:
         self.text = self.aside = ""
         self.is_thinking = bool(thinking)
@@ -37,7 +37,7 @@ class Reply:
         self._stop = [each for each in (*stop, aside) if each]
         self._mark, self._on_reasoning = aside, on_reasoning
         self._told = 0  # characters of the reasoning
-        self._may_open = thinking is not None
+        self._marks, self._may_open = marks, thinking is not None
         self._thought = self._held = ""
         self._after_thought = False
 
@@ -51,14 +51,14 @@ class Reply:
             return ""
         self._held += piece
         if self._may_open:
-            start = self._held.lstrip()
-            if start.startswith(OPENING):
-                self.is_thinking, self._held = True, start.removeprefix(OPENING)
-            elif OPENING.startswith(start):
+            start, opening = self._held.lstrip(), self._marks.opening
+            if start.startswith(opening):
+                self.is_thinking, self._held = True, start.removeprefix(opening)
+            elif opening.startswith(start):
                 return ""
             self._may_open = False
         if self.is_thinking:
-            self._thought, closing, self._held = (self._thought + self._held).partition(CLOSING)
+            self._thought, closing, self._held = (self._thought + self._held).partition(self._marks.closing)
             self.is_thinking, self._after_thought = not closing, True
             self._tell_reasoning()
         if self._after_thought and not self.text:
@@ -77,8 +77,9 @@ class Reply:
 
     def _tell_reasoning(self) -> None:
         if self._on_reasoning:
-            start, mark, rest = (thought := self._thought).rpartition("<")
-            sure = (start if self.is_thinking and mark and CLOSING.startswith(mark + rest) else thought).strip()
+            thought, closing = self._thought, self._marks.closing * self.is_thinking
+            begun = max((count for count in range(len(closing)) if thought.endswith(closing[:count])), default=0)
+            sure = thought[: len(thought) - begun].strip()
             if piece := sure[self._told :]:
                 self._told = len(sure)
                 self._on_reasoning(piece)

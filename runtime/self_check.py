@@ -1,7 +1,7 @@
 """Compares a device with the CPU on small random models: `python -m edge_rag.runtime.self_check DEVICE`.
 
-Between them they take a prompt, single tokens, uneven eviction, the compressed head, MLA, MoE
-and streaming through the device, with 4-, 5-, 6- and 8-bit weights.
+Between them they take a prompt, single tokens, uneven eviction, the compressed head, MLA, MoE, Gemma's
+windows and streaming through the device, with 4-, 5-, 6- and 8-bit weights.
 """
 
 import math
@@ -43,6 +43,11 @@ _LARGE = _DENSE | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim
 _SPARSE = _DENSE | {"model_type": "deepseek_v2", "first_k_dense_replace": 1, "n_shared_experts": 0}
 _SPARSE |= {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
 _SPARSE |= {"kv_lora_rank": 64, "q_lora_rank": 0, "qk_nope_head_dim": 32, "v_head_dim": 32}
+# All of Gemma 4 at once: windows, shared rows, per-layer embeddings and experts beside a dense network.
+_GEMMA = _DENSE | {"model_type": "gemma4_text", "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+_GEMMA |= {"global_head_dim": 32, "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA |= {"sliding_window": 12, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32}
+_GEMMA |= {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 32}
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ def check(device: Device, folder: Path, large: bool = False) -> None:
         _Trial("a compressed head", dense, "q4", compressed_head=True),
         _Trial("experts", sparse, "q8"),
         _Trial("streamed weights", sparse, "q8", streamed=True),
+        _Trial("Gemma's operations", random_model(folder / "gemma", _GEMMA), "q8"),
     ]
     if large:
         trials.append(
@@ -124,9 +130,12 @@ def random_model(path: Path, settings: Mapping[str, object]) -> Checkpoint:
     graph, random, tensors = graph_of(settings), np.random.default_rng(0), {}
     with path.open("wb") as file:
         for name, shape in graph.tensors():
-            values = random.standard_normal(shape, np.float32)
+            noise = random.standard_normal(shape, np.float32)
             tensors[name] = StoredTensor(path, file.tell(), TENSOR_TYPES["F32"], shape)
-            file.write((1 + values / 5 if "norm" in name else values / math.sqrt(shape[-1])).tobytes())
+            values = 1 + noise / 5 if "norm" in name else noise / math.sqrt(shape[-1])
+            if name.endswith("attn_q_norm.weight") and graph.attentions[0].scale == 1:
+                values /= shape[-1]  # or attention would be so sharp as to magnify all rounding
+            file.write(values.tobytes())
     return Checkpoint(path.name, "safetensors", (path,), graph, tensors, path.name, Settings(path, {}))
 
 

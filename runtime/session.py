@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Unpack
 from weakref import WeakSet
 
@@ -21,7 +22,7 @@ from edge_rag.runtime.options import GenerationOptions, Options, Sampling
 from edge_rag.runtime.placement import Loaded, Setup
 from edge_rag.runtime.progress import ProgressCallback, counter
 from edge_rag.runtime.prompting import Prompter, extended, roles_of
-from edge_rag.runtime.reply import OPENING, LoopWatch, Reply
+from edge_rag.runtime.reply import LoopWatch, Reply
 from edge_rag.runtime.sampling import advised_for_thinking
 from edge_rag.runtime.tools import CALL, read_calls
 from edge_rag.runtime.turns import Pieces, Turns
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from edge_rag.runtime.constraint import Constraint, Constraints
 
 _CONVERSATIONS = 64
+_ENDING_TOKENS = 24  # of a prompt, among which it may open a thought
 _COUNTED_CHARACTERS = 20_000  # at once, so that a huge text is refused without being tokenized
 
 
@@ -103,12 +105,13 @@ class Session:
         options, tokens, cancelled = self.settle(overrides), self._fitting(prompt), cancelled or threading.Event()
         options = replace(options, think=self.prompter.thinks(prompt))
         constraint = self._constraints.compile(grammar) if grammar else None
+        marks, stop = self.loaded.tokenizer.marks, [stop] if isinstance(stop, str) else stop
         if constraint and self._may_think(prompt) and not self._opens_thought(tokens):
-            tokens = self._fitting(prompt, f"{OPENING}\n")  # the grammar would not let the model write it
+            tokens = self._fitting(prompt, marks.opening + marks.margin)  # the grammar would not let the model write it
         thinking = None
         if roles_of(prompt) and not prompt.opening:
             thinking = self._opens_thought(tokens) or (None if constraint else False)
-        reply = Reply([stop] if isinstance(stop, str) else stop, thinking, CALL * bool(prompt.tools), on_reasoning)
+        reply = Reply(stop, thinking, CALL * bool(prompt.tools), on_reasoning, marks)
         run = self._run(prompt, tokens, options, reply, constraint, progress, cancelled)
         return self._turns.take(run, cancelled, self.unstarted, per_thread)
 
@@ -260,6 +263,7 @@ class Session:
                 pause=self._pause(prompt, tokens),
                 reply=reply,
                 loops=loops,
+                also_stop=tokenizer.message_end if roles_of(prompt) else None,
                 constraint=constraint,
             )
         while True:
@@ -304,8 +308,13 @@ class Session:
         self.loaded.prefixes.restore(tokens)
 
     def _pause(self, prompt: Prompt, tokens: list[int]) -> Pause | None:
-        """An engine that stores all that it holds must store the history before it reads any further."""
+        """An engine that stores all that it holds must store the history before it reads any further.
+
+        One with windows or recurrent states must take a snapshot there.
+        """
         prefixes = self.loaded.prefixes
+        if prefixes.needs_marks and (length := self.prompter.history_length(prompt, tokens)):
+            return length, partial(self.loaded.engine.mark, lasting=True)
         if not (prefixes.saves_whole and prefixes.store) or prompt.store != "history" or prompt.document:
             return None
         return self.prompter.history_length(prompt, tokens), partial(prefixes.save, self.prompter.label(prompt))
@@ -335,7 +344,10 @@ class Session:
         return bool(roles_of(prompt)) and self.prompter.thinks(prompt) and self.prompter.template.can_think
 
     def _opens_thought(self, tokens: list[int]) -> bool:
-        return self.loaded.tokenizer.decode(tokens[-8:]).rstrip().endswith(OPENING)
+        """What comes before the last special token may be the user's own words."""
+        tokenizer = self.loaded.tokenizer
+        ending = list(takewhile(tokenizer.piece, reversed(tokens[-_ENDING_TOKENS:])))[::-1]
+        return tokenizer.decode(ending).rstrip().endswith(tokenizer.marks.opening)
 
     def _fitting(self, prompt: Prompt, markup: str = "") -> list[int]:
         tokens = self.prompter.encode(prompt) + self.loaded.tokenizer.encode_markup(markup, {})

@@ -38,8 +38,10 @@ TENSOR_TYPES = {
         TensorType("Q6_K", 14, 256, 210),
         TensorType("IQ4_NL", 20, 32, 18),
         TensorType("IQ4_XS", 23, 256, 136),
+        TensorType("MXFP4", 39, 32, 17),
     )
 }
+BYTES = TensorType("U8", -2, 1, 1)  # in safetensors, the parts of MXFP4
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class StoredTensor:
     @property
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
+
+    @property
+    def is_float(self) -> bool:
+        return self.type.name in ("F32", "F16", "BF16")
 
     @property
     def row_bytes(self) -> int:

@@ -47,17 +47,19 @@ def source_folder() -> Path:
     return package_folder() / "vendor" / "llama.cpp"
 
 
-def tools_folder(build: str = "native") -> Path:
-    """The folder of llama.cpp's programs and shared libraries, compiled on first use."""
+def tools_folder(build: str = "native", tools: tuple[str, ...] = TOOLS) -> Path:
+    """The folder of llama.cpp's shared libraries and of its `tools`, compiled on first use."""
     folder = package_folder() / f"build-{build}"
-    if not all((folder / "bin" / tool).exists() for tool in TOOLS):
+    if not (any(folder.glob("bin/*llama.*")) and all((folder / "bin" / tool).exists() for tool in tools)):
         print(f"Building llama.cpp ({build}); this takes several minutes.", file=sys.stderr)
         unused = ("LLAMA_BUILD_TESTS", "LLAMA_BUILD_SERVER", "LLAMA_OPENSSL", "LLAMA_CURL")
         settings = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", *BUILDS[build]]
         settings += [f"-D{name}=OFF" for name in unused]
         jobs = str(os.cpu_count())
         subprocess.run(["cmake", "-S", source_folder(), "-B", folder, *settings], check=True, stdout=sys.stderr)
-        subprocess.run(["cmake", "--build", folder, "-j", jobs, "--target", *TOOLS], check=True, stdout=sys.stderr)
+        subprocess.run(
+            ["cmake", "--build", folder, "-j", jobs, "--target", "llama", *tools], check=True, stdout=sys.stderr
+        )
     return folder / "bin"
 
 

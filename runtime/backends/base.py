@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from edge_rag.runtime.engine import Watch
 from edge_rag.runtime.graph import Floats, Graph, Layer
 from edge_rag.runtime.head.arc_head import rescore
+from edge_rag.runtime.kv.bounded import LONGEST_SHARED_PASS, BoundedState
 from edge_rag.runtime.kv.cache import KvCache
 from edge_rag.runtime.plan import BATCH
 from edge_rag.runtime.weights.rows import TensorRows
@@ -31,10 +32,10 @@ class Pass(Protocol):
         """The layers, as they are to be run together. Their weights are in place until the next are asked for."""
 
     def run(self, layers: range, tokens: range, wanted: int) -> None:
-        """All but the last layer's experts. Only the last `wanted` tokens need results, but all leave their KV."""
+        """Up to the last layer's experts. Only the last `wanted` tokens need results, but all leave their KV."""
 
     def add_experts(self, layer: int, first: int, pause: Callable[[], None]) -> None:
-        """For the tokens from `first` on. `pause` may raise to stop it."""
+        """And the layer's ending, for the tokens from `first` on. `pause` may raise to stop it."""
 
     def final(self, tokens: range) -> Any:
         """Their inputs to the output head."""
@@ -53,6 +54,7 @@ class Backend(ABC):
     device: str
     kernels: str
     cache: KvCache
+    bounded: BoundedState | None = None  # of the layers that do not keep every token
     resources: ExitStack  # all that it has to close
     identity = ""  # whatever decides the cache's values besides the weights, `device`, `kernels` and the KV type
     observer: Callable[[Floats], None] | None = None  # `forward` shows it the head's input for every token
@@ -70,28 +72,29 @@ class Backend(ABC):
     @property
     def batch(self) -> int | None:
         """The most tokens in a pass. Any number, where each pass reads the streamed layers or nearly every expert."""
-        return None if self.streams or self.graph.moe else BATCH
+        return longest_pass(self.graph) if self.streams or self.graph.moe else BATCH
 
     @abstractmethod
     def start(self, layers: Sequence[Layer], states: Floats, position: int) -> AbstractContextManager[Pass]:
         """For tokens that follow the first `position`, and have room in the cache. It may overwrite `states`.
 
-        They are rotated as at `position + cache.shift`.
+        A row of `states` is as `embed` gives it. They are rotated as at `position + cache.shift`.
         """
 
     def embed(self, tokens: Sequence[int]) -> Floats:
-        states = np.empty((len(tokens), self.graph.width), np.float32)
+        """Each token's embedding, and then its row of any per-layer one."""
+        states = np.empty((len(tokens), self.graph.embedded_width), np.float32)
         self._embedding.read(tokens, states)
         if self.graph.embedding_scale != 1:
-            states *= self.graph.embedding_scale
+            states[:, : self.graph.width] *= self.graph.embedding_scale
         return states
 
     def forward(self, tokens: Sequence[int], position: int, logits: Floats, watch: Watch | None = None) -> None:
         """Run tokens that follow the first `position` cached ones. Fill `logits` for the last."""
         count, unread = len(tokens), len(tokens) - len(logits)
-        self.cache.reserve(position, count)
-        with self.start(self.graph.layers, self.embed(tokens), position) as run:
-            _sweep(run, self.graph.layers, count, count if self.observer else len(logits), watch)
+        graph = self.graph
+        with self._begin(graph.layers, self.embed(tokens), position) as run:
+            _sweep(run, graph.layers, graph.remembering, count, count if self.observer else len(logits), watch)
             for some in _batches(0, count, run.head_batch) if self.observer else ():
                 if self.observer:  # until it has seen enough
                     self.observer(run.download(run.final(some)))
@@ -102,29 +105,64 @@ class Backend(ABC):
                     rescore(self._exact_rows, inputs := run.download(states), output)
                     if self.head_inputs is not None:
                         self.head_inputs += list(inputs.copy())
+        for row in logits if graph.logit_cap else ():
+            row[:] = self._capped(row)
 
     def refine(self, row: int, logits: Floats, among: NDArray[np.intp]) -> None:
         """As `Engine.refine`."""
         if self._exact_rows and self.head_inputs:
-            rescore(self._exact_rows, self.head_inputs[row][None], logits[None], among)
+            exact = logits.copy()
+            rescore(self._exact_rows, self.head_inputs[row][None], exact[None], among)
+            changed = exact != logits
+            logits[changed] = self._capped(exact[changed])
 
     def run(self, layers: Sequence[Layer], states: Floats, position: int, watch: Watch | None = None) -> None:
-        """Run `states` through altered copies of the graph's layers, for their taps and the rows that they leave."""
-        self.cache.reserve(position, len(states))
-        with self.start(layers, states, position) as run:
-            _sweep(run, layers, len(states), 0, watch)
+        """Run `states` through altered copies of the graph's layers, for their taps and the rows that they leave.
+
+        A bounded state is left as it was.
+        """
+        snapshot = self.bounded.snapshot(position) if self.bounded else None
+        try:
+            with self._begin(layers, states, position) as run:
+                _sweep(run, layers, len(layers), len(states), 0, watch)
+        finally:
+            if self.bounded and snapshot:
+                self.bounded.restore(snapshot)
 
     def close(self) -> None:
         self.resources.close()
+        self.bounded = None
+
+    def _capped(self, logits: Floats) -> Floats:
+        cap = np.float32(self.graph.logit_cap)
+        return np.tanh(logits / cap) * cap if cap else logits
+
+    def _begin(self, layers: Sequence[Layer], states: Floats, position: int) -> AbstractContextManager[Pass]:
+        self.cache.reserve(position, len(states))
+        if self.bounded:
+            self.bounded.advance(position, len(states))
+        return self.start(layers, states, position)
 
 
-def _sweep(run: Pass, layers: Sequence[Layer], count: int, wanted: int, watch: Watch | None) -> None:
-    """A layer takes all the tokens before the next starts, and its experts follow, so what is streamed is read once."""
-    depth, report = len(layers), watch or (lambda share: None)
+def longest_pass(graph: Graph) -> int | None:
+    """A window that later layers read must hold all of a pass, and per-layer embeddings are wide."""
+    return LONGEST_SHARED_PASS if graph.shares_rows or graph.layer_embedding else None
+
+
+def _sweep(run: Pass, layers: Sequence[Layer], remembering: int, count: int, wanted: int, watch: Watch | None) -> None:
+    """A layer takes all the tokens before the next starts, and its experts follow, so what is streamed is read once.
+
+    Only the last `wanted` tokens go further than the first `remembering` layers.
+    """
+    depth, report = len(layers) if wanted else remembering, watch or (lambda share: None)
     with closing(run.runs(watched=watch is not None)) as runs:
         for some in runs:
-            first = count - wanted if some.stop == depth else 0
+            if some.start >= depth:
+                break
+            first = count - wanted if some.stop >= remembering else 0
             for tokens in _batches(0, count, run.batch):
+                if some.start >= remembering and tokens.stop <= first:
+                    continue
                 report((some.start + tokens.start / count) / depth)
                 run.run(some, tokens, max(tokens.stop - max(tokens.start, first), 0))
             if layers[some[-1]].experts and first < count:

@@ -1,6 +1,6 @@
 """What planning and loading have in common on every device."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.backends.base import Embedding
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import Unsupported, UnsupportedModel
-from edge_rag.runtime.graph import EMBEDDING, Graph, HeadLinear, Norm
+from edge_rag.runtime.graph import EMBEDDING, LAYER_EMBEDDING, Bias, Floats, Gate, Graph, HeadLinear, Norm
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.machine import THREAD_BYTES, start_machine
 from edge_rag.runtime.plan import LARGEST_DIMENSION, Plan, Planner
@@ -21,6 +22,8 @@ from edge_rag.runtime.weights.rows import TensorRows
 from edge_rag.runtime.weights.sources import GgufSource, PackSource, Source, staging_bytes
 
 Loaded = TypeVar("Loaded")
+
+MXFP4 = "weights in MXFP4"  # which a back end claims as it does an operation
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,11 @@ class Loading:
     def machine(self) -> _engine.Machine:
         return start_machine(self.threads)
 
-    def tables(self) -> tuple[TensorRows, TensorRows | None]:
+    def tables(self) -> tuple[Embedding, TensorRows | None]:
         """The embedding's rows and, if a compressed head's best logits are computed again, the exact head's."""
         keep = self.resources.enter_context
-        embedding = keep(closing(TensorRows(self.checkpoint.tensors[EMBEDDING], self.machine)))
+        tensors = (self.checkpoint.tensors.get(name) for name in (EMBEDDING, LAYER_EMBEDDING))
+        embedding = _SideBySide([keep(closing(TensorRows(each, self.machine))) for each in tensors if each])
         rescoring = self.head and self.head.rescoring
         return embedding, keep(closing(exact_rows(self.checkpoint, self.machine))) if rescoring else None
 
@@ -92,6 +96,18 @@ class Loading:
         return layout, packed
 
 
+@dataclass(frozen=True)
+class _SideBySide:
+    """An `Embedding`."""
+
+    tables: list[TensorRows]
+
+    def read(self, rows: Sequence[int], output: Floats) -> None:
+        for table in self.tables:
+            table.read(rows, output[:, : table.shape[1]])
+            output = output[:, table.shape[1] :]
+
+
 def again_if_damaged(load: Callable[[], Loaded]) -> Loaded:
     """A damaged pack has been deleted. The second try is outside the handler, which would keep the first's memory."""
     with suppress(DamagedPack):
@@ -99,8 +115,14 @@ def again_if_damaged(load: Callable[[], Loaded]) -> Loaded:
     return load()
 
 
+def lacked(checkpoint: Checkpoint, claimed: Collection[str]) -> list[str]:
+    """The names of what a model needs besides."""
+    mxfp4 = MXFP4 not in claimed and any(tensor.type.name == "MXFP4" for tensor in checkpoint.tensors.values())
+    return checkpoint.graph.lacking(claimed) + [MXFP4] * mxfp4
+
+
 def check_operations(checkpoint: Checkpoint, device: str, claimed: Collection[str]) -> None:
-    if lacking := ", ".join(checkpoint.graph.lacking(claimed)):
+    if lacking := ", ".join(lacked(checkpoint, claimed)):
         message = f"{checkpoint.name} needs what the {device} back end lacks: {lacking}."
         if device == "CPU":
             raise UnsupportedModel(f"{message} Use another model.", lacking)
@@ -108,13 +130,21 @@ def check_operations(checkpoint: Checkpoint, device: str, claimed: Collection[st
 
 
 def check_shape(checkpoint: Checkpoint) -> None:
-    graph, heads, runs = checkpoint.graph, set(), set()
+    graph, runs = checkpoint.graph, set()
+    heads = {size for op in graph.attentions for size in (op.state.key_size, op.state.value_size)}
+    for state in graph.delta_states:
+        heads |= {state.key_size, state.value_size}
+        if state.value_size % 32 or state.taps > 8 or state.value_heads > 4096:
+            feature = f"{state.value_heads} recurrent heads of size {state.value_size} with {state.taps} taps"
+            raise UnsupportedModel(f"{checkpoint.name} has {feature}, which the kernels lack. Use another model.")
     for layer in graph.layers:
         shapes = dict(layer.weights)
-        heads |= {layer.attention.state.key_size, layer.attention.state.value_size}
+        runs |= {op.outputs[0].width for op in layer.ops if isinstance(op, Bias | Gate)}
+        runs |= {layer.experts.moe.feed_forward} if layer.experts and layer.experts.moe.biases else set()
         runs |= {shapes[op.weights[0]][0] for op in layer.ops if isinstance(op, Norm)}
         runs |= {op.outputs[0].width // op.heads for op in layer.ops if isinstance(op, HeadLinear)}
     largest = max(max(tensor.shape) for tensor in checkpoint.tensors.values())
+    largest = max(largest, 2 * graph.window, graph.embedded_width)
     odd = [size for size in heads | runs if size % 16] + [size for size in heads if size > 512]
     if odd or largest > LARGEST_DIMENSION:
         raise UnsupportedModel(

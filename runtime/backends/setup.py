@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from edge_rag.runtime.drafting import DraftModel
 from edge_rag.runtime.head.choosing import Heads
 from edge_rag.runtime.kv import adapter
 from edge_rag.runtime.kv.native_prefix_cache import NativePrefixCache
+from edge_rag.runtime.kv.snapshot_prefix_cache import SnapshotPrefixCache
 from edge_rag.runtime.options import Host, Options
 from edge_rag.runtime.placement import Loaded, Placement, Setup, process_bytes
 from edge_rag.runtime.plan import LARGEST_DIMENSION, Plan, Planner
@@ -34,6 +36,16 @@ def open_native(path: Path) -> Checkpoint:
     return checkpoint
 
 
+def _for_context(checkpoint: Checkpoint, options: Options) -> Checkpoint:
+    """Only a context that was asked for changes the graph, so results never depend on the memory that is free."""
+    graph = checkpoint.graph
+    return (
+        replace(checkpoint, graph=graph.longer)
+        if graph.longer and (options.context or 0) > graph.max_context
+        else checkpoint
+    )
+
+
 class NativeSetup(Setup):
     engine = "native"
     even_so = "even when streamed from the disk"
@@ -42,8 +54,9 @@ class NativeSetup(Setup):
         self, name: str, checkpoint: Checkpoint, draft: Checkpoint | None, options: Options, host: Host
     ) -> None:
         super().__init__(name, options, host)
+        checkpoint, draft = _for_context(checkpoint, options), draft and _for_context(draft, options)
         self.checkpoint, self.draft, self.settings = checkpoint, draft, checkpoint.settings
-        self.longest_context = min(checkpoint.graph.max_context, LARGEST_DIMENSION)
+        self.longest_context = min((checkpoint.graph.longer or checkpoint.graph).max_context, LARGEST_DIMENSION)
         self.fingerprint = checkpoint.fingerprint
         self.process_bytes = process_bytes(checkpoint.graph.vocabulary)
         self.heads = Heads(name, checkpoint, options, self.threads, host.packed_folder)
@@ -97,14 +110,14 @@ class NativeSetup(Setup):
         # Unless a context was asked for, a pinned document may use the memory that the plan leaves spare.
         spare = placement.budget - placement.total_bytes if plan.spare_kv_bytes is None else plan.spare_kv_bytes
         identity = checkpoint.fingerprint, effective_quantization(checkpoint, options.quantize), self.host.version
-        prefixes = NativePrefixCache(
+        prefixes = (SnapshotPrefixCache if engine.backend.bounded else NativePrefixCache)(
             engine, self.store, checkpoint.name, identity, spare * (options.context is None), self.adapters
         )
         return Loaded(placement, engine, tokenizer, prefixes, output.kind, output.reason, drafter)
 
     def adapters(self) -> Sequence[adapter.Adapter]:
         """The model's RestoreKV adapters, in order of preference."""
-        if self.checkpoint.graph.moe:
+        if not self.checkpoint.graph.is_plain:
             return []
         published = self.host.published_adapters(adapter.model_name(self.checkpoint.name))
         folders = [*adapter.folders_for(self.checkpoint, self.host.own_adapters), *published]

@@ -8,6 +8,7 @@ import numpy as np
 from edge_rag.runtime.checkpoint.gguf_header import Header, TensorEntry, read_header
 from edge_rag.runtime.checkpoint.layout import Checkpoint, check_extents, fingerprint
 from edge_rag.runtime.checkpoint.matching import drop_draft_layers, graph_and_tensors
+from edge_rag.runtime.checkpoint.ollama import standardized
 from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted, unsupported
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.families import family_of
@@ -34,7 +35,6 @@ _OTHER_TYPES = {
     29: "IQ1_M",
     34: "TQ1_0",
     35: "TQ2_0",
-    39: "MXFP4",
     40: "NVFP4",
     41: "Q1_0",
 }
@@ -61,7 +61,8 @@ _PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 def open_gguf(path: Path) -> Checkpoint:
     name, headers = read_parts(path)
-    settings = headers[0].settings
+    shapes = {entry.name: entry.shape for header in headers for entry in header.tensors}
+    settings, names = standardized(headers[0].settings, shapes)
     architecture = settings.get("general.architecture", str)
     family, prefix = family_of(path, architecture, is_gguf=True), f"{architecture}."
     settings.expect("general.type", "model")
@@ -70,16 +71,18 @@ def open_gguf(path: Path) -> Checkpoint:
             settings.expect(prefix + key, *values)
     own = {key.removeprefix(prefix): value for key, value in settings.values.items() if key.startswith(prefix)}
     for key in "feed_forward_length", "attention.head_count", "attention.head_count_kv":
-        if isinstance(own.get(key), np.ndarray):
+        if isinstance(own.get(key), np.ndarray) and key not in family.reads:
             raise unsupported(settings.path, f"a different {key} for each layer")
 
     tensors: dict[str, StoredTensor] = {}
     for header in headers:
-        part = {entry.name: _stored(header.settings.path, entry) for entry in header.tensors}
+        part = {names[each.name]: _stored(header.settings.path, each) for each in header.tensors if each.name in names}
         check_extents(header.settings.path, part.values())
         tensors |= part
     listed = sum(len(header.tensors) for header in headers)
-    if len(tensors) != listed or settings.get("split.tensors.count", int, listed) != listed:
+    if (len(shapes), len(tensors)) != (listed, len(names)) or settings.get(
+        "split.tensors.count", int, listed
+    ) != listed:
         raise damaged(path, "a tensor is missing or occurs twice")
     if EMBEDDING not in tensors:
         raise damaged(path, f"the tensor {EMBEDDING} is missing")

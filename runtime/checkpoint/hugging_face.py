@@ -10,7 +10,7 @@ from edge_rag.runtime.checkpoint.matching import drop_draft_layers, graph_and_te
 from edge_rag.runtime.checkpoint.safetensors_header import read_header
 from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted, read_whole, unsupported
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.families import family_of, other_architecture
+from edge_rag.runtime.families import family_of, has_vision, other_architecture
 from edge_rag.runtime.families.config import Config, Family
 from edge_rag.runtime.graph import EMBEDDING
 from edge_rag.runtime.tensors import StoredTensor
@@ -26,6 +26,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "dual_chunk_attention_config": (),
     "per_layer_config": (),
 }
+_OF_THE_WHOLE = ("tie_word_embeddings", "eos_token_id", "quantization_config", "quantization", "compression_config")
 _OUTER_NAMES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
 _IN_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(gate|up|down)_proj")
@@ -38,6 +39,8 @@ def open_folder(folder: Path) -> Checkpoint:
         raise ModelFault(f"{folder} has no config.json. {remedy}")
     headers = [read_whole(config_path)]
     settings = Settings.parse(config_path, headers[0])
+    if with_vision := has_vision(settings.get("model_type", str)):
+        settings = _text_part(settings)
     kind = settings.get("model_type", str)
     family = _family(settings, kind)
     filled = Settings(config_path, {**family.model_types[kind], **settings.values})
@@ -48,9 +51,12 @@ def open_folder(folder: Path) -> Checkpoint:
         shard, header = read_header(file)
         headers.append(header)
         for name, tensor in shard.items():
-            # Old checkpoints carry a copy of what the configuration says.
-            if name.endswith("rotary_emb.inv_freq"):
+            # Old checkpoints carry a copy of what the configuration says, and some have a part that drafts.
+            if name.endswith("rotary_emb.inv_freq") or name.startswith(("mtp.", "model.mtp.")):
                 continue
+            if with_vision and not ("language_model." in name or name.startswith("lm_head.")):
+                continue
+            name = name.replace("language_model.", "", 1)
             if tensors.setdefault(_gguf_name(name, family.names), tensor) is not tensor:
                 raise damaged(file, f"the tensor {quoted(name)} occurs twice")
 
@@ -73,13 +79,30 @@ def _name(folder: Path) -> str:
     return folder.name
 
 
+def _text_part(settings: Settings) -> Settings:
+    """The settings of the language model within a larger one."""
+    kind = settings.get("model_type", str)
+    _check_architectures(settings, kind, "ForConditionalGeneration")
+    outer = {key: settings.values[key] for key in _OF_THE_WHOLE if key in settings}
+    values = {"model_type": f"{kind}_text", **settings.section("text_config").values, **outer, "architectures": None}
+    if kind == "mistral3" and "tie_word_embeddings" not in values:
+        values["tie_word_embeddings"] = True
+    return Settings(settings.path, values)
+
+
+def _check_architectures(settings: Settings, kind: str, ending: str) -> None:
+    for name in settings.get("architectures", list, []):
+        if str(name).replace("_", "").lower() != (kind.removesuffix("_text").replace("_", "") + ending).lower():
+            raise other_architecture(settings.path, name)
+
+
 def _family(settings: Settings, kind: str) -> Family:
     family = family_of(settings.path, kind, is_gguf=False)
-    for name in settings.get("architectures", list, []):
-        if str(name).lower() != f"{kind.replace('_', '')}forcausallm":
-            raise other_architecture(settings.path, name)
+    _check_architectures(settings, kind, "ForCausalLM")
+    scheme = settings.values.get("quantization_config")
+    in_mxfp4 = "mxfp4" in family.reads and isinstance(scheme, dict) and scheme.get("quant_method") == "mxfp4"
     for key in "quantization_config", "quantization", "compression_config":
-        if key in settings and not (key == "quantization_config" and fp8.block_shape(settings)):
+        if key in settings and not (key == "quantization_config" and (in_mxfp4 or fp8.block_shape(settings))):
             feature = f"weights that are already quantized ({key}: {quoted(settings.values[key])})"
             raise unsupported(settings.path, feature, "Use the unquantized model, or a GGUF file.")
     for key, values in _NEUTRAL.items():
@@ -107,10 +130,9 @@ def _weight_files(folder: Path) -> tuple[Path, ...]:
 
 def _gguf_name(name: str, names: Mapping[str, str]) -> str:
     module, _, part = name.rpartition(".")
-    if module in _OUTER_NAMES:
-        return f"{_OUTER_NAMES[module]}.{part}"
     if not (match := _IN_LAYER.fullmatch(name)):
-        return name
+        outer = _OUTER_NAMES.get(module) or (module.startswith("model.") and names.get(module))
+        return f"{outer}.{part}" if outer else name
     inner, module = match[2], match[2].rpartition(".")[0]
     if module in names:
         inner = f"{names[module]}.{part}"

@@ -7,6 +7,7 @@ from edge_rag.runtime.checkpoint.splitting import Tensors, split_tensors
 from edge_rag.runtime.families.config import Config, Family
 from edge_rag.runtime.families.rope import DIVISORS
 from edge_rag.runtime.graph import Graph
+from edge_rag.runtime.tensors import BYTES
 
 
 def drop_draft_layers(config: Config) -> None:
@@ -32,6 +33,10 @@ def graph_and_tensors(path: Path, family: Family, config: Config) -> tuple[Graph
         tensor = tensors[name] = found[name]
         if tensor.shape != shape:
             raise damaged(path, f"the tensor {name} has the shape {tensor.shape}, but its settings call for {shape}")
+        if tensor.type is BYTES:
+            raise unsupported(
+                path, f"the tensor type {quoted(BYTES.name)}", "Use the unquantized model, or a GGUF file."
+            )
         if len(shape) == 1 and tensor.type.block_values > 1:
             raise unsupported(path, f"the type {tensor.type.name} for the vector {name}")
     for name in found:

@@ -14,9 +14,9 @@ from edge_rag.runtime.checkpoint.settings import (
     unsupported,
 )
 from edge_rag.runtime.errors import ModelFault
-from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
+from edge_rag.runtime.tensors import BYTES, TENSOR_TYPES, StoredTensor
 
-_TYPES = {FP8.name: FP8} | {name: TENSOR_TYPES[name] for name in ("F32", "F16", "BF16")}
+_TYPES = {FP8.name: FP8, BYTES.name: BYTES} | {name: TENSOR_TYPES[name] for name in ("F32", "F16", "BF16")}
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], bytes]:

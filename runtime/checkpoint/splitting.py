@@ -4,6 +4,7 @@ A tensor that is absent is passed over: what is then missing is named when they 
 """
 
 from dataclasses import replace
+from itertools import accumulate
 
 from edge_rag.runtime.checkpoint import views
 from edge_rag.runtime.checkpoint.settings import damaged, quoted
@@ -42,6 +43,26 @@ def put(tensors: Tensors, name: str, tensor: StoredTensor) -> None:
         raise damaged(tensor.path, f"the tensor {quoted(name)} occurs twice")
 
 
+def cut(tensors: Tensors, name: str, parts: dict[str, int], columns: int) -> None:
+    """A matrix into parts with so many rows each."""
+    if whole := take(tensors, name, (sum(parts.values()), columns)):
+        for (part, rows), end in zip(parts.items(), accumulate(parts.values()), strict=True):
+            put(tensors, part, views.row_range(whole, end - rows, rows))
+
+
+def cut_gate_and_up(tensors: Tensors, layers: int, inner: int, width: int) -> None:
+    """For files that keep both under the name of the second."""
+    for group in map(layer_group, range(layers)):
+        cut(tensors, f"{group}.ffn_up.weight", {f"{group}.ffn_{part}.weight": inner for part in ("gate", "up")}, width)
+
+
+def shift_norms(tensors: Tensors, but: str | None = None) -> None:
+    """For families whose safetensors have each norm's weight less 1."""
+    for name, tensor in tensors.items():
+        if name.endswith("norm.weight") and not (but and name.endswith(but)):
+            tensors[name] = views.computed(tensor, lambda weights: weights + 1)
+
+
 def _split_fused(tensors: Tensors, name: str, parts: list[str], shapes: dict[str, Shape]) -> None:
     """The parts' rows lie one after another."""
     if name not in tensors or not tensors[name].verbatim or not all(part in shapes for part in parts):
@@ -68,3 +89,11 @@ def _split_experts(tensors: Tensors, layer: int, moe: Moe, width: int) -> None:
                 expert, part = divmod(index, len(parts))
                 matrix = views.row_range(stack, index * rows, rows)
                 put(tensors, f"{expert_group(layer, expert)}.ffn_{parts[part]}.weight", matrix)
+        if (
+            moe.biases
+            and len(parts) == 1
+            and (stack := take(tensors, name.replace("weight", "bias"), (moe.experts, rows)))
+        ):
+            for expert in range(moe.experts):
+                bias = replace(views.row_range(stack, expert, 1), shape=(rows,))
+                put(tensors, f"{expert_group(layer, expert)}.ffn_{parts[0]}.bias", bias)

@@ -1,6 +1,7 @@
 """Tensors whose rows are worked out from other tensors as they are read. Their path and offset only name the source."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_rag.runtime.checkpoint.settings import unsupported
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 
 
@@ -34,6 +36,29 @@ def each_head_transposed(tensor: StoredTensor, heads: int) -> StoredTensor:
 def block_scaled(codes: StoredTensor, scales: StoredTensor, block: tuple[int, int]) -> StoredTensor:
     """An FP8 matrix with a scale for each block of (rows, columns), as float32."""
     return _BlockScaled(codes.path, codes.offset, TENSOR_TYPES["F32"], codes.shape, codes, scales, block)
+
+
+def computed(tensor: StoredTensor, change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> StoredTensor:
+    """A small tensor as a vector, once its rows have been changed into as many values."""
+    shape = (math.prod(tensor.shape),)
+    return _Computed(tensor.path, tensor.offset, TENSOR_TYPES["F32"], shape, _of_floats(tensor), change)
+
+
+def alternate_columns(tensor: StoredTensor, first: int) -> StoredTensor:
+    shape = (tensor.rows, tensor.shape[-1] // 2)
+    return _AlternateColumns(tensor.path, tensor.offset, TENSOR_TYPES["F32"], shape, _of_floats(tensor), first)
+
+
+def mxfp4(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:
+    """GGUF's blocks, from a byte for each block's scale, and 16 in which neighbouring codes share one."""
+    shape = (scales.rows, 32 * scales.shape[-1])
+    return _Mxfp4(codes.path, codes.offset, TENSOR_TYPES["MXFP4"], shape, codes, scales)
+
+
+def _of_floats(tensor: StoredTensor) -> StoredTensor:
+    if not tensor.is_float:
+        raise unsupported(tensor.path, f"the type {tensor.type.name} for a vector")
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -84,6 +109,37 @@ class _BlockScaled(_View):
             for index, row in enumerate(scales, first):
                 values[max(index * height - start, 0) : (index + 1) * height - start] *= row
         return values.view(np.uint8)
+
+
+@dataclass(frozen=True)
+class _Computed(_View):
+    change: Callable[[NDArray[np.float32]], NDArray[Any]]
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        with np.errstate(all="ignore"):
+            return np.ascontiguousarray(self.change(self.source.floats()), np.float32).reshape(1, -1).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class _AlternateColumns(_View):
+    first: int
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(self.source.floats(start, stop)[:, self.first :: 2]).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class _Mxfp4(_View):
+    scales: StoredTensor
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """In GGUF, code i shares a byte with code i + 16."""
+        count = self.scales.shape[-1]
+        pairs, blocks = self.source.read_rows(start * count, stop * count), np.empty(((stop - start) * count, 17), "u1")
+        early, late = pairs[:, :8], pairs[:, 8:]
+        blocks[:, 0] = self.scales.read_rows(start, stop).ravel()
+        blocks[:, 1::2], blocks[:, 2::2] = early & 15 | late << 4, early >> 4 | late & 240
+        return blocks.reshape(stop - start, -1)
 
 
 @cache

@@ -27,6 +27,11 @@ def family_of(path: Path, kind: str, is_gguf: bool) -> Family:
     raise other_architecture(path, kind)
 
 
+def has_vision(kind: str) -> bool:
+    """Whether this model_type is that of a larger model, whose text_config is of a language model that can be run."""
+    return any(kind in family.with_vision for family in families())
+
+
 def other_architecture(path: Path, kind: object) -> ModelFault:
     titles = ", ".join(family.title for family in families())
     return unsupported(path, f"the architecture {quoted(kind)}", f"Choose {titles}, or have llama.cpp run a GGUF file.")

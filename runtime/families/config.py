@@ -1,11 +1,12 @@
 """What a family declares, and what it is given: a checkpoint's settings, read alike from either format."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from edge_rag.runtime.checkpoint.settings import Settings, quoted, unsupported
+from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted, unsupported
 from edge_rag.runtime.graph import EMBEDDING, Graph
 from edge_rag.runtime.tensors import StoredTensor
 
@@ -41,6 +42,18 @@ class Config:
     def count(self, json_key: str, gguf_key: str, default: int | None = None) -> int:
         return self.settings.count(gguf_key if self.is_gguf else json_key, default)
 
+    def count_at(self, index: int, json_key: str, gguf_key: str, default: int | None = None) -> int:
+        """For one layer. GGUF may list one for each."""
+        if not (self.is_gguf and isinstance(values := self.settings.values.get(gguf_key), np.ndarray)):
+            return self.count(json_key, gguf_key, default)
+        if len(values) < self.layers:
+            raise self.settings.invalid(gguf_key)
+        return self.having({gguf_key: values[index].item()}).count(json_key, gguf_key)
+
+    def having(self, values: Mapping[str, Any]) -> "Config":
+        """With these settings in place of its own."""
+        return replace(self, settings=Settings(self.settings.path, values))
+
     def amount(self, json_key: str, gguf_key: str) -> int:
         """A count that may be zero or absent."""
         return (
@@ -49,7 +62,7 @@ class Config:
 
     def factor(self, json_key: str, gguf_key: str, default: float = 1.0) -> float:
         """In GGUF, zero stands for none."""
-        if self.is_gguf and not self.settings.get(gguf_key, float, 0.0):
+        if not self.settings.get(gguf_key, float, 0.0) if self.is_gguf else json_key not in self.settings:
             return default
         return self.settings.positive(gguf_key if self.is_gguf else json_key, default)
 
@@ -97,9 +110,29 @@ class Config:
 
     @property
     def layer_types(self) -> list[str]:
-        kinds: list[str] = self.settings.get("layer_types", list, [])
+        return self._listed("layer_types", ("full_attention", "sliding_attention"))
+
+    def kinds_of_layers(self, *known: str, key: str = "layer_types") -> list[str]:
+        """One for each layer, if config.json lists them."""
+        kinds = self._listed(key, known)
+        if 0 < len(kinds) < self.layers:
+            raise damaged(self.settings.path, f"{quoted(key)} has {len(kinds)} entries for {self.layers} layers")
+        return kinds[: self.layers]
+
+    def windowed_layers(self, period: int) -> list[bool]:
+        """Unless the settings say otherwise, all but the last of each `period`."""
+        if kinds := self.kinds_of_layers("full_attention", "sliding_attention"):
+            return [kind == "sliding_attention" for kind in kinds]
+        keys = "sliding_window_pattern", "attention.sliding_window_pattern"
+        if isinstance(self.settings.values.get(keys[self.is_gguf]), np.ndarray):
+            return self.flags(*keys, bool)[: self.layers]
+        period = self.count(*keys, period)
+        return [(index + 1) % period != 0 for index in range(self.layers)]
+
+    def _listed(self, key: str, known: tuple[str, ...]) -> list[str]:
+        kinds: list[str] = self.settings.get(key, list, [])
         for kind in kinds:
-            if kind not in ("full_attention", "sliding_attention"):
+            if kind not in known:
                 raise unsupported(self.settings.path, f"layers of the type {quoted(kind)}")
         return kinds
 
@@ -111,7 +144,8 @@ class Family:
     # Those of config.json, each with what transformers assumes where the file is silent.
     model_types: Mapping[str, Mapping[str, object]]
     build: Callable[[Config], Graph]
-    # The GGUF names of a layer's modules, or of its tensors that are no module's weight or bias.
+    with_vision: tuple[str, ...] = ()  # the model types of larger models, of which it is the text part
+    # The GGUF names of a layer's modules, of its tensors that are no module's weight or bias, and of outer modules.
     names: Mapping[str, str] = field(default_factory=lambda: NAMES)
     reads: tuple[str, ...] = ()  # settings that change the results, and for which other families refuse a model
     split: Callable[[Config], None] | None = None  # turns tensors that files keep in a form of its own into the graph's

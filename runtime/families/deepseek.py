@@ -14,19 +14,25 @@ LATENT_EPSILON = 1e-6  # whatever the model's own is
 
 def build(config: Config) -> Graph:
     attention = Mla.read(config)
-    biased = any(".exp_probs_b." in name for name in config.tensors) if config.is_gguf else config.kind == "deepseek_v3"
-    leading = config.amount("first_k_dense_replace", "leading_dense_block_count")
+    biased = any(".exp_probs_b." in name for name in config.tensors) if config.is_gguf else config.kind != "deepseek_v2"
 
     def layer(g: Builder, index: int) -> None:
         g.add(attention(g, g.norm(g.x, "attn_norm")))
-        if has_router(config, index) if config.is_gguf else index >= leading:
-            moe = _moe(config, biased)
-            shared = moe.feed_forward * config.amount("n_shared_experts", "expert_shared_count")
-            add_experts(g, g.norm(g.x, "ffn_norm"), moe, shared, biased)
-        else:
-            g.add(feed_forward(g, g.norm(g.x, "ffn_norm"), config.feed_forward))
+        add_feed_forward(g, config, index, biased)
 
     return decoder(config, layer, windowed="sliding_attention" in config.layer_types)
+
+
+def add_feed_forward(g: Builder, config: Config, index: int, biased: bool) -> None:
+    """Experts, or in the leading layers one network. `biased` is V3's router."""
+    leading = config.amount("first_k_dense_replace", "leading_dense_block_count")
+    kinds = config.kinds_of_layers("dense", "sparse", key="mlp_layer_types")
+    if has_router(config, index) if config.is_gguf else kinds[index] == "sparse" if kinds else index >= leading:
+        moe = _moe(config, biased)
+        shared = moe.feed_forward * config.amount("n_shared_experts", "expert_shared_count")
+        add_experts(g, g.norm(g.x, "ffn_norm"), moe, shared, biased)
+    else:
+        g.add(feed_forward(g, g.norm(g.x, "ffn_norm"), config.feed_forward))
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Mla:
         settings = config.settings
         settings.expect("attention_bias", False)
         rotated = config.count("qk_rope_head_dim", "rope.dimension_count")
-        neighbours = config.kind != "deepseek_v3" or settings.get("rope_interleave", bool, True)
+        neighbours = config.kind not in ("deepseek_v3", "glm4_moe_lite") or settings.get("rope_interleave", bool, True)
         rope, sharpening = read_rope(config, rotated, neighbours, sharpens=True)
         # Once attn_kv_b was split, GGUF's lengths came to describe the cache, and the heads' own moved to new keys.
         suffix = "_mla" if "attention.key_length_mla" in settings else ""
@@ -77,7 +83,7 @@ class Mla:
 
 
 def _moe(config: Config, biased: bool) -> Moe:
-    settings, third = config.settings, config.kind == "deepseek_v3"
+    settings, third = config.settings, biased and not config.is_gguf
     settings.expect("moe_layer_freq", 1)
     settings.expect("scoring_func", "sigmoid" if third else "softmax")
     settings.expect("topk_method", *(["noaux_tc"] if third else ["greedy", "group_limited_greedy"]))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from edge_rag.runtime.checkpoint.settings import Settings, damaged, quoted, unsupported
 from edge_rag.runtime.families.config import Config
 from edge_rag.runtime.graph import Rope
-from edge_rag.runtime.tensors import StoredTensor
 
 LARGEST_HEAD = 1024
 DIVISORS = "rope_freqs.weight"  # how GGUF stores Llama 3's scaling
@@ -16,6 +15,7 @@ Scaled = tuple[list[float], float, float]  # frequencies, the factor on rotated 
 _JSON_KEYS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "finetuned"),
 }
@@ -33,26 +33,61 @@ _GGUF_NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_rope(config: Config, head_size: int, neighbours: bool, sharpens: bool = False) -> tuple[Rope, float]:
-    """With it, the factor that DeepSeek's YaRN puts on whole queries and keys. That is refused unless `sharpens`."""
-    settings = config.settings
+def read_rope(
+    config: Config, head_size: int, neighbours: bool, sharpens: bool = False, own: tuple[str, ...] = ()
+) -> tuple[Rope, float]:
+    """With it, the factor that DeepSeek's YaRN puts on whole queries and keys. That is refused unless `sharpens`.
+
+    The settings in `own` are the caller's to read.
+    """
+    values = {**config.settings.values, "rope_scaling": None, **dict.fromkeys(own)}
+    if not config.is_gguf:
+        values["rope_parameters"] = {**rope_section(config.settings).values, **dict.fromkeys(own)}
+        values["max_position_embeddings"] = config.settings.values.get("max_position_embeddings")
+    settings = config.having(values).settings
     if head_size % 2 or not 0 < head_size <= LARGEST_HEAD:
         raise unsupported(settings.path, f"attention heads of size {head_size}")
     if not sharpens:
         settings.expect(_SHARPENING)
     if config.is_gguf:
-        frequencies, magnitude, sharpening = _from_gguf(settings, head_size, config.tensors.get(DIVISORS))
+        frequencies, magnitude, sharpening = _from_gguf(settings, head_size)
+        if DIVISORS in config.tensors:
+            frequencies = list(divided(settings, frequencies, stored_divisors(config, DIVISORS), DIVISORS))
     else:
         frequencies, magnitude, sharpening = _from_json(settings, head_size, sharpens)
     return Rope(tuple(frequencies), magnitude, neighbours), sharpening
 
 
+def rope_section(settings: Settings) -> Settings:
+    """Of config.json. For GGUF it is empty."""
+    return settings.section("rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters")
+
+
+def stored_divisors(config: Config, name: str) -> list[float]:
+    tensor = config.tensors.get(name)
+    if not tensor or tensor.type.name != "F32" or len(tensor.shape) != 1 or tensor.shape[0] > LARGEST_HEAD:
+        raise damaged(config.settings.path, f"{name} is not one float for each pair of a head")
+    values: list[float] = tensor.floats()[0].tolist()
+    return values
+
+
+def divided(
+    settings: Settings, frequencies: Sequence[float], divisors: Sequence[float], name: str
+) -> tuple[float, ...]:
+    if len(divisors) != len(frequencies):
+        raise damaged(settings.path, f"{name} is not one float for each pair of a head")
+    if not all(isinstance(value, int | float) and 1e-30 < value < 1e38 for value in divisors):
+        raise damaged(settings.path, f"{name} holds impossible values")
+    return tuple(frequency / value for frequency, value in zip(frequencies, divisors, strict=True))
+
+
 def _from_json(settings: Settings, head_size: int, sharpens: bool) -> Scaled:
-    scaling = settings.section("rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters")
+    scaling = rope_section(settings)
     kind = scaling.get("rope_type", str, scaling.get("type", str, "default"))
     if kind not in _JSON_KEYS:
         raise unsupported(settings.path, f"the rope scaling {quoted(kind)}")
-    scaling.expect("partial_rotary_factor", 1)
+    if kind != "proportional":
+        scaling.expect("partial_rotary_factor", 1)
     strength_keys = ("mscale", "mscale_all_dim") if sharpens and kind == "yarn" else ()
     for key in scaling.values:
         if key not in _COMMON_KEYS + _JSON_KEYS[kind] + strength_keys:
@@ -63,6 +98,12 @@ def _from_json(settings: Settings, head_size: int, sharpens: bool) -> Scaled:
     frequencies = base_frequencies(base, head_size)
     if kind == "default":
         return frequencies, 1.0, 1.0
+    if kind == "proportional":  # the slowest pairs stand still
+        turning, factor = (
+            scaling.positive("partial_rotary_factor", 1.0) * head_size // 2,
+            scaling.positive("factor", 1.0),
+        )
+        return [frequency / factor * (pair < turning) for pair, frequency in enumerate(frequencies)], 1.0, 1.0
 
     factor = scaling.positive("factor")
     if kind == "linear":
@@ -85,7 +126,7 @@ def _from_json(settings: Settings, head_size: int, sharpens: bool) -> Scaled:
     return frequencies, scaling.positive("attention_factor", magnitude), sharpening
 
 
-def _from_gguf(settings: Settings, head_size: int, divisors: StoredTensor | None) -> Scaled:
+def _from_gguf(settings: Settings, head_size: int) -> Scaled:
     for key in settings.values:
         if key.startswith("rope.") and key not in (*_GGUF_KEYS, _SHARPENING):
             settings.expect(key, *_GGUF_NEUTRAL.get(key, ()))
@@ -114,14 +155,6 @@ def _from_gguf(settings: Settings, head_size: int, divisors: StoredTensor | None
     else:
         frequencies = [frequency / factor for frequency in base_frequencies(base, head_size)]
         magnitude = sharpening = 1.0
-
-    if divisors:
-        if (divisors.type.name, divisors.shape) != ("F32", (head_size // 2,)):
-            raise damaged(settings.path, "rope_freqs.weight is not one float for each pair of a head")
-        values = divisors.floats()[0].tolist()
-        if not all(1e-30 < value < 1e38 for value in values):
-            raise damaged(settings.path, "rope_freqs.weight holds impossible values")
-        frequencies = [frequency / value for frequency, value in zip(frequencies, values, strict=True)]
     return frequencies, magnitude, sharpening
 
 

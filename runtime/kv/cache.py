@@ -27,14 +27,17 @@ def mean_rows(rows: Indices) -> int:
 
 
 class KvCache(ABC):
-    """Heads are numbered through all the layers. `budget` bounds the mean of their lengths, and not each one.
+    """Heads are numbered through the layers that keep every token or, in a second cache, the `windowed` ones.
+
+    `budget` bounds the mean of their lengths, and not each one.
 
     This class counts rows, and a back end's subclass holds them. Its own constructor ends by calling `clear`.
     A pinned document raises `budget` as far as the plan's spare memory allows, before the cache is cleared or loaded.
     """
 
-    def __init__(self, graph: Graph, context: int, kv_type: str) -> None:
-        self.rows, self.depth, self._positions = graph.kv, len(graph.layers), graph.max_context
+    def __init__(self, graph: Graph, context: int, kv_type: str, windowed: bool = False) -> None:
+        (self.depth, self.rows), self._positions = graph.kv_layers(windowed), graph.max_context
+        self.window = graph.window * windowed
         self.budget = context
         self.kv_type = kv_type
         self.count = self.depth * self.rows.heads
@@ -127,8 +130,8 @@ def kv_part_bytes(rows: KvRows, kv_type: str) -> list[int]:
 class PartedKvCache(KvCache):
     """One with an array for each of `kv_parts`. A head is stored as its rows of each in turn."""
 
-    def __init__(self, graph: Graph, context: int, kv_type: str) -> None:
-        super().__init__(graph, context, kv_type)
+    def __init__(self, graph: Graph, context: int, kv_type: str, windowed: bool = False) -> None:
+        super().__init__(graph, context, kv_type, windowed)
         self.parts, self.widths = kv_parts(self.rows, kv_type), kv_part_bytes(self.rows, kv_type)
 
     def head_bytes(self, rows: int) -> int:

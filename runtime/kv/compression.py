@@ -97,6 +97,7 @@ def read_document(
             engine.extend(tokens[first:end], 0, watch(passes * first, end - first))
             if not recipe.scorer:
                 evict(backend, [span(0, end)] * backend.cache.count, end)
+                engine.mark(lasting=True)
                 break
             block = score(backend, tokens[:end], first, recipe, repetition, watch(first + end, end - first))
             scores = [np.concatenate(pair) for pair in zip(scores, block, strict=True)]
@@ -107,6 +108,7 @@ def read_document(
             restored = recipe.shift if adapter else 0
             kept = scoring.best_rows(scores, backend.cache.count * (recipe.rows - restored))
             evict(backend, kept, end, restored)
+            engine.mark(lasting=True)
             scores = [each[rows] for each, rows in zip(scores, kept, strict=True)]
         if progress:
             progress(passes * len(tokens), passes * len(tokens))

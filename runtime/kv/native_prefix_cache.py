@@ -2,12 +2,15 @@
 
 A pinned document is one entry, which becomes the cache's base. A prompt's entry holds only the rows that no other
 had when it was written, so a conversation writes each token once, and a prompt is restored from a chain of them.
+
+With windows or recurrent states, a snapshot's parts precede the heads, and its earliest position follows their rows.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import chain as chained
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,7 @@ from edge_rag.runtime.engine import common_prefix
 from edge_rag.runtime.errors import InputFault
 from edge_rag.runtime.kv import compression
 from edge_rag.runtime.kv.adapter import Adapter
+from edge_rag.runtime.kv.bounded import LEEWAY, Snapshot
 from edge_rag.runtime.kv.cache import Bytes
 from edge_rag.runtime.kv.compression import Recipe, read_document
 from edge_rag.runtime.kv.prefix_cache import FEWEST_TOKENS, READ_FOR_ONE, Document, Label, PrefixCache, Progress, digest
@@ -25,7 +29,7 @@ from edge_rag.runtime.kv.store import VERSION, Damaged, Header, KvStore, Reader
 
 
 @dataclass(frozen=True)
-class _Link:
+class Link:
     path: Path
     first: int  # the tokens after the base that it is wanted for
     end: int
@@ -117,13 +121,13 @@ class NativePrefixCache(PrefixCache):
         if have < base:
             self.hold(None)
             base = have = 0
-        for link in self._chain(tokens[base:], have - base):
+        for link in self._chain(tokens[base:], self.engine.reach(have) - base):
             self.engine.truncate(base + link.first)
             try:
-                self._load_link(link)
+                snapshot = self._load_link(link)
             except Damaged:
                 return
-            self.engine.assume(tokens[: base + link.end])
+            self.engine.assume(tokens[: base + link.end], snapshot)
 
     def save(self, label: Label, length: int | None = None) -> None:
         tokens = self.engine.tokens[self._cache.base : length]
@@ -137,7 +141,7 @@ class NativePrefixCache(PrefixCache):
             firsts = self._cache.lengths(self._cache.base + start).ravel().tolist()
             with contextlib.suppress(OSError):
                 name = self._prompt_family + digest(tokens, start)
-                self._write(self.store, name, header, tokens, firsts, [len(tokens) - start] * len(firsts))
+                self._write(self.store, name, header, tokens, firsts, [len(tokens) - start] * len(firsts), 0)
             self._touch(chain)
 
     @cached_property
@@ -155,7 +159,7 @@ class NativePrefixCache(PrefixCache):
         store = self.store
         return min(0.75 * store.limit / (tokens * self._token_bytes), 1) if store and tokens > self._context else 1
 
-    def _touch(self, chain: Sequence[_Link]) -> None:
+    def _touch(self, chain: Sequence[Link]) -> None:
         """An entry is of no use without those before it, so they must outlast it."""
         for link in reversed(chain):
             assert self.store
@@ -168,35 +172,36 @@ class NativePrefixCache(PrefixCache):
     def _family(self, tokens: Sequence[int]) -> str:
         return digest("document", self._identity, list(tokens)) + "-"
 
-    def _chain(self, tokens: Sequence[int], have: int, provisional: bool = True) -> list[_Link]:
+    def _chain(self, tokens: Sequence[int], have: int, provisional: bool = True) -> list[Link]:
         """The entries that continue the first `have` of `tokens` furthest, with or without the provisional ones."""
         if not self.store or len(tokens) - have < FEWEST_TOKENS:
             return []
         entries = self._prompts(self._prompt_family, tokens)
         matches = [(end, header, path) for path, header, _, end in entries if provisional or not header.provisional]
-        chain: list[_Link] = []
+        chain: list[Link] = []
         while useful := [
             (end, header.start - header.tokens, path)
             for end, header, path in matches
             if header.start <= have and (end - have) * READ_FOR_ONE >= header.tokens - header.start
         ]:
             end, _, path = max(useful)
-            chain.append(_Link(path, have, end))
+            chain.append(Link(path, have, end))
             have = end
         return chain
 
-    def _load_link(self, link: _Link) -> None:
+    def _load_link(self, link: Link) -> Snapshot | None:
         assert self.store
         cache = self._cache
         cache.reserve(cache.base + link.first, link.end - link.first)
         with self.store.read(link.path) as reader:
-            start = len(reader.tokens) - reader.rows[0]
+            snapshot, start = self._snapshot(reader, cache.base), len(reader.tokens) - reader.rows[0]
             if len(reader.rows) != cache.count or set(reader.rows) != {reader.rows[0]} or not 0 <= start <= link.first:
                 raise Damaged
             rows = range(link.first - start, link.end - start)
             firsts = cache.lengths(cache.base + link.first).ravel().tolist()
             for head, stored in enumerate(self._heads(reader)):
                 cache.write(head, firsts[head], stored, reader.rows[head], rows)
+        return snapshot
 
     def _load_base(self, path: Path | None, document: Document) -> bool:
         if not (self.store and path and path.exists()):
@@ -206,13 +211,14 @@ class NativePrefixCache(PrefixCache):
         self._cache.clear()
         try:
             with self.store.read(path) as reader:
+                snapshot = self._snapshot(reader, 0)
                 sound = len(reader.rows) == self._cache.count and min(reader.rows) > 0
                 if not sound or reader.tokens != tokens or sum(reader.rows) > recipe.rows * self._cache.count:
                     raise Damaged
                 self._cache.load(self._heads(reader), reader.rows, len(tokens), recipe.shift)
         except Damaged:
             return False
-        self.engine.assume(tokens)
+        self.engine.assume(tokens, snapshot)
         return True
 
     def _save_base(self, store: KvStore, name: str, document: Document) -> Path | None:
@@ -220,7 +226,19 @@ class NativePrefixCache(PrefixCache):
         how = {"pinned": True, "kept": recipe.kept, "scorer": recipe.scorer, "restore_tokens": recipe.shift}
         header = self._header(document.label, len(tokens), self._cache.count, 0, **how)
         rows = self._cache.lengths(len(tokens)).ravel().tolist()
-        return self._write(store, name, header, tokens, [0] * len(rows), rows)
+        return self._write(store, name, header, tokens, [0] * len(rows), rows, len(tokens))
+
+    def _snapshot(self, reader: Reader, base: int) -> Snapshot | None:
+        """The entry's, if the model has any. `reader` is left with the heads alone."""
+        if not (state := self.backend.bounded):
+            return None
+        earliest, position = reader.rows.pop(), base + len(reader.tokens)
+        if not (reader.rows and max(position - max(LEEWAY, self.backend.graph.window), 0) <= earliest <= position):
+            raise Damaged
+        parts = [np.empty(size, np.uint8) for size in state.part_sizes(earliest, position)]
+        for part in parts:
+            reader.read_into(part.data)
+        return Snapshot(earliest, position, parts)
 
     def _heads(self, reader: Reader) -> Iterator[Bytes]:
         """Each head of an entry, in one buffer that the next overwrites. The checksum is checked after the last."""
@@ -232,7 +250,20 @@ class NativePrefixCache(PrefixCache):
         reader.finish()
 
     def _write(
-        self, store: KvStore, name: str, header: Header, tokens: Sequence[int], firsts: list[int], rows: list[int]
+        self,
+        store: KvStore,
+        name: str,
+        header: Header,
+        tokens: Sequence[int],
+        firsts: list[int],
+        rows: list[int],
+        end: int,
     ) -> Path | None:
+        """Any snapshot is of the first `end` tokens."""
         heads = (self._cache.read(head, *place).data for head, place in enumerate(zip(firsts, rows, strict=True)))
-        return store.write(name, header, tokens, rows, heads, sum(map(self._cache.head_bytes, rows)))
+        size = sum(map(self._cache.head_bytes, rows))
+        if not self.backend.bounded:
+            return store.write(name, header, tokens, rows, heads, size)
+        snapshot, header = self.engine.snapshot(end), replace(header, heads=header.heads + 1)
+        parts, size = chained((part.data for part in snapshot.parts), heads), size + sum(map(len, snapshot.parts))
+        return store.write(name, header, tokens, [*rows, snapshot.earliest], parts, size)

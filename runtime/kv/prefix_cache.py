@@ -49,6 +49,7 @@ class PrefixCache(ABC):
     """For one engine, and one thread at a time. With no `store`, only what the engine holds is reused."""
 
     saves_whole = False  # whether it can store only all that the engine holds
+    needs_marks = False  # whether it can store only up to near where the engine was marked
     longest_document: int  # in tokens
 
     def __init__(self, store: KvStore | None, model: str) -> None:

@@ -52,7 +52,7 @@ def kvzip_scores(
     count = len(tokens) - first
     # Chunks are equal, since the softmax over a short one would give each of its rows more.
     edges = np.linspace(first, len(tokens), -(-count // chunk_tokens) + 1).astype(int).tolist()
-    scores = [np.empty((backend.cache.count, count), np.float32) for _ in kinds]
+    scores = [np.zeros((backend.cache.count, count), np.float32) for _ in kinds]
     for start, stop in pairwise(edges):
         outputs = {kind: each[:, start - first : stop - first] for kind, each in zip(kinds, scores, strict=True)}
         repeated, part = repetition(tokens, range(start, stop)), part_of(watch, start - first, stop - start, count)
@@ -80,8 +80,8 @@ def _score_chunk(
             if site.tokens.stop == len(repeated):
                 if kind == "kvzip+":
                     scores *= _projected_norms(backend, site, projection, chunk)
-                heads = slice(site.index * kv_heads, (site.index + 1) * kv_heads)
-                outputs[kind][heads] = scores.reshape(kv_heads, -1, len(chunk)).max(axis=1)
+                own = outputs[kind][graph.places[site.index] * kv_heads :][:kv_heads]  # which layers may share
+                np.maximum(own, scores.reshape(kv_heads, -1, len(chunk)).max(axis=1), out=own)
                 scores.fill(0)
         return []
 
@@ -93,7 +93,9 @@ def _score_chunk(
         ops = *layer.ops[:after], Host(inputs, (), (), partial(tap, projection))
         return replace(layer, ops=ops if last else ops + layer.ops[after:])
 
-    layers = [tapped(layer, index == len(graph.layers)) for index, layer in enumerate(graph.layers, 1)]
+    scored = [at for at, layer in enumerate(graph.layers) if layer.keeps_all]
+    needed = enumerate(graph.layers[: scored[-1] + 1])
+    layers = [tapped(layer, index == scored[-1]) if index in scored else layer for index, layer in needed]
     backend.run(layers, backend.embed(repeated), position, watch)
 
 
@@ -107,8 +109,9 @@ def _projected_norms(backend: Backend, site: Site, projection: str, chunk: range
         products += parts.transpose(0, 2, 1) @ parts
 
     norms = np.empty((kv_heads, heads // kv_heads, len(chunk)), np.float32)
-    for head, row in enumerate(backend.cache.lengths(chunk.start)[site.index].tolist()):
-        values = backend.cache.floats(site.index * kv_heads + head, row, len(chunk))[1]
+    place = graph.places[site.index]
+    for head, row in enumerate(backend.cache.lengths(chunk.start)[place].tolist()):
+        values = backend.cache.floats(place * kv_heads + head, row, len(chunk))[1]
         squares = (values @ products.reshape(*norms.shape[:2], -1, size)[head] * values).sum(axis=-1)
         norms[head] = np.sqrt(np.maximum(squares, 0))
     return norms.reshape(heads, -1)

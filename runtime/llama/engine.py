@@ -127,6 +127,9 @@ class LlamaEngine:
                 self._return_to(0)
         return bool(self._tokens)
 
+    def mark(self, lasting: bool = False) -> None:
+        """Its snapshots are taken where it is cut."""
+
     def close(self) -> None:
         self._instance.close()
         self.snapshots = {}

@@ -109,7 +109,7 @@ def read_tokenizer(instance: Instance, metadata: Settings) -> Tokenizer:
         chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
         named_tokens={f"{name}_token": texts[token] for name, token in named.items()},
     )
-    # llama.cpp knows the models in which a usual name, such as <|end|>, does not end the turn.
+    # llama.cpp knows more of the models in which a usual name does not end the turn.
     tokenizer.stop_tokens = frozenset(stops)
     vocabulary.reserve(tokenizer.reserved, {token for token in whole if attributes[token] & _UNKNOWN})
     return tokenizer

@@ -31,7 +31,7 @@ class ChatTemplate:
             )
         self._tokenizer = tokenizer
         self._source = tokenizer.chat_template
-        self.can_think = "enable_thinking" in self._source or "<think>" in self._source
+        self.can_think = "enable_thinking" in self._source or tokenizer.marks.opening in self._source
         self._openers = {ord(token.text.lstrip()[0]) for token in tokenizer.reserved}
         try:
             self._template = compile_template(self._source)
@@ -52,8 +52,10 @@ class ChatTemplate:
         if messages and messages[0].role == "system" and not self._has_system_role:
             messages = _without_system_role(messages)
         prompt = self._render(messages, thinking, day)
-        if not thinking and prompt.rstrip().endswith("<think>"):  # a template with no switch
-            prompt = prompt.rstrip() + "\n\n</think>\n\n"
+        if (marks := self._tokenizer.marks).answering:
+            prompt += marks.opening if thinking else marks.answering
+        elif not thinking and prompt.rstrip().endswith(marks.opening):  # a template with no switch
+            prompt = prompt.rstrip() + 2 * marks.margin + marks.closing + marks.gap
         tokens = self._tokenizer.encode_markup(prompt, {code: opener for opener, code in stand_ins.items()})
         return with_prefix(self._tokenizer.chat_prefix, tokens)
 
@@ -83,6 +85,7 @@ class ChatTemplate:
                 documents=None,
                 add_generation_prompt=True,
                 enable_thinking=thinking,
+                **{} if thinking or not self._tokenizer.marks.answering else {"reasoning_effort": "low"},
                 strftime_now=lambda pattern: (day or datetime.now()).strftime(pattern),
                 **self._tokenizer.named_tokens,
             )

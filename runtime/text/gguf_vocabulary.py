@@ -5,6 +5,8 @@ several times as long as loading these and encoding a prompt, and that time woul
 """
 
 import heapq
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -19,7 +21,8 @@ from edge_rag.runtime.text.tokenizer import STOP_NAMES, AddedToken, Tokenizer, V
 
 _PREFIX = "tokenizer.ggml."
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
-_CACHED_WORDS = 1 << 14
+_CACHED_CHARACTERS = 1 << 17
+_LINES = re.compile(r"[^\n]+|\n+")
 _BYTE_SYMBOLS = [character.encode() for character in spelling.BYTE_CHARACTERS]
 
 
@@ -49,30 +52,42 @@ def merge(symbols: list[bytes], rank: Callable[[bytes, bytes], float | None]) ->
     return [symbol for symbol in symbols if symbol]
 
 
-class BytePairVocabulary:
+class _ByWords(ABC):
+    """A vocabulary that cuts text into words, and remembers the tokens of recent ones."""
+
     adds_space = False
 
-    def __init__(self, tokens: list[bytes], ids: dict[bytes, int], merges: list[bytes], splitter: Splitter) -> None:
+    def __init__(self, tokens: list[bytes], ids: dict[bytes, int]) -> None:
         self.size = len(tokens)
         self._tokens = tokens
         self._ids = ids
+        self._words: dict[str, list[int]] = {}
+        self._characters = 0  # in those words
+
+    @abstractmethod
+    def _merge_word(self, word: str) -> list[int]: ...
+
+    def _encode_word(self, word: str) -> list[int]:
+        """An lru_cache of a method would make a cycle, and the vocabulary would outlive its model."""
+        if (tokens := self._words.get(word)) is None:
+            if self._characters >= _CACHED_CHARACTERS:
+                self._words, self._characters = {}, 0
+            tokens = self._words[word] = self._merge_word(word)
+            self._characters += len(word)
+        return tokens
+
+
+class BytePairVocabulary(_ByWords):
+    def __init__(self, tokens: list[bytes], ids: dict[bytes, int], merges: list[bytes], splitter: Splitter) -> None:
+        super().__init__(tokens, ids)
         self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))  # "left right"
         self._whole_words = splitter.whole_words
         self._splitter = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
         )
-        self._words: dict[str, list[int]] = {}
 
     def encode(self, text: str, first: bool) -> list[int]:
         return [token for word, _ in self._splitter.pre_tokenize_str(text) for token in self._encode_word(word)]
-
-    def _encode_word(self, word: str) -> list[int]:
-        """An lru_cache of a method would make a cycle, and the vocabulary would outlive its model."""
-        if (tokens := self._words.get(word)) is None:
-            if len(self._words) >= _CACHED_WORDS:
-                self._words.clear()
-            tokens = self._words[word] = self._merge_word(word)
-        return tokens
 
     def _merge_word(self, word: str) -> list[int]:
         symbols = [_BYTE_SYMBOLS[byte] for byte in word.encode()]
@@ -87,6 +102,33 @@ class BytePairVocabulary:
 
     def piece(self, token: int) -> bytes:
         return spelling.byte_level_bytes(self._tokens[token].decode(errors="replace"))
+
+
+class CharacterPairVocabulary(_ByWords):
+    """Gemma 4's: it is spelt as SentencePiece's is, but has a list of merges, and a word is a whole line."""
+
+    def __init__(self, tokens: list[bytes], ids: dict[bytes, int], merges: list[bytes], unknown: int) -> None:
+        super().__init__(tokens, ids)
+        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        self._byte_tokens = [ids.get(b"<0x%02X>" % byte, unknown) for byte in range(256)]
+
+    def encode(self, text: str, first: bool) -> list[int]:
+        lines = _LINES.findall(text.replace(" ", spelling.SPACE))
+        return [token for line in lines for token in self._encode_word(line)]
+
+    def _merge_word(self, word: str) -> list[int]:
+        if word[0] == "\n" and (whole := self._ids.get(word.encode())) is not None:
+            return [whole]
+        tokens = []
+        for symbol in merge([character.encode() for character in word], self._rank):
+            tokens += [self._ids[symbol]] if symbol in self._ids else [self._byte_tokens[byte] for byte in symbol]
+        return tokens
+
+    def _rank(self, left: bytes, right: bytes) -> int | None:
+        return self._ranks.get(left + b" " + right)
+
+    def piece(self, token: int) -> bytes:
+        return spelling.sentencepiece_bytes(self._tokens[token].decode(errors="replace"))
 
 
 class SentencePieceVocabulary:
@@ -118,7 +160,7 @@ class SentencePieceVocabulary:
 def check_vocabulary(metadata: Settings) -> str:
     """Its kind, unless it is one that is not implemented."""
     kind = metadata.get(_PREFIX + "model", str, "none")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise unsupported(metadata.path, f"the tokenizer {quoted(kind)}")
     metadata.expect(_PREFIX + "remove_extra_whitespaces", False)
     if kind == "gpt2":
@@ -151,12 +193,17 @@ def read_gguf_tokenizer(metadata: Settings) -> Tokenizer:
         splitter = _splitter(metadata)
         merges = metadata.get(_PREFIX + "merges", StringArray).to_list()
         vocabulary, wants_bos = BytePairVocabulary(tokens, ids, merges, splitter), splitter.wants_bos
+    elif kind == "gemma4":
+        merges = metadata.get(_PREFIX + "merges", StringArray).to_list()
+        vocabulary, wants_bos = CharacterPairVocabulary(tokens, ids, merges, named.get("unknown", 0)), True
     else:
         scores = _per_token(metadata, "scores", len(tokens), default=0).tolist()
         adds_space = metadata.get(_PREFIX + "add_space_prefix", bool, True)
         vocabulary, wants_bos = SentencePieceVocabulary(tokens, ids, scores, adds_space, named["unknown"]), True
 
-    prefix = [named["bos"]] if metadata.get(_PREFIX + "add_bos_token", bool, wants_bos) and "bos" in named else []
+    # Early files of Gemma 4 deny that it needs BOS, without which it talks nonsense.
+    wants_bos = kind == "gemma4" or metadata.get(_PREFIX + "add_bos_token", bool, wants_bos)
+    prefix = [named["bos"]] if wants_bos and "bos" in named else []
     variables = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     return Tokenizer(
         metadata.path,
@@ -172,13 +219,14 @@ def read_gguf_tokenizer(metadata: Settings) -> Tokenizer:
             for name, token in named.items()
             if name in variables
         },
+        suppressed=map(int, metadata.get(_PREFIX + "suppress_tokens", np.ndarray, np.empty(0)).astype(np.int64)),
     )
 
 
 def _added(tokens: list[bytes], special: set[int], user_defined: list[int], kind: str) -> Iterable[AddedToken]:
     for token in special.union(user_defined):
         text = tokens[token].decode(errors="replace")
-        if kind == "llama" and token not in special:
+        if kind != "gpt2" and token not in special:
             text = text.replace(spelling.SPACE, " ")
         yield AddedToken(token, text, special=token in special)
 

@@ -76,10 +76,14 @@ def read_json_tokenizer(config: Settings) -> Tokenizer:
     settings = Settings.read(folder / "tokenizer_config.json", optional=True)
     named = _named_tokens(Settings.read(folder / "special_tokens_map.json", optional=True)) | _named_tokens(settings)
     added = _added_tokens(loaded, settings, set(named.values()))
-    ids = {token.text: token.id for token in added}
+    ids, template = {token.text: token.id for token in added}, _chat_template(folder, settings)
+    # A model that was cut from one with vision may keep the tokens for images, which its weights have no rows for.
+    rows, wanted = config.get("vocab_size", int, 2**31), f"{template} {' '.join(named.values())}"
+    added = [token for token in added if token.id < rows or not token.special or token.text in wanted]
+    generation = Settings.read(folder / "generation_config.json", optional=True)
 
     stops = [ids[named["eos_token"]]] if named.get("eos_token") in ids else []
-    for source in config, Settings.read(folder / "generation_config.json", optional=True):
+    for source in config, generation:
         value = source.values.get("eos_token_id")
         stops += [token for token in (value if isinstance(value, list) else [value]) if type(token) is int]
 
@@ -97,8 +101,9 @@ def read_json_tokenizer(config: Settings) -> Tokenizer:
         stop_tokens=stops,
         prefix=prefix,
         chat_prefix=[],
-        chat_template=_chat_template(folder, settings),
+        chat_template=template,
         named_tokens=named,
+        suppressed=(token for token in generation.get("suppress_tokens", list, []) if type(token) is int),
     )
 
 
@@ -128,7 +133,8 @@ def _added_tokens(loaded: tokenizers.Tokenizer, settings: Settings, named: set[s
     for text in named:
         if (token := loaded.token_to_id(_valid(text))) is not None:
             added.setdefault(token, AddedToken(token, text, special=True))
-    return list(added.values())
+    # Gemma 3 lists its runs of spaces, as SentencePiece spells them. Merges make those, and they are read as spaces.
+    return [token for token in added.values() if token.special or token.text.strip(spelling.SPACE)]
 
 
 def _valid(text: str) -> str:

@@ -16,7 +16,6 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 # DeepSeek-V2's letters are the cased ones, less some scripts and late additions to Unicode.
 _LEFT_OUT = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\uab6f"
@@ -31,14 +30,21 @@ def _gpt4(digits: str, letters: str = r"\p{L}") -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
+def _by_case(digits: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
 _FAMILIES = {
     "gpt-2 mpt olmo": Splitter((_GPT2,)),
     "smollm starcoder refact command-r minerva-7b": Splitter((r"\p{N}", _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3": Splitter((_gpt4(r"\p{N}{1,3}"),), whole_words=True, wants_bos=True),
-    "smaug-bpe dbrx": Splitter((_gpt4(r"\p{N}{1,3}"),)),
+    "smaug-bpe dbrx chatglm-bpe": Splitter((_gpt4(r"\p{N}{1,3}"),)),
     "qwen2 deepseek-r1-qwen megrez": Splitter((_gpt4(r"\p{N}"),)),
     "qwen35": Splitter((_gpt4(r"\p{N}", letters=r"\p{L}\p{M}"),)),
-    "tekken": Splitter((_TEKKEN,), whole_words=True, wants_bos=True),
+    "tekken pixtral": Splitter((_by_case(r"\p{N}"),), whole_words=True, wants_bos=True),
+    "gpt-4o": Splitter((_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+    "glm4 glm5": Splitter((_gpt4(r"\p{N}{1,3}"),), whole_words=True),
     "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _IDEOGRAPHS, r"\p{N}")),
     "deepseek-llm": Splitter((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_MARKS}+", r"\s+$", _IDEOGRAPHS, r"\p{N}+")),
     "deepseek-v3": Splitter((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3)),

@@ -3,15 +3,20 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
+
+from edge_rag.runtime.text.thinking import marks_of
 
 # Files often name only one of the tokens that end a turn, so these end it wherever a vocabulary has them.
 STOP_NAMES = frozenset(
     {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
     | {"</s>", "<|EOT|>", "<EOT>", "<｜end▁of▁sentence｜>"}
+    | {"<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
 )
+# With each of these, a usual name is something else: in Gemma a tag of HTML, and in gpt-oss the end of a message.
+_NO_STOP_BESIDE = {"<eos>": "</s>", "<|return|>": "<|end|>"}
 
 _GUARD = "\x01"  # joins no token, so it can take the space that a vocabulary puts before a text
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -58,6 +63,7 @@ class Tokenizer:
         chat_prefix: list[int],
         chat_template: str | None,
         named_tokens: Mapping[str, str],
+        suppressed: Iterable[int] = (),
     ) -> None:
         self.path = path
         self.vocabulary = vocabulary
@@ -66,9 +72,15 @@ class Tokenizer:
         self.chat_template = chat_template
         self.named_tokens = named_tokens  # "bos_token" and so on, for the template
         self.added = {token.id: token for token in added if token.text}
-        named_stops = (token.id for token in self.added.values() if token.text in STOP_NAMES)
-        self.stop_tokens = frozenset((*stop_tokens, *named_stops))
-        self.reserved = [token for token in self.added.values() if self._is_reserved(token)]
+        ids = {token.text: token.id for token in self.added.values()}
+        stop_names = STOP_NAMES.difference(name for sign, name in _NO_STOP_BESIDE.items() if sign in ids)
+        self.stop_tokens = frozenset((*stop_tokens, *(ids[name] for name in stop_names if name in ids)))
+        self.suppressed = sorted({token for token in suppressed if 0 <= token < vocabulary.size})  # never to be drawn
+        self.marks = marks = marks_of(chat_template or "", ids)
+        self.message_end = ids.get(marks.ending)
+        reserved = {token.id for token in self.added.values() if self._is_reserved(token)}
+        self.added |= {ids[name]: replace(self.added[ids[name]], special=False) for name in marks.tokens if name in ids}
+        self.reserved = [token for token in self.added.values() if token.id in reserved]
         self._all = _Splitter(self.added.values())
         self._unreserved = _Splitter(set(self.added.values()).difference(self.reserved))
 

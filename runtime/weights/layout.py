@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.checkpoint import Checkpoint
-from edge_rag.runtime.graph import ROUTER, Graph
+from edge_rag.runtime.graph import LAYER_EMBEDDING, ROUTER, Graph
 from edge_rag.runtime.tensors import TENSOR_TYPES, StoredTensor
 from edge_rag.runtime.weights.disk import PAGE, whole_pages
 
@@ -21,7 +21,12 @@ SENSITIVE = (
     "attn_v_b.weight",
     "ffn_down.weight",
     "ffn_down_shexp.weight",
+    "attn_qkv.weight",
+    "ssm_out.weight",
+    "per_layer_model_proj.weight",
 )
+# These are small, and are never rounded: that would send tokens to other experts, or change how long a state lasts.
+EXACT = (ROUTER, "ffn_gate_inp_shexp.weight", "ssm_alpha.weight", "ssm_beta.weight")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ def _lay_out(checkpoint: Checkpoint, quantize: str) -> Layout:
     layout: Layout = {}
     offset, previous_group = PAGE, ""
     for name, tensor in checkpoint.tensors.items():
+        if name == LAYER_EMBEDDING:
+            continue
         group = group_of(name)
         offset += -offset % (LINE if group == previous_group else PAGE)
         if len(tensor.shape) == 1:
@@ -107,8 +114,7 @@ def file_size(layout: Layout) -> int:
 
 
 def _packed_type(name: str, tensor: StoredTensor, quantize: str, is_head: bool) -> str:
-    # A router is small, and rounding it would send tokens to other experts.
-    if quantize == "none" or name.endswith(ROUTER):
+    if quantize == "none" or name.endswith(EXACT) or tensor.type.block_values > 1:
         choices = []
     elif quantize == "q8":
         choices = ["Q8_0"]

@@ -5,12 +5,14 @@ import pytest
 
 from edge_rag import InputError, Model, ModelError
 from edge_rag.models import stored_models
-from edge_rag.runtime import llama
+from edge_rag.runtime import Host, ModelFiles, Options, llama, open_model
+from edge_rag.runtime.llama import library
+from tests.support.family_models import family_model
 from tests.support.small_gguf import write_small_qwen3
 
 TERNARY = (np.zeros((256, 66), np.uint8), 35)
 BEYOND_NATIVE = {
-    "the architecture 'gemma3'": {"metadata": {"general.architecture": "gemma3"}},
+    "the architecture 'gemma2'": {"metadata": {"general.architecture": "gemma2"}},
     "the tokenizer 'rwkv'": {"metadata": {"tokenizer.ggml.model": "rwkv"}},
     "the pre-tokenizer 'falcon'": {"metadata": {"tokenizer.ggml.pre": "falcon"}},
     "the tensor type TQ2_0": {"tensors": {"blk.0.attn_q.weight": TERNARY}},
@@ -56,6 +58,32 @@ def test_it_needs_a_gguf_file(tmp_path, monkeypatch):
         Model(engine="llama")
     with pytest.raises(InputError, match="only GGUF files"):
         Model(tmp_path, engine="llama")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "has_gpu", "reason"),
+    [
+        ("qwen35", {"device": "auto"}, True, "only on the CPU (delta_rule"),
+        ("qwen35", {"device": "cuda"}, True, "only on the CPU (delta_rule"),
+        ("qwen35", {"device": "auto"}, False, None),
+        ("qwen35", {"device": "cpu"}, True, None),
+        ("qwen35", {"device": "auto", "engine": "native"}, True, None),
+        ("gemma3", {"device": "auto"}, True, None),
+        ("glm5", {"context": 129}, False, "only in a context of up to 128"),
+        ("glm5", {"context": 128}, False, None),
+    ],
+)
+def test_it_takes_a_file_for_the_sake_of_its_gpu_or_a_longer_context(
+    tmp_path, monkeypatch, name, options, has_gpu, reason
+):
+    monkeypatch.setattr(llama, "is_installed", lambda: True)
+    monkeypatch.setattr(library, "gpus", lambda: ["a card"] * has_gpu)
+    events, host = [], Host("1", tmp_path, tmp_path, tmp_path)
+    setup = open_model(
+        ModelFiles(name, family_model(name).path), None, Options(progress=events.append, **options), host
+    )
+    assert setup.engine == ("llama" if reason else "native")
+    assert [reason in event.message for event in events] == [True] * bool(reason)
 
 
 def test_a_damaged_file_stays_with_the_native_engine(tmp_path, no_extra):

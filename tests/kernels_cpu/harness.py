@@ -22,6 +22,7 @@ SCALE_BYTES = {
     "Q6_K": [208],
     "IQ4_NL": [0],
     "IQ4_XS": [0],
+    "MXFP4": [],
 }
 NO_LENGTHS = np.empty(0, np.int32)
 
@@ -45,6 +46,8 @@ def random_rows(rng, kind, rows, columns, fill=None):
             blocks[:] = fill
         for at in SCALE_BYTES[kind]:
             blocks[:, at : at + 2] = rng.normal(0, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+        if kind == "MXFP4":  # whose scale is an exponent
+            blocks[:, 0] = rng.integers(116, 124, len(blocks))
         source = blocks.reshape(rows, -1)
     return source, gguf.dequantize(source, gguf_type).astype(np.float64)
 
@@ -61,11 +64,11 @@ def read_rows(machine, matrix, rows, columns):
     return values
 
 
-def run(machine, action, buffers, weights=(), epsilon=0.0, cache=None, lengths=NO_LENGTHS):
+def run(machine, action, buffers, weights=(), epsilon=0.0, cache=None, lengths=NO_LENGTHS, setting=0, state=None):
     """Returns the last buffer."""
-    operation = _engine.operation(action, buffers, range(len(weights)), epsilon)
+    operation = _engine.operation(action, buffers, range(len(weights)), epsilon, setting)
     tokens = len(buffers[0])
-    machine.run((_engine.step([operation], weights, cache),), tokens, np.array(lengths, np.int32), tokens)
+    machine.run((_engine.step([operation], weights, cache, state),), tokens, np.array(lengths, np.int32), tokens)
     return buffers[-1]
 
 

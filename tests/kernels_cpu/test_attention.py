@@ -21,10 +21,10 @@ def as_cached(x, kv_type, size):
     return x.astype(np.float16).astype(np.float64) if kv_type == "f16" else rounded_to_bytes(x, size)
 
 
-def one_query(query, keys, values):
-    scores = keys @ query / len(query) ** 0.5
+def one_query(query, keys, values, sink=-np.inf):
+    scores = np.append(keys @ query / len(query) ** 0.5, sink)
     weights = np.exp(scores - scores.max())
-    return weights / weights.sum() @ values
+    return weights[:-1] / weights.sum() @ values
 
 
 @every_level
@@ -49,6 +49,44 @@ def test_attention_is_right_and_does_not_depend_on_batch_or_threads(level, kv_ty
         result = attend(machine, cache, [start] * heads, q[piece], k[piece], v[piece])
         np.testing.assert_array_equal(result, together[piece])
         start += count
+
+
+@every_level
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+@pytest.mark.parametrize(("window", "has_sinks"), [(1, False), (24, True), (64, False), (100, True), (0, True)])
+def test_windows_wrap_round_their_rings_and_sinks_share_the_softmax(level, kv_type, window, has_sinks):
+    rng, tokens, heads, group, size = np.random.default_rng(window), 420, 2, 3, 32
+    q = 3 * rng.standard_normal((tokens, heads * group * size), np.float32)
+    k, v = rng.standard_normal((2, tokens, heads * size), np.float32)
+    sinks = np.float32([-90, -1, 2, 5, 8, 90]) if has_sinks else np.full(6, -np.inf)
+    weights = [_engine.vector(sinks)] if has_sinks else []
+
+    def in_pieces(threads, ring, counts):
+        rows, machine, start = ring if window else tokens, Machine(level, threads), 0
+        cache = _engine.joined_kv_cache([empty_cache(kv_type, 1, size, rows) for _ in range(heads)], window)
+        own, shared = blank(*q.shape), blank(*q.shape)
+        for count in counts:
+            some, state = slice(start, start + count), {"cache": cache, "lengths": [start] * heads}
+            run(machine, Action.ATTEND, [q[some], k[some], v[some], own[some]], weights, **state)
+            run(machine, Action.ATTEND_SHARED, [q[some], shared[some]], weights, **state)
+            start += count
+        np.testing.assert_array_equal(shared, own)
+        return own
+
+    found = in_pieces(3, 192, [93, 1, 2, 93, 60, 1, 77, 93])
+    np.testing.assert_array_equal(in_pieces(1, 576, [tokens]), found)
+    keys, values = (as_cached(x, kv_type, size).reshape(tokens, heads, size) for x in (k, v))
+    for token in (0, 23, 24, 63, 64, 100, 191, 192, 193, 255, 384, 419):
+        seen, queries = slice(max(token + 1 - window, 0) if window else 0, token + 1), q[token].reshape(-1, size)
+        expected = [one_query(queries[h], keys[seen, h // group], values[seen, h // group], sinks[h]) for h in range(6)]
+        np.testing.assert_allclose(found[token], np.concatenate(expected), atol=5e-5)
+
+
+@pytest.mark.parametrize(("ring", "window", "tokens"), [(100, 8, 1), (64, 60, 6), (64, -1, 1)])
+def test_a_ring_that_would_lose_rows_is_refused(ring, window, tokens):
+    cache, x = _engine.joined_kv_cache([empty_cache("f16", 1, 16, ring)], window), np.ones((tokens, 16), np.float32)
+    with pytest.raises(ValueError, match="ring"):
+        attend(Machine("portable", 1), cache, [0], x, x, x)
 
 
 @every_level
@@ -86,20 +124,21 @@ def test_norm(level, width, size):
 
 
 @every_level
-@pytest.mark.parametrize("size", [16, 80])
+@pytest.mark.parametrize(("head", "size"), [(16, 16), (80, 80), (128, 96), (32, 24), (16, 2)])
 @pytest.mark.parametrize("action", [Action.ROPE, Action.ROPE_HALVES])
-def test_rope_turns_each_pair(level, size, action):
+def test_rope_turns_each_pair_at_the_start_of_a_head(level, head, size, action):
     rng = np.random.default_rng(0)
-    x, angles = rng.standard_normal((19, 3 * size), np.float32), rng.uniform(0, 7, (19, size // 2))
+    x, angles = rng.standard_normal((19, 3 * head), np.float32), rng.uniform(0, 7, (19, size // 2))
 
     def pairs(rows):
-        heads = rows.reshape(19, 3, size)
+        heads = rows.reshape(19, 3, head)[..., :size]
         real, imaginary = (heads[..., 0::2], heads[..., 1::2]) if action == Action.ROPE else np.split(heads, 2, axis=2)
         return real + 1j * imaginary
 
-    expected = pairs(x) * np.exp(1j * angles)[:, None]
-    run(Machine(level, 2), action, [x, np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)])
+    expected, before = pairs(x) * np.exp(1j * angles)[:, None], x.copy()
+    run(Machine(level, 2), action, [x, np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)], setting=head)
     np.testing.assert_allclose(pairs(x), expected, atol=1e-6)
+    np.testing.assert_array_equal(*(rows.reshape(19, 3, head)[..., size:] for rows in (x, before)))
 
 
 @every_level

@@ -110,22 +110,34 @@ def test_random_operations_on_random_bytes_stay_within_their_buffers(level):
         Action.ATTEND: (4, 0),
         Action.HEAD_LINEAR: (2, 1),
         Action.ATTEND_MLA: (5, 0),
+        Action.DELTA_RULE: (4, 3),
     }
-    for _ in range(800):
+    for _ in range(1500):
         action, tokens, usual = rng.choice(list(Action)), int(rng.integers(1, 20)), int(rng.choice([16, 32, 256]))
         counts = np.add(operands.get(action, (2, 0)), rng.choice([0, -1, 1], 2, p=[0.9, 0.05, 0.05]))
 
         def width(usual=usual):
             return usual if rng.random() < 0.9 else int(rng.choice([0, 1, 16, 24, 512]))
 
+        is_recurrent, setting = action == Action.DELTA_RULE, int(rng.choice([0, 0, 0, 0, 0, 1, 3, 4, 16, 32, -1]))
+        widths = [64, 1, 1, 32, 1] if is_recurrent else [usual] * 6
+
         # Each buffer lies between two guard rows.
-        guarded = [np.full((tokens + 2, width()), 7, np.float32) for _ in range(counts[0])]
+        guarded = [np.full((tokens + 2, width(each)), 7, np.float32) for each in widths[: counts[0]]]
         with contextlib.suppress(ValueError):
-            shape = (str(rng.choice(["f16", "q8"])), 1, width(), 70)
-            cache = _engine.kv_cache(*shape, noise(_engine.kv_bytes(*shape)))
-            operation = _engine.operation(action, [rows[1:-1] for rows in guarded], range(counts[1]))
-            step = _engine.step([operation], [weight(width) for _ in range(counts[1])], cache)
-            machine.run((step,), tokens, rng.integers(-5, 70, 1, np.int32), int(rng.integers(0, tokens + 2)))
+            window = int(rng.choice([0, 0, 0, 1, 40, 70]))
+            shape = (str(rng.choice(["f16", "q8"])), 1, width(), 64 if window else 70)
+            cache = _engine.joined_kv_cache([_engine.kv_cache(*shape, noise(_engine.kv_bytes(*shape)))], window)
+            operation = _engine.operation(action, [rows[1:-1] for rows in guarded], range(counts[1]), 0, setting)
+            lengths = rng.integers(-5, 70, 1, np.int32)
+            if is_recurrent:
+                memory = noise(_engine.recurrence_bytes(1, 1, 16, 32, 2, _engine.MOST_PENDING))
+                memory[:4].view(np.int32)[0] = rng.integers(-5, 30)  # the tokens that it has taken in
+                vectors = [_engine.vector(noise(4 * width(each)).view(np.float32)) for each in (128, 1, 1)]
+                step = _engine.step([operation], vectors, None, _engine.recurrence(1, 1, 16, 32, 2, True, memory))
+            else:
+                step = _engine.step([operation], [weight(width) for _ in range(counts[1])], cache)
+            machine.run((step,), tokens, lengths, int(rng.integers(0, tokens + 2)))
             completed.add(action)
         assert all((rows[[0, -1]] == 7).all() for rows in guarded)
     assert completed == set(Action)

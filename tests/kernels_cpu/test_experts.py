@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.kernels_cpu._engine import Action, Machine
+from edge_rag.kernels_cpu._engine import Action, Activation, Machine
 from edge_rag.runtime.graph import Moe
 from tests.kernels_cpu.harness import LEVELS, blank, every_level, pack, random_rows, rounded_to_bytes, run
-from tests.support.numpy_backend import route
+from tests.support.numpy_backend import gated, route
 
 PLAIN = {"bias": None, "groups": 1, "groups_used": 1, "sigmoid": False, "normalized": True, "scale": 1.0}
 
@@ -92,6 +92,26 @@ def test_experts_are_right_and_do_not_depend_on_how_they_are_called(level, kind)
         for index, expert in enumerate(routes.experts):
             alone.add_experts(routes, index, (experts[expert],), x[rows], apart[rows])
     assert np.array_equal(apart, together)
+
+
+@every_level
+@pytest.mark.parametrize(("kind", "activation"), [("MXFP4", "clamped"), ("F16", "gelu")])
+@pytest.mark.parametrize("tokens", [1, 23])
+def test_experts_with_biases_and_factors_of_their_own(level, kind, activation, tokens):
+    rng, machine, width, inner = np.random.default_rng(4), Machine(level, 2), 160, 96
+    x, logits, factors = noise(rng, tokens, width), noise(rng, tokens, 3), 1 + noise(rng, 3)
+    shares, expected, experts = route(Moe(3, 2, inner, normalized=True), logits, None) * factors, 0, []
+    for share in shares.T:
+        rows = [random_rows(rng, kind, *shape) for shape in ((inner, width), (inner, width), (width, inner))]
+        (gate, up, down), biases = (exact for _, exact in rows), [5 * noise(rng, len(exact)) for _, exact in rows]
+        matrices = [pack(machine, kind, source, exact.shape[1]) for source, exact in rows]
+        experts.append(_engine.expert(*matrices, Activation[activation.upper()], list(map(_engine.vector, biases))))
+        hidden = gated(activation, as_input(x, kind) @ gate.T + biases[0], as_input(x, kind) @ up.T + biases[1])
+        expected += share[:, None] * (as_input(hidden, kind) @ down.T + biases[2])
+
+    routes, found = _engine.route(logits, used=2, **PLAIN, scales=_engine.vector(factors)), np.zeros_like(x)
+    machine.add_experts(routes, 0, tuple(experts[index] for index in routes.experts), x, found)
+    assert np.abs(found - expected).max() < 2e-3 * np.abs(expected).max()
 
 
 @every_level

@@ -1,9 +1,10 @@
 """Every weight type on every instruction set, against float64 products of gguf's own dequantization."""
 
+import gguf
 import numpy as np
 import pytest
 
-from edge_rag.kernels_cpu._engine import Action, Machine
+from edge_rag.kernels_cpu._engine import Action, Activation, Machine
 from tests.kernels_cpu.harness import (
     FLOAT_TYPES,
     SCALE_BYTES,
@@ -17,6 +18,7 @@ from tests.kernels_cpu.harness import (
     rounded_to_bytes,
     run,
 )
+from tests.support.numpy_backend import gated
 
 
 def as_seen(kind, x):
@@ -98,15 +100,40 @@ def test_fused_projections_may_differ_in_type_and_size(level, tokens):
 @every_level
 @pytest.mark.parametrize("tokens", [1, 19])
 @pytest.mark.parametrize("size", [1, 300])
-def test_gated_products_apply_silu_even_to_huge_gates(level, tokens, size):
+@pytest.mark.parametrize("activation", Activation)
+def test_gated_products_apply_their_activation_even_to_huge_gates(level, tokens, size, activation):
     rng, machine = np.random.default_rng(2), Machine(level, 2)
     (gate_source, gate), (up_source, up) = random_rows(rng, "Q8_0", 70, 96), random_rows(rng, "Q4_0", 70, 96)
     matrices = [pack(machine, "Q8_0", gate_source, 96), pack(machine, "Q4_0", up_source, 96)]
     x = size * rng.standard_normal((tokens, 96), np.float32)
     gates, ups = as_seen("Q8_0", x) @ gate.T, as_seen("Q4_0", x) @ up.T
-    expected = gates * (1 + np.tanh(gates / 2)) / 2 * ups
-    result = run(machine, Action.GATED_LINEAR, [x, blank(tokens, 70)], matrices)
-    np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(expected).max())
+    expected = gated(activation.name.lower(), gates, ups)
+    result = run(machine, Action.GATED_LINEAR, [x, blank(tokens, 70)], matrices, setting=activation)
+    # A product's rounding goes by the largest, which a clamp or a sigmoid then hides.
+    bounded = activation in (Activation.SIGMOID, Activation.CLAMPED)
+    np.testing.assert_allclose(result, expected, atol=1e-5 * np.abs(expected).max() * (size if bounded else 1))
+
+
+@every_level
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("gates_width", [1, 80])
+def test_gates(level, activation, gates_width):
+    rng = np.random.default_rng(3)
+    x, gates = 5 * rng.standard_normal((19, 80), np.float32), 5 * rng.standard_normal((19, gates_width), np.float32)
+    gates[:4] = np.float32([[0], [-200], [200], [1e12]])
+    expected = gated(activation.name.lower(), gates.astype(np.float64), x.astype(np.float64))
+    run(Machine(level, 2), Action.GATE, [x, gates], setting=activation)
+    np.testing.assert_allclose(x, expected, rtol=1e-5, atol=1e-5)
+
+
+@every_level
+def test_mxfp4_has_every_code_at_every_scale(level):
+    """Below 2 ** -126 a scale is taken for zero, and above 2 ** 121 the offset would overflow."""
+    blocks = np.empty((247, 17), np.uint8)
+    blocks[:, 0], blocks[:, 1:] = np.arange(2, 249), np.arange(16) * 16 + np.arange(16)[::-1]
+    machine = Machine(level, 1)
+    values = read_rows(machine, pack(machine, "MXFP4", blocks, 32), len(blocks), 32)
+    np.testing.assert_array_equal(values, gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4))
 
 
 @every_level

@@ -1,6 +1,8 @@
 """GGUF files against the compiled llama.cpp."""
 
+import re
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +13,11 @@ from edge_rag.runtime.backends.cpu import load_engine
 from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.checkpoint.gguf_header import read_header
 from edge_rag.runtime.checkpoint.settings import Settings
+from edge_rag.runtime.families import rope
 from edge_rag.runtime.text import load_tokenizer
 from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from edge_rag.runtime.text.splitters import SPLITTERS
+from tests.support import family_models
 from tests.support.mixture_models import MIXTURES, mixture_model
 from tests.support.numpy_backend import reference_engine
 from tests.support.reference_models import RANDOM_MODELS, random_model
@@ -50,9 +54,11 @@ def test_every_pre_tokenizer_cuts_as_in_llama_cpp(name):
             assert ours.encode_raw(text) == oracle.tokenize(text.encode()), text
 
 
-def their_logits(path, tokens):
+def their_logits(path, tokens, **more):
     with closing(
-        import_llama_cpp().Llama(str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
+        import_llama_cpp().Llama(
+            str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False, **more
+        )
     ) as oracle:
         oracle.eval(tokens)
         return oracle.scores[: len(tokens)].copy()
@@ -88,6 +94,31 @@ def test_mixtures_have_the_same_logits(name, form, tmp_path):
     ours, theirs = our_logits(model.path, model.tokens, tmp_path), their_logits(model.path, model.tokens)
     # Its rounding of activations sends a few tokens to other experts.
     assert np.median((ours - theirs).std(axis=1)) < 0.02 * theirs.std()
+
+
+@pytest.mark.parametrize("name", family_models.NAMES)
+def test_todays_families_have_the_same_logits(name, tmp_path, monkeypatch):
+    """llama.cpp rounds the ends of gpt-oss's YaRN ramp, and knows GLM-4.7-Flash's router by the real model's size."""
+    yarn = rope.yarn_frequencies
+    monkeypatch.setattr(rope, "yarn_frequencies", lambda *given, **named: yarn(*given, **named | {"whole": True}))
+    told = {"kv_overrides": {"deepseek2.expert_gating_func": 2}} if name == "glm4-flash" else {}
+    model = family_models.family_model(name)
+    with closing(load_engine(family_models.opened(name), tmp_path, context=len(model.tokens))) as engine:
+        ours = engine.extend(model.tokens, len(model.tokens))
+    theirs = their_logits(model.path, model.tokens, **told)
+    if "mxfp4" in name:  # each rounds the experts' inputs to 8 bits in its own way
+        assert np.median((ours - theirs).std(axis=1)) < 0.03 * theirs.std()
+    else:
+        assert difference(ours, theirs) < 0.005
+
+
+def test_stop_tokens_are_llama_cpps(real_vocabulary):
+    """It also stops at the tokens that pad and separate files of code, and misses DeepSeek-Coder's end of turn."""
+    ours, oracle = real_vocabulary
+    is_stop = partial(import_llama_cpp().llama_vocab_is_eog, oracle._model.vocab)
+    theirs = {token: each.text for token, each in ours.added.items() if is_stop(token)}
+    assert {ours.added[token].text for token in ours.stop_tokens - theirs.keys()} <= {"<|EOT|>"}
+    assert all(re.search("(?i)pad|repo|file", theirs[token]) for token in theirs.keys() - ours.stop_tokens), theirs
 
 
 def test_k_quants_have_the_same_logits(tmp_path):

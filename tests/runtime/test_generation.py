@@ -45,6 +45,9 @@ class ToyEngine:
     def refine(self, row, logits, among):
         pass
 
+    def mark(self, lasting=False):
+        pass
+
     def truncate(self, length):
         assert length <= len(self.tokens)
         del self.tokens[length:]

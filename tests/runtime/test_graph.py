@@ -15,7 +15,7 @@ from edge_rag.runtime.backends.cuda import costs as cuda_costs
 from edge_rag.runtime.backends.cuda.fusion import fused
 from edge_rag.runtime.backends.mlx import costs as mlx_costs
 from edge_rag.runtime.errors import Unsupported, UnsupportedModel
-from edge_rag.runtime.families.blocks import add_experts
+from edge_rag.runtime.families.blocks import Attention, add_experts
 from edge_rag.runtime.graph import Attend, Builder, KvRows, Moe, Op
 from edge_rag.runtime.self_check import random_model
 from tests.conformance.oracle import SIXTEEN_BITS, assert_close
@@ -28,8 +28,8 @@ class Convolve(Op):
 
 
 @dataclass(frozen=True)
-class WindowedAttend(Attend):
-    window: int | None = None
+class CappedAttend(Attend):
+    cap: float | None = None
 
 
 def with_attention(checkpoint, change):
@@ -43,7 +43,7 @@ def with_attention(checkpoint, change):
     ("change", "named"),
     [
         (lambda op: [Convolve(op.inputs[:1], op.inputs[:1], ()), op], "convolve"),
-        (lambda op: [WindowedAttend(**vars(op), window=8)], "attend with window"),
+        (lambda op: [CappedAttend(**vars(op), cap=50)], "attend with cap"),
         (lambda op: [replace(op, state=KvRows(1, 32, 32))], "KV heads that differ by layer"),
     ],
 )
@@ -58,15 +58,15 @@ def test_every_back_end_refuses_by_name_what_it_lacks(tmp_path, change, named):
 
 
 def test_an_attribute_at_its_default_needs_no_claim(tmp_path):
-    checkpoint = with_attention(random_model(tmp_path / "model", LLAMA), lambda op: [WindowedAttend(**vars(op))])
+    checkpoint = with_attention(random_model(tmp_path / "model", LLAMA), lambda op: [CappedAttend(**vars(op))])
     assert checkpoint.graph.lacking(cpu.OPERATIONS) == []
 
 
-def test_experts_must_end_their_layer():
+def test_tokens_cannot_meet_after_a_layers_experts():
     g = Builder(16, 1e-6)
     add_experts(g, g.x, Moe(4, 2, 16))
-    g.scale(g.x, 2)
-    with pytest.raises(ValueError, match="must end"):
+    Attention(1, 1, 16, 1.0, None, False)(g, g.x)
+    with pytest.raises(ValueError, match="follows experts"):
         g.layer()
 
 

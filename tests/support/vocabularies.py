@@ -10,7 +10,7 @@ from edge_rag.runtime.text.gguf_vocabulary import read_gguf_tokenizer
 from tests.support.small_gguf import TRAINING_TEXT
 
 VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "qwen35", "phi-3", "gpt-2", "mpt", "refact", "starcoder"]
-VOCABULARIES += ["command-r", "deepseek-coder", "deepseek-llm"]
+VOCABULARIES += ["command-r", "deepseek-coder", "deepseek-llm", "gemma-4"]
 
 FRAGMENTS = st.sampled_from(
     [*TRAINING_TEXT.split(), " ", " ", "  ", "\n", "\r\n", "\t", "'S", "'ll", "12345", "👩‍🚀", "ไทย"]

@@ -8,13 +8,14 @@ from edge_rag.runtime.backends.cpu.backend import CpuBackend, scratch_bytes
 from edge_rag.runtime.backends.cpu.kv_cache import kv_bytes
 from edge_rag.runtime.backends.engine import NativeEngine
 from edge_rag.runtime.checkpoint import Checkpoint
+from edge_rag.runtime.graph import COMMON_OPERATIONS
 from edge_rag.runtime.plan import Costs, Planner
 from edge_rag.runtime.weights.layout import plan_layout
 from edge_rag.runtime.weights.memory import LARGE_PAGE
 
-OPERATIONS = {
-    *("norm", "linear", "gated_linear", "head_linear", "bias", "add", "scale"),
-    *("attend", "attend_mla", "add_experts"),
+OPERATIONS = COMMON_OPERATIONS | {
+    *("delta_rule", "gate with silu", "gate with sigmoid", "attend with query_rope"),
+    *("attend with sinks", "experts with biases", "experts with clamped", loading.MXFP4),
 }
 
 

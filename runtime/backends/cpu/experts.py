@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from edge_rag.kernels_cpu import _engine
-from edge_rag.runtime.graph import EXPERT_MATRICES, Floats, Graph, Moe, expert_group, layer_group
+from edge_rag.runtime.graph import EXPERT_BIASES, EXPERT_MATRICES, Floats, Graph, Moe, expert_group, layer_group
 from edge_rag.runtime.weights.expert_slots import OBJECT_BYTES, ExpertSlots, expert_sizes
 from edge_rag.runtime.weights.memory import allocate
 from edge_rag.runtime.weights.pager import Pager, ReadingPager, weight_in
@@ -15,7 +15,9 @@ def expert_scratch_bytes(graph: Graph, pass_tokens: int) -> int:
     """An upper bound on what routing and running experts need, beside the weights and the values' buffers."""
     if not (moe := graph.moe):
         return 0
-    for_pass = 4 * (graph.width + moe.experts) + 16 * moe.used
+    for_pass = (
+        4 * sum(value.width for value in {each for layer in graph.layers for each in layer.carried}) + 16 * moe.used
+    )
     bookkeeping = OBJECT_BYTES * len(graph.moe_layers) * moe.experts
     # A round's inputs are gathered as floats, or as bytes in tiles of up to 16 tokens for each expert.
     gathered = max(graph.width, moe.feed_forward) * (4 * ROUND_VISITS + 24 * min(moe.experts, ROUND_VISITS))
@@ -23,8 +25,16 @@ def expert_scratch_bytes(graph: Graph, pass_tokens: int) -> int:
     return pass_tokens * for_pass + gathered + results + bookkeeping
 
 
-def route(moe: Moe, logits: Floats, bias: _engine.Weight | None) -> _engine.Routes:
-    return _engine.route(logits, bias, moe.used, moe.groups, moe.groups_used, moe.sigmoid, moe.normalized, moe.scale)
+def route(moe: Moe, logits: Floats, vector: _engine.Weight | None) -> _engine.Routes:
+    bias, scales = (None, vector) if moe.scaled else (vector, None)
+    rule = moe.used, moe.groups, moe.groups_used, moe.sigmoid, moe.normalized, moe.scale
+    return _engine.route(logits, bias, *rule, scales)
+
+
+def expert_of(moe: Moe, weight: Callable[[str], _engine.Weight]) -> _engine.Expert:
+    """`weight` finds each of an expert's tensors by its name."""
+    (gate, up, down), biases = map(weight, EXPERT_MATRICES), list(map(weight, EXPERT_BIASES * moe.biases))
+    return _engine.expert(gate, up, down, _engine.Activation[moe.activation.upper()], biases)
 
 
 class Experts:
@@ -52,7 +62,7 @@ class Experts:
         return route(self._moe[layer], logits, self._biases.get(layer))
 
     def _find(self, layer: int, index: int) -> _engine.Expert:
-        expert = _engine.expert(*(self._weights[f"{expert_group(layer, index)}.{name}"] for name in EXPERT_MATRICES))
+        expert = expert_of(self._moe[layer], lambda name: self._weights[f"{expert_group(layer, index)}.{name}"])
         self._in_place[layer, index] = expert
         return expert
 
@@ -77,7 +87,7 @@ class ExpertCache(Experts):
     def add(self, layer: int, states: Floats, inputs: Floats, router_logits: Floats, pause: Callable[[], None]) -> None:
         routes, done = self._route(layer, router_logits), 0
         for run in self._slots.visit(layer, routes.experts, routes.counts, routes.tokens, pause):
-            self._machine.add_experts(routes, done, tuple(map(self._expert_in, run)), inputs, states)
+            self._machine.add_experts(routes, done, tuple(self._expert_in(layer, at) for at in run), inputs, states)
             done += len(run)
 
     def close(self) -> None:
@@ -86,12 +96,12 @@ class ExpertCache(Experts):
         self._slots.close()
         self._views = {}
 
-    def _expert_in(self, index: int) -> _engine.Expert:
+    def _expert_in(self, layer: int, index: int) -> _engine.Expert:
         slot = self._slots[index]
         group = slot.holds
         assert group
         if index not in self._views or self._views[index][0] != group:
-            tensors = (self._weights.layout[f"{group}.{name}"] for name in EXPERT_MATRICES)
-            matrices = (weight_in(slot.buffer, self._extents[group], tensor) for tensor in tensors)
-            self._views[index] = group, _engine.expert(*matrices)
+            layout, extent = self._weights.layout, self._extents[group]
+            expert = expert_of(self._moe[layer], lambda name: weight_in(slot.buffer, extent, layout[f"{group}.{name}"]))
+            self._views[index] = group, expert
         return self._views[index][1]

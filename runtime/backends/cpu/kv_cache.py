@@ -7,21 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.backends.cpu.recurrence import recurrent_bytes
 from edge_rag.runtime.graph import Graph
+from edge_rag.runtime.kv.bounded import ring_rows, snapshot_rows
 from edge_rag.runtime.kv.cache import Bytes, Indices, KvCache, mean_rows, span
+from edge_rag.runtime.plan import BATCH
 from edge_rag.runtime.weights.memory import allocate
 
 GROWTH = 256  # rows; a head that has to move takes this many more than it needs
 
 
 def kv_bytes(graph: Graph, context: int, kv_type: str) -> int:
-    rows = graph.kv
-    return len(graph.layers) * rows.heads * _engine.kv_bytes(kv_type, 1, rows.key_size, context, rows.value_size)
+    """With any windows or recurrent states, and their snapshots."""
+    total = recurrent_bytes(graph)
+    for windowed, count in (False, context), (True, ring_rows(graph, BATCH) + snapshot_rows(graph)):
+        layers, rows = graph.kv_layers(windowed)
+        total += layers * rows.heads * _engine.kv_bytes(kv_type, 1, rows.key_size, count, rows.value_size)
+    return total
 
 
 class CpuKvCache(KvCache):
-    def __init__(self, graph: Graph, context: int, kv_type: str, machine: _engine.Machine) -> None:
-        super().__init__(graph, context, kv_type)
+    def __init__(
+        self, graph: Graph, context: int, kv_type: str, machine: _engine.Machine, windowed: bool = False
+    ) -> None:
+        super().__init__(graph, context, kv_type, windowed)
         self._machine = machine
         # Steps keep the memory that they were recorded on, so their owner must drop them before it is replaced.
         self.before_moving: Callable[[], None] = lambda: None
@@ -30,7 +39,10 @@ class CpuKvCache(KvCache):
     @cached_property
     def layers(self) -> list[_engine.KvCache]:
         step = self.rows.heads
-        return [_engine.joined_kv_cache(self._heads[first : first + step]) for first in range(0, self.count, step)]
+        return [
+            _engine.joined_kv_cache(self._heads[first : first + step], self.window)
+            for first in range(0, self.count, step)
+        ]
 
     @property
     def allocated_bytes(self) -> int:

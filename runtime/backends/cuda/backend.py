@@ -13,6 +13,7 @@ from torch import Tensor
 from edge_rag.kernels_cpu import _engine
 from edge_rag.runtime.backends.base import Backend, Embedding, Pass
 from edge_rag.runtime.backends.cuda.card import Card, Event
+from edge_rag.runtime.backends.cuda.costs import pass_tokens
 from edge_rag.runtime.backends.cuda.experts import CardExperts
 from edge_rag.runtime.backends.cuda.fusion import fused
 from edge_rag.runtime.backends.cuda.head import ArcHead, DenseHead
@@ -23,6 +24,7 @@ from edge_rag.runtime.backends.cuda.weights import Weights
 from edge_rag.runtime.graph import Floats, Graph, Layer, execute, layer_group
 from edge_rag.runtime.head.dense import HEAD_BATCH
 from edge_rag.runtime.head.factors import Factors
+from edge_rag.runtime.kv.bounded import LONGEST_SHARED_PASS, Windows, ring_rows
 from edge_rag.runtime.plan import Plan
 from edge_rag.runtime.weights.layout import fixed_groups
 from edge_rag.runtime.weights.rows import TensorRows
@@ -67,11 +69,18 @@ class CudaBackend(Backend):
             held.callback(source.close)
             held.callback(self.captured.clear)
             with card.active():
-                self.scratch = Scratch(card, graph, plan.batch)
-                self._rotations = {rope: lasting(card, torch.float32, plan.batch, rope.size) for rope in graph.ropes}
+                self.scratch = Scratch(card, graph, self.batch)
+                table = partial(lasting, card, torch.float32, self.batch)
+                self._rotations = {rope: table(rope.size) for rope in graph.ropes}
+                self._embedded = table(graph.embedded_width) if graph.layer_embedding else None
                 self.cache = CudaKvCache(graph, plan.context, kv_type, card)
                 self.cache.before_moving = self.captured.clear
                 self.cache.reserve(0, 1)
+                self._rings: CudaKvCache | None = None
+                if graph.window:
+                    self._rings = CudaKvCache(graph, ring_rows(graph, LONGEST_SHARED_PASS), kv_type, card, True)
+                    self._rings.reserve(0, 1)
+                    self.bounded = Windows(self._rings, graph.window)
                 arc, fixed = factors and ArcHead(card, factors), fixed_groups(graph, dense_head=not factors)
                 self.weights = weights = held.enter_context(closing(Weights(graph, card, source, plan, fixed)))
                 self.final_weights = weights.on_card[fixed[0]]
@@ -90,7 +99,7 @@ class CudaBackend(Backend):
 
     @property
     def batch(self) -> int:
-        return self.plan.batch
+        return pass_tokens(self.graph, self.plan.batch)
 
     @contextmanager
     def start(self, layers: Sequence[Layer], states: Floats, position: int) -> Iterator[Pass]:
@@ -100,7 +109,9 @@ class CudaBackend(Backend):
         with self.card.active(), ExitStack() as ending:
             ending.callback(weights.readers.abandon)
             self.scratch.start_pass()
-            self.cache.point_at(position)
+            self._point_at(position)
+            if shared.embedded is not None:
+                self.card.upload(shared.embedded, states)
             for rope, table in shared.rotations.items():
                 self.card.upload(table, rope.rotations(position + self.cache.shift, count))
             on_host = ending.enter_context(closing(weights.layer_feed.host.each(absent if on_cpu else [])))
@@ -114,7 +125,8 @@ class CudaBackend(Backend):
                     return OffloadedLayer(shared, index, weights, next(on_host), self.machine)
                 return CardLayer(shared, index, weights.group(name, next(on_card).__getitem__))
 
-            yield _CudaPass(self, shared, None if plain else layers, layer_at, self.scratch.upload(states))
+            x = self.scratch.upload(states[:, : self.graph.width])
+            yield _CudaPass(self, shared, None if plain else layers, layer_at, x)
             self.card.compute.synchronize()  # so that the pass's time and its errors are its own
 
     def warm_up(self) -> None:
@@ -133,8 +145,8 @@ class CudaBackend(Backend):
             group = weights.on_card.get(name) or weights.group(name, weights.layer_feed.slots[0].__getitem__)
             return CardLayer(shared, index, group)
 
-        self.cache.point_at(0)
-        for count in sorted({min(each, self.plan.batch, self.plan.context) for each in _WARM_TOKENS}):
+        self._point_at(0)
+        for count in sorted({min(each, self.batch, self.plan.context) for each in _WARM_TOKENS}):
             self.scratch.start_pass()
             shared, x = self._shared(count), self.scratch.upload(zeros := np.zeros((count, graph.width), np.float32))
             run = _CudaPass(self, shared, None, layer_at, x)
@@ -145,9 +157,16 @@ class CudaBackend(Backend):
                 self.card.upload(x, zeros)
                 run.logits(run.final(shared.tokens), np.empty((count, graph.vocabulary), np.float32))
 
+    def _point_at(self, position: int) -> None:
+        for cache in filter(None, (self.cache, self._rings)):
+            cache.point_at(position)
+
     def _shared(self, count: int) -> Shared:
+        graph, kinds = self.graph, (self._rings or self.cache, self.cache)
+        caches = [kinds[layer.keeps_all].layers[at] for layer, at in zip(graph.layers, graph.places, strict=True)]
+        embedded = None if self._embedded is None else self._embedded[:count]
         rotations, on_cpu = {rope: table[:count] for rope, table in self._rotations.items()}, self.cpu_expert_tokens
-        return Shared(range(count), self.scratch, rotations, self.cache.layers, self._experts, count <= on_cpu)
+        return Shared(range(count), self.scratch, rotations, caches, self._experts, count <= on_cpu, embedded)
 
 
 class _CudaPass:
@@ -213,5 +232,5 @@ class _CudaPass:
 
     def _launch(self, layers: range) -> Action | None:
         for index in layers:
-            execute(self._programs[index], layer := self._layer_at(index), self._x)
-        return layer.absent_experts
+            absent_experts = self._layer_at(index).launch(self._programs[index], self._x)
+        return absent_experts

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from edge_rag.kernels_cpu import _engine
+from edge_rag.runtime.backends.cpu.experts import expert_of
 from edge_rag.runtime.backends.cpu.experts import route as route_on_cpu
 from edge_rag.runtime.backends.cuda.kernels import experts as kernels
 from edge_rag.runtime.backends.cuda.kernels.routing import route
@@ -67,7 +68,8 @@ class CardExperts:
         )
         groups, states, rows = [expert_group(layer, each) for each in routes.experts], download(x), download(inputs)
         for place, (group, memory) in enumerate(zip(groups, weights.expert_feed.host.each(groups), strict=True)):
-            expert = _engine.expert(*(weight_in(memory, weights.extents[group], each) for each in self._tensors(group)))
+            found = (weight_in(memory, weights.extents[group], each) for each in self._tensors(group))
+            expert = expert_of(self._moe[layer], dict(zip(EXPERT_MATRICES, found, strict=True)).__getitem__)
             self._machine.add_experts(routes, place, (expert,), rows, states)
         self._scratch.card.upload(x, states)
 
@@ -77,9 +79,8 @@ class CardExperts:
         offsets[experts] = np.arange(len(experts)) * self._weights.sizes[group]
         self._scratch.card.upload(table, offsets)
         start = self._weights.extents[group].start
-        return kernels.Experts(
-            pool, table, *(replace(each, offset=each.offset - start) for each in self._tensors(group))
-        )
+        gate, up, down = (replace(each, offset=each.offset - start) for each in self._tensors(group))
+        return kernels.Experts(pool, table, gate, up, down, self._moe[layer].activation)
 
     def _tensors(self, group: str) -> list[PackedTensor]:
         return [self._weights.layout[f"{group}.{name}"] for name in EXPERT_MATRICES]

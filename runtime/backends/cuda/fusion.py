@@ -34,7 +34,8 @@ def fused(layer: Layer) -> list[Op]:
             del ops[len(ops) - len(norms) :]
             biases = _in_place(ops, Bias, op.inputs[:3])
             del ops[len(ops) - len(biases) :]
-            names = (tuple(each.weights[0] for each in some) for some in (biases, norms))
+            # A layer that shares another's rows has only queries, whose vectors stand in for the unused others.
+            names = (tuple(each.weights[0] for each in (3 * some)[:count]) for some, count in ((biases, 3), (norms, 2)))
             ops.append(
                 Append(op.inputs[:3], op.inputs[:1], (), next(names), next(names), max({0.0} | epsilons), op.rope)
             )

@@ -27,8 +27,8 @@ class _Pool:
 
 
 class CudaKvCache(PartedKvCache):
-    def __init__(self, graph: Graph, context: int, kv_type: str, card: Card) -> None:
-        super().__init__(graph, context, kv_type)
+    def __init__(self, graph: Graph, context: int, kv_type: str, card: Card, windowed: bool = False) -> None:
+        super().__init__(graph, context, kv_type, windowed)
         self.before_moving: Callable[[], None] = lambda: None  # graphs hold the pools' addresses
         self._card = card
         self._starts = lasting(card, torch.int64, self.depth, self.rows.heads)
@@ -122,8 +122,9 @@ class CudaKvCache(PartedKvCache):
 
     def _typed(self, pool: _Pool, layer: int) -> LayerCache:
         keys, values = (part.view(torch.int8 if self.kv_type == "q8" else torch.float16) for part in pool.parts[:2])
-        scales = (part.view(torch.float32).view(-1) for part in pool.parts[2:])
-        return LayerCache(keys, values, self._starts[layer], self._lengths[layer], *scales)
+        scales: Sequence[Tensor | None] = [part.view(torch.float32).view(-1) for part in pool.parts[2:]] or [None, None]
+        tables, ring = (self._starts[layer], self._lengths[layer]), self.budget if self.window else 0
+        return LayerCache(keys, values, *tables, scales[0], scales[1], self.window, ring)
 
     def _held(self, head: int, first: int, count: int) -> list[Tensor]:
         layer, index = divmod(head, self.rows.heads)

@@ -1,6 +1,6 @@
 """A layer's operations, as launches of the kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,22 @@ from edge_rag.runtime.backends.cuda.kernels import attention, products, rowwise,
 from edge_rag.runtime.backends.cuda.kernels.cache import LayerCache, rotate_and_append
 from edge_rag.runtime.backends.cuda.scratch import Scratch
 from edge_rag.runtime.backends.cuda.weights import Group, Weights
-from edge_rag.runtime.graph import Attend, Floats, HeadLinear, Host, Norm, Op, Rope, Scale, layer_group
+from edge_rag.runtime.graph import (
+    AddExperts,
+    Attend,
+    Embedded,
+    Floats,
+    Gate,
+    GatedLinear,
+    HeadLinear,
+    Host,
+    Norm,
+    Op,
+    Rope,
+    Scale,
+    execute,
+    layer_group,
+)
 from edge_rag.runtime.machine import multiply
 from edge_rag.runtime.weights.pager import weight_in
 
@@ -28,9 +43,10 @@ class Shared:
     tokens: range
     scratch: Scratch
     rotations: Mapping[Rope, Tensor]
-    caches: Mapping[int, LayerCache]
+    caches: Sequence[LayerCache]  # for each layer
     experts: CardExperts | None
     experts_on_cpu: bool = False  # those that are not on the card
+    embedded: Tensor | None = None  # what `Embedded` reads
 
 
 class CardLayer:
@@ -40,9 +56,29 @@ class CardLayer:
         self.index, self.tokens = index, shared.tokens
         self._shared, self._scratch, self._weights = shared, shared.scratch, weights
         self._workspace = shared.scratch.workspace
-        # Adds the experts that are not on the card. It needs the host, so it cannot be part of a CUDA graph.
-        self.absent_experts: Callable[[], None] | None = None
+        self._absent_experts: Callable[[], None] | None = None
         shared.scratch.rewind()
+
+    def launch(self, ops: Sequence[Op], x: Tensor) -> Callable[[], None] | None:
+        """Experts that are not on the card need the host, so they cannot be part of a CUDA graph.
+
+        It then returns what adds them, and ends the layer.
+        """
+        end = next((place + 1 for place, op in enumerate(ops) if isinstance(op, AddExperts)), len(ops))
+        values: dict[int, Tensor] = {}
+        execute(ops[:end], self, x, values)
+        add_absent, go_back = self._absent_experts, self._scratch.bookmark()
+
+        def finish() -> None:
+            if add_absent:
+                add_absent()
+            go_back()  # a replay has handed out no arrays
+            execute(ops[end:], self, x, dict(values))
+
+        if add_absent:
+            return finish
+        finish()
+        return None
 
     def norm(self, op: Norm, x: Tensor) -> Tensor:
         output = x if op.outputs == op.inputs else self._outputs(op, x)[0]
@@ -59,9 +95,21 @@ class CardLayer:
         products.linear(inputs, [self._weights.matrix(op.weights[0])], [x], self._workspace, add=True)
         return x
 
-    def gated_linear(self, op: Op, x: Tensor) -> Tensor:
+    def gated_linear(self, op: GatedLinear, x: Tensor) -> Tensor:
         gate, up = map(self._weights.matrix, op.weights)
-        products.gated_linear(x, gate, up, output := self._outputs(op, x)[0], self._workspace)
+        products.gated_linear(x, gate, up, output := self._outputs(op, x)[0], self._workspace, op.activation)
+        return output
+
+    def gate(self, op: Gate, x: Tensor, gates: Tensor) -> Tensor:
+        """The result takes the gates' place."""
+        rowwise.merge(x, None, gates, op.activation)
+        return gates
+
+    def embedded(self, op: Embedded) -> Tensor:
+        whole = self._shared.embedded
+        assert whole is not None
+        (output,) = self._outputs(op, whole)
+        rowwise.merge(whole[:, op.first : op.first + output.shape[1]], None, output, "set")
         return output
 
     def head_linear(self, op: HeadLinear, x: Tensor) -> Tensor:
@@ -81,25 +129,25 @@ class CardLayer:
         torch.mul(x, op.factor, out=x)
         return x
 
-    def append(self, op: Append, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def append(self, op: Append, queries: Tensor, keys: Tensor | None = None, values: Tensor | None = None) -> Tensor:
         vectors: list[Any] = [tuple(map(self._weights.vector, names)) or None for names in (op.biases, op.norms)]
         turns, neighbours = (self._shared.rotations[op.rope], op.rope.neighbours) if op.rope else (None, True)
         rotate_and_append(queries, keys, values, turns, neighbours, self._cache, vectors[0], vectors[1], op.epsilon)
         return queries
 
-    def attend(self, op: Attend, queries: Tensor, keys: Tensor, values: Tensor, latent: Tensor | None = None) -> Tensor:
-        self._queries, self._scale = queries, op.scale
+    def attend(self, op: Attend, queries: Tensor, *others: Tensor) -> Tensor:
+        self._queries, self._scale, latent = queries, op.scale, others[2] if others[2:] else None
         attention.attend(
             queries, self._cache, output := self._outputs(op, queries)[0], op.scale, self._workspace, latent
         )
         return output
 
-    attend_mla = attend
+    attend_mla = attend_shared = attend
 
     def add_experts(self, op: Op, x: Tensor, inputs: Tensor, router_logits: Tensor) -> Tensor:
         shared, bias = self._shared, self._weights.vector(op.weights[0]) if op.weights else None
         assert shared.experts
-        self.absent_experts = shared.experts.add(self.index, x, inputs, router_logits, bias, shared.experts_on_cpu)
+        self._absent_experts = shared.experts.add(self.index, x, inputs, router_logits, bias, shared.experts_on_cpu)
         return x
 
     def host(self, op: Host, *inputs: Tensor) -> list[Tensor]:
@@ -144,14 +192,14 @@ class OffloadedLayer(CardLayer):
     def add_linear(self, op: Op, x: Tensor, inputs: Tensor) -> Tensor:
         return self.add(op, x, *self.linear(op, inputs))
 
-    def gated_linear(self, op: Op, x: Tensor) -> Tensor:
-        return self._on_cpu(_engine.Action.GATED_LINEAR, op, x)[0]
+    def gated_linear(self, op: GatedLinear, x: Tensor) -> Tensor:
+        return self._on_cpu(_engine.Action.GATED_LINEAR, op, x, _engine.Activation[op.activation.upper()])[0]
 
     def head_linear(self, op: HeadLinear, x: Tensor) -> Tensor:
         return self._on_cpu(_engine.Action.HEAD_LINEAR, op, x)[0]
 
-    def _on_cpu(self, action: _engine.Action, op: Op, x: Tensor) -> list[Tensor]:
+    def _on_cpu(self, action: _engine.Action, op: Op, x: Tensor, setting: int = 0) -> list[Tensor]:
         matrices = [weight_in(self._memory, self._extent, self._layout[f"{self._name}.{each}"]) for each in op.weights]
         outputs = [np.empty((len(x), value.width), np.float32) for value in op.outputs]
-        multiply(self._machine, action, matrices, self._scratch.download(x), *outputs)
+        multiply(self._machine, action, matrices, self._scratch.download(x), *outputs, setting=setting)
         return list(map(self._scratch.upload, outputs))

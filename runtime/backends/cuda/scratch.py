@@ -1,7 +1,7 @@
 """The card's memory for one pass. Nothing is allocated while a pass runs, so its addresses can go into a graph."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,11 +32,20 @@ class Scratch:
     def rewind(self) -> None:
         self._free = self._whole if self._after_states is None else self._after_states
 
+    def bookmark(self) -> Callable[[], None]:
+        """What has the next array follow those that there are now."""
+        free = self._free
+
+        def go_back() -> None:
+            self._free = free
+
+        return go_back
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        free = self._free
+        go_back = self.bookmark()
         yield
-        self._free = free
+        go_back()
 
     def array(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         array, self._free = carve(self._free, dtype, *shape)

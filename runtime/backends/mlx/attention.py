@@ -8,8 +8,8 @@ _FUSED_HEADS = (64, 128)  # the sizes that both the kernel for prompts and the o
 _FEW_QUERIES = 32  # for each KV head, in the kernel for few tokens
 
 
-def attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
-    """Arrays are [head][token][dimension], and the last query's key is the last.
+def attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int = 0) -> mx.array:
+    """Arrays are [head][token][dimension], and the last query's key is the last. For `window`, see `Attend`.
 
     The fused kernels sum in float32 and keep no scores. Otherwise MLX writes all the scores out in the queries' type,
     which float16 may not hold, so that is done in float32, for a bounded number at a time.
@@ -27,8 +27,12 @@ def attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float)
     for start in range(0, count, step):
         stop = min(start + step, count)
         seen = length - count + stop
-        piece = queries[None, :, start:stop], keys[None, :, :seen], values[None, :, :seen]
-        mask = "causal" if stop - start > 1 else None
+        first = max(seen - (stop - start) - window + 1, 0) if window else 0
+        piece = queries[None, :, start:stop], keys[None, :, first:seen], values[None, :, first:seen]
+        mask: str | mx.array | None = "causal" if stop - start > 1 else None
+        if 0 < window < seen - first:
+            back = mx.arange(seen - (stop - start), seen)[:, None] - mx.arange(first, seen)
+            mask = (back >= 0) & (back < window)
         results.append(mx.fast.scaled_dot_product_attention(*piece, scale=scale, mask=mask).squeeze(0).astype(kind))
         if not fused and stop < count:
             mx.eval(results[-1])

@@ -15,7 +15,7 @@ from edge_rag.runtime.backends.mlx import costs
 from edge_rag.runtime.backends.mlx.costs import FEW_TOKENS, Hardware
 from edge_rag.runtime.backends.mlx.experts import Experts
 from edge_rag.runtime.backends.mlx.head import ArcProduct
-from edge_rag.runtime.backends.mlx.kv_cache import MlxKvCache
+from edge_rag.runtime.backends.mlx.kv_cache import Block, MlxKvCache
 from edge_rag.runtime.backends.mlx.layer import MlxLayer, MlxRows
 from edge_rag.runtime.backends.mlx.layout import Precision, mlx_layout, mlx_path
 from edge_rag.runtime.backends.mlx.lease import Lease
@@ -24,6 +24,7 @@ from edge_rag.runtime.backends.mlx.weights import MlxWeights
 from edge_rag.runtime.checkpoint import Checkpoint
 from edge_rag.runtime.errors import Unsupported
 from edge_rag.runtime.graph import Floats, Layer, execute, layer_group
+from edge_rag.runtime.kv.bounded import Windows, ring_rows
 from edge_rag.runtime.plan import BATCH
 from edge_rag.runtime.weights.pack_file import open_pack
 from edge_rag.runtime.weights.sources import PackSource
@@ -58,6 +59,10 @@ class MlxBackend(Backend):
             self.periods = {rope: mx.array((1 / np.array(rope.frequencies)).astype(np.float32)) for rope in graph.ropes}
         self.head = arc or self.weights.views[graph.head_weight]
         self.cache = keep(closing(MlxKvCache(graph, job.context, job.kv_type, self._lease)))
+        self.rings: MlxKvCache | None = None
+        if graph.window:
+            self.rings = keep(closing(MlxKvCache(graph, ring_rows(graph, BATCH), job.kv_type, self._lease, True)))
+            self.bounded = Windows(self.rings, graph.window)
         super().__init__(graph, *job.tables())
         self.resources = job.resources.pop_all()
 
@@ -110,11 +115,15 @@ class _MlxPass:
 
     def __init__(self, backend: MlxBackend, layers: Sequence[Layer], states: Floats, position: int) -> None:
         self._backend, self._layers = backend, layers
-        self._lengths, self._position = backend.cache.lengths(position), position + backend.cache.shift
+        self._position, width = position, backend.graph.width
+        self._lengths = {cache: cache.lengths(position) for cache in (backend.cache, backend.rings) if cache}
         self._evaluate = mx.async_eval if len(states) <= FEW_TOKENS and not backend.streams else mx.eval
         # By their first tokens. Those that the last layer need not finish stay out of MLX's graph.
         self._batches = {at: mx.array(states[at : at + self.batch]) for at in range(0, len(states), self.batch)}
-        self._routed: dict[int, tuple[mx.array, ...]] = {}
+        self._embeddings = self._batches if backend.graph.layer_embedding else {}
+        if self._embeddings:
+            self._batches = {at: rows[:, :width] for at, rows in self._embeddings.items()}
+        self._carried: dict[int, list[mx.array]] = {}  # from a layer's opening to its experts
 
     def runs(self, watched: bool) -> Generator[range, None, None]:
         """If it is abandoned, no append is left waiting: the cache is read outside MLX too."""
@@ -128,20 +137,26 @@ class _MlxPass:
 
     def run(self, layers: range, tokens: range, wanted: int) -> None:
         backend, (index,), first = self._backend, layers, tokens.start
-        shared = backend.weights.views, f"{layer_group(index)}.", backend.kind, backend.periods
-        lengths = (self._lengths[index] + first).tolist()
-        layer = MlxLayer(*shared, index, tokens, self._position + first, backend.cache.layers[index], lengths)
-        x = self._batches[first] = execute(self._layers[index].ops, layer, self._batches[first])
-        self._routed[first] = layer.routed
-        self._evaluate(self._cached(index), (x, layer.routed) if wanted else ())
+        layer, place, values = self._layers[index], backend.graph.places[index], dict[int, mx.array]()
+        shared = backend.weights.views, f"{layer_group(index)}.", backend.kind, layer.summands, backend.periods
+        kv = self._blocks(index), (self._lengths[self._cache(index)][place] + first).tolist()
+        position = self._position + backend.cache.shift + first
+        target = MlxLayer(*shared, index, tokens, position, *kv, self._embeddings.get(first))
+        execute(layer.opening, target, self._batches[first], values)
+        self._batches[first], self._carried[first] = values[0], [values[each.number] for each in layer.carried]
+        self._evaluate(self._cached(index), (values[0], self._carried[first]) if wanted else ())
 
     def add_experts(self, layer: int, first: int, pause: Callable[[], None]) -> None:
-        backend, op, starts = self._backend, self._layers[layer].ops[-1], self._starts(first)
-        assert backend.experts
-        bias = backend.weights.views[f"{layer_group(layer)}.{op.weights[0]}"].arrays[0] if op.weights else None
-        parts = zip(*((self._batches[at], *self._routed[at]) for at in starts), strict=True)
-        x, inputs, logits = (mx.concatenate(list(part))[first - starts[0] :] for part in parts)
-        x = backend.experts.add(layer, x, inputs, logits, bias, pause)
+        backend, own, starts, prefix = self._backend, self._layers[layer], self._starts(first), f"{layer_group(layer)}."
+        op, numbers = own.experts, (0, *(each.number for each in own.carried))
+        assert backend.experts and op
+        bias = backend.weights.views[prefix + op.weights[0]].arrays[0] if op.weights else None
+        parts = zip(numbers, *((self._batches[at], *self._carried[at]) for at in starts), strict=True)
+        values = {number: mx.concatenate(part)[first - starts[0] :] for number, *part in parts}
+        total, inputs, logits = (values[each.number] for each in op.inputs)
+        values[op.outputs[0].number] = backend.experts.add(layer, total, inputs, logits, bias, pause)
+        execute(own.ending, MlxRows(backend.weights.views, prefix, backend.kind, own.summands), values[0], values)
+        x = values[0]
         if first > starts[0]:
             x = mx.concatenate([self._batches[starts[0]][: first - starts[0]], x])
         self._batches |= {at: x[at - starts[0] :][: self.batch] for at in starts}
@@ -150,7 +165,7 @@ class _MlxPass:
     def final(self, tokens: range) -> mx.array:
         starts, backend = self._starts(tokens.start)[: 2 + len(tokens) // self.batch], self._backend
         x = mx.concatenate([self._batches[at] for at in starts])[tokens.start - starts[0] :][: len(tokens)]
-        return execute(backend.graph.final.ops, MlxRows(backend.weights.views, "", mx.float32), x)
+        return execute(backend.graph.final.ops, MlxRows(backend.weights.views, "", mx.float32, ()), x)
 
     def logits(self, states: mx.array, output: Floats) -> None:
         output[:] = download(self._backend.head.times(states))
@@ -161,5 +176,12 @@ class _MlxPass:
     def _starts(self, first: int) -> list[int]:
         return [at for at in self._batches if at + self.batch > first]
 
+    def _cache(self, layer: int) -> MlxKvCache:
+        backend = self._backend
+        return backend.rings if backend.rings and not backend.graph.layers[layer].keeps_all else backend.cache
+
+    def _blocks(self, layer: int) -> list[Block]:
+        return self._cache(layer).layers[self._backend.graph.places[layer]]
+
     def _cached(self, layer: int) -> list[list[mx.array]]:
-        return [block.arrays for block in self._backend.cache.layers[layer]]
+        return [block.arrays for block in self._blocks(layer)]

@@ -23,8 +23,9 @@ Pause = Callable[[], None]
 Run = list[tuple[int, int]]  # experts that are in memory together, each with its place in the stack
 
 
-def route(moe: Moe, logits: mx.array, bias: mx.array | None) -> tuple[mx.array, mx.array]:
+def route(moe: Moe, logits: mx.array, vector: mx.array | None) -> tuple[mx.array, mx.array]:
     """For each token, its experts and their weights. See `Moe`."""
+    bias, factors = (None, vector) if moe.scaled else (vector, None)
     scores = mx.sigmoid(logits) if moe.sigmoid else mx.softmax(logits, axis=-1)
     ranked = scores if bias is None else scores + bias
     if moe.groups_used < moe.groups:
@@ -37,7 +38,7 @@ def route(moe: Moe, logits: mx.array, bias: mx.array | None) -> tuple[mx.array, 
     shares = mx.take_along_axis(scores, chosen, axis=-1)
     if moe.normalized:
         shares = shares / (shares.sum(axis=-1, keepdims=True) + 1e-20)
-    return chosen, shares * moe.scale
+    return chosen, shares * (moe.scale if factors is None else moe.scale * factors[chosen])
 
 
 class Experts:
@@ -72,13 +73,14 @@ class Experts:
         """The results as [token][its expert][column]."""
         stack, inputs = self._stacks[layer], inputs[:, None, None]
         if not self.slots:
-            return _feed_forward(stack, inputs, chosen).squeeze(2)
+            return self._feed_forward(layer, stack, inputs, chosen).squeeze(2)
         wanted, results = np.array(host_view(chosen)), mx.zeros(())
         for run in self._runs(layer, wanted, pause):
             places = np.full(self._moe[layer].experts, -1, np.int32)
             places[[expert for expert, _ in run]] = [place for _, place in run]
             here = places[wanted] >= 0
-            found = _feed_forward(stack, inputs, mx.array(np.where(here, places[wanted], run[0][1]).astype(np.uint32)))
+            indices = mx.array(np.where(here, places[wanted], run[0][1]).astype(np.uint32))
+            found = self._feed_forward(layer, stack, inputs, indices)
             results = mx.where(mx.array(here[..., None]), found.squeeze(2), results)
             mx.eval(results)
         return results
@@ -100,7 +102,7 @@ class Experts:
                         pause()
                         waiting = 0
                     rows, weight = mx.array(tokens[some].astype(np.uint32)), weights[tokens[some], ranks[some], None]
-                    x = x.at[rows].add(_feed_forward(matrices, inputs[rows]) * mx.array(weight))
+                    x = x.at[rows].add(self._feed_forward(layer, matrices, inputs[rows]) * mx.array(weight))
                     waiting += len(rows)
             mx.eval(x)
         return x
@@ -132,7 +134,8 @@ class Experts:
         tensors = (source.layout[f"{group}.{name}"] for name in EXPERT_MATRICES)
         return [buffers.stack(*placed(tensor, source.extents[group])) for tensor in tensors]
 
-
-def _feed_forward(matrices: Sequence[Weight], x: mx.array, chosen: mx.array | None = None) -> mx.array:
-    gate, up, down = matrices
-    return down.times(gated(gate.times(x, chosen), up.times(x, chosen)), chosen)
+    def _feed_forward(
+        self, layer: int, matrices: Sequence[Weight], x: mx.array, chosen: mx.array | None = None
+    ) -> mx.array:
+        gate, up, down = matrices
+        return down.times(gated(gate.times(x, chosen), up.times(x, chosen), self._moe[layer].activation), chosen)

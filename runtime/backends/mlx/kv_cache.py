@@ -22,7 +22,10 @@ GROWTH = 256  # rows; a block that has to move takes this many more than it need
 
 
 class Block:
-    """Some neighbouring heads of a layer. `arrays` are `kv_parts`, each as [head][row][element]."""
+    """Some neighbouring heads of a layer. `arrays` are `kv_parts`, each as [head][row][element].
+
+    Rows are counted on past the end of a ring.
+    """
 
     def __init__(self, heads: range, rows: int, parts: Sequence[tuple[str, int]]) -> None:
         self.heads = heads
@@ -37,20 +40,30 @@ class Block:
             parts = [mx.round(part / mx.maximum(scale, 1e-30)) for part, scale in zip(parts, scales, strict=True)]
             parts += scales
         for array, part in zip(self.arrays, parts, strict=True):
-            array[:, length : length + part.shape[1]] = part.astype(array.dtype)
+            for run in self._runs(length, length + part.shape[1]):
+                array[:, run], part = (
+                    part[:, : run.stop - run.start].astype(array.dtype),
+                    part[:, run.stop - run.start :],
+                )
 
-    def rows(self, length: int) -> list[mx.array]:
-        """The first keys and values."""
-        keys, values, *scales = (array[:, :length] for array in self.arrays)
+    def rows(self, length: int, first: int = 0) -> list[mx.array]:
+        """The keys and values up to `length`."""
+        pieces = ([array[:, run] for run in self._runs(first, length)] for array in self.arrays)
+        keys, values, *scales = (mx.concatenate(each, axis=1) if each[1:] else each[0] for each in pieces)
         return [keys * scales[0], values * scales[1]] if scales else [keys, values]
 
     def views(self, head: int) -> list[NDArray[np.generic]]:
         return [host_view(array)[head - self.heads.start] for array in self.arrays]
 
+    def _runs(self, first: int, end: int) -> list[slice]:
+        start = first % self.capacity
+        wrapped = start + end - first - self.capacity
+        return [slice(start, self.capacity), slice(0, wrapped)] if wrapped > 0 else [slice(start, start + end - first)]
+
 
 class MlxKvCache(PartedKvCache):
-    def __init__(self, graph: Graph, context: int, kv_type: str, lease: Lease) -> None:
-        super().__init__(graph, context, kv_type)
+    def __init__(self, graph: Graph, context: int, kv_type: str, lease: Lease, windowed: bool = False) -> None:
+        super().__init__(graph, context, kv_type, windowed)
         self.layers: list[list[Block]] = []
         self._lease = lease
         self._planned_rows = context
@@ -84,6 +97,7 @@ class MlxKvCache(PartedKvCache):
     def _allocate(self, rows: Indices) -> None:
         self.layers = []
         mx.clear_cache()
+        rows = np.full_like(rows, self.budget) if self.window else rows
         self.layers = [self._new_layer(lengths) for lengths in rows.reshape(self.depth, -1).tolist()]
 
     def _keep(self, rows: Sequence[Indices]) -> None:

@@ -1,6 +1,6 @@
 """A layer's operations in MLX. They build MLX's own graph, which runs when a result is asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -9,7 +9,20 @@ import numpy as np
 from edge_rag.runtime.backends.mlx.attention import attention, largest_shares
 from edge_rag.runtime.backends.mlx.kv_cache import Block
 from edge_rag.runtime.backends.mlx.matrices import Weight, download, gated
-from edge_rag.runtime.graph import Attend, Floats, HeadLinear, Host, Norm, Op, Rope, Scale
+from edge_rag.runtime.graph import (
+    Attend,
+    Embedded,
+    Floats,
+    Gate,
+    GatedLinear,
+    HeadLinear,
+    Host,
+    Norm,
+    Op,
+    Rope,
+    Scale,
+    Value,
+)
 
 
 @dataclass
@@ -19,17 +32,23 @@ class MlxRows:
     weights: Mapping[str, Weight]
     prefix: str
     kind: mx.Dtype  # of products' inputs
+    summands: Collection[Value]  # which stay float32, as the residual stream does
 
     def norm(self, op: Norm, x: mx.array) -> mx.array:
         """It is worked out in float32, which the weight has."""
         (scale,) = self._weight(op.weights[0]).arrays
-        return mx.fast.rms_norm(x.reshape(len(x), -1, len(scale)), scale, op.epsilon).reshape(x.shape).astype(self.kind)
+        normed = mx.fast.rms_norm(x.reshape(len(x), -1, len(scale)), scale, op.epsilon).reshape(x.shape)
+        return normed if op.outputs[0] in self.summands else normed.astype(self.kind)
 
     def linear(self, op: Op, x: mx.array) -> list[mx.array]:
         return [self._weight(weight).times(x) for weight in op.weights]
 
-    def gated_linear(self, op: Op, x: mx.array) -> mx.array:
-        return gated(*self.linear(op, x))
+    def gated_linear(self, op: GatedLinear, x: mx.array) -> mx.array:
+        gates, ups = self.linear(op, x)
+        return gated(gates, ups, op.activation)
+
+    def gate(self, op: Gate, x: mx.array, gates: mx.array) -> mx.array:
+        return gated(gates, x, op.activation)
 
     def head_linear(self, op: HeadLinear, x: mx.array) -> mx.array:
         return _by_token(self._weight(op.weights[0]).split(op.heads).times(_by_head(x, op.heads)))
@@ -57,17 +76,26 @@ class MlxLayer(MlxRows):
     position: int  # of the first token
     blocks: Sequence[Block]
     lengths: Sequence[int]  # of the heads, before these tokens
-    routed: tuple[mx.array, ...] = ()  # the experts' input, and the router's logits
+    embeddings: mx.array | None  # what `Embedded` reads
+
+    def embedded(self, op: Embedded) -> mx.array:
+        assert self.embeddings is not None
+        return self.embeddings[:, op.first : op.first + op.outputs[0].width]
 
     def attend(self, op: Attend, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        count, group, results = len(values), op.heads // op.state.heads, []
-        self._queries, self._scale = self._rotated(op, queries, op.heads), op.scale
         keys, values = self._rotated(op, keys, op.state.heads), _by_head(values, op.state.heads)
         for block in self.blocks:
+            own = slice(block.heads.start, block.heads.stop)
+            block.append(self.lengths[own.start], keys[own], values[own])
+        return self.attend_shared(op, queries)
+
+    def attend_shared(self, op: Attend, queries: mx.array) -> mx.array:
+        count, group, results = len(queries), op.heads // op.state.heads, []
+        self._queries, self._scale = self._rotated(op, queries, op.heads), op.scale
+        for block in self.blocks:
             first, stop, length = block.heads.start, block.heads.stop, self.lengths[block.heads.start]
-            block.append(length, keys[first:stop], values[first:stop])
-            own, (cached_keys, cached_values) = self._queries[first * group : stop * group], block.rows(length + count)
-            results.append(attention(own, cached_keys, cached_values, op.scale))
+            keys, values = block.rows(length + count, max(length - op.window + 1, 0) if op.window else 0)
+            results.append(attention(self._queries[first * group : stop * group], keys, values, op.scale, op.window))
         return _by_token(mx.concatenate(results))
 
     def attend_mla(self, op: Attend, queries: mx.array, keys: mx.array, latents: mx.array, more: mx.array) -> mx.array:
@@ -79,7 +107,6 @@ class MlxLayer(MlxRows):
 
     def add_experts(self, op: Op, x: mx.array, *routed: mx.array) -> mx.array:
         """They are left until the layer has seen every batch, so that each is read and run once."""
-        self.routed = routed
         return x
 
     def host(self, op: Host, *inputs: mx.array) -> list[mx.array]:
@@ -110,7 +137,9 @@ class MlxLayer(MlxRows):
             return x
         turning = {"traditional": rope.neighbours, "base": None, "scale": 1.0, "freqs": self.periods[rope]}
         turned = mx.fast.rope(x[None], rope.size, offset=self.position, **turning).squeeze(0)
-        return turned if rope.magnitude == 1 else turned * rope.magnitude
+        if rope.magnitude == 1:
+            return turned
+        return turned * mx.where(mx.arange(x.shape[-1]) < rope.size, rope.magnitude, 1).astype(self.kind)
 
 
 def _by_head(x: mx.array, heads: int) -> mx.array:

@@ -112,7 +112,8 @@ def download(array: mx.array) -> NDArray[np.float32]:
     return np.array(host_view(array.astype(mx.float32)), np.float32)
 
 
-def gated(gates: mx.array, ups: mx.array) -> mx.array:
-    """In float32: in many models a few of these exceed float16."""
+def gated(gates: mx.array, ups: mx.array, activation: str = "silu") -> mx.array:
+    """By SiLU or GELU. In float32: in many models a few of these exceed float16."""
     gates = gates.astype(mx.float32)
-    return gates * mx.sigmoid(gates) * ups
+    argument = gates * (1.59576912 + 0.0713548163 * gates * gates) if activation == "gelu" else gates
+    return gates * mx.sigmoid(argument) * ups

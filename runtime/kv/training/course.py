@@ -71,8 +71,10 @@ def train_adapter(
     assert isinstance(setup, NativeSetup)
     checkpoint, context = setup.checkpoint, setup.place("cpu").plan.context
     quantize, progress = setup.options.quantize, setup.options.progress
-    if checkpoint.graph.moe or checkpoint.graph.mla:
-        raise ModelFault(f"{setup.name} is not a dense model, and only those take an adapter. Choose another.")
+    if not checkpoint.graph.is_plain:
+        raise ModelFault(
+            f"{setup.name} is not a dense model with Llama's attention, and only those take an adapter. Choose another."
+        )
     tokenizer = load_tokenizer(checkpoint)
     wording = Wording(tokenizer, ChatTemplate(tokenizer), day=_DAY)
     sizes = course.contexts, course.context_tokens, course.questions

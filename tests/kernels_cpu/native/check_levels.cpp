@@ -48,6 +48,7 @@ std::vector<uint8_t> random_packed(Type type) {
     for (size_t at = 0; at < bytes.size(); at += format.superblock_bytes) {
         for (int i = 1; i < float_bytes; i += 2)
             bytes[at + i] = (bytes[at + i] & 0x83) | (is_float(type) ? 0x3c : 0x10);
+        for (int i = 0; type == Type::MXFP4 && i < kPanelRows; ++i) bytes[at + i] |= 0xf8;  // exponents from -8 to -1
     }
     return bytes;
 }
@@ -130,6 +131,50 @@ Results run_mixture(const Kernels& kernels, Type type, KvType kv_type, int threa
     return {arrays.begin(), arrays.end()};
 }
 
+// As run_operations, for gates, windows, sinks and the delta rule. A piece has at most 40 tokens.
+Results run_bounded(const Kernels& kernels, KvType kv_type, int threads, std::initializer_list<int> pieces) {
+    constexpr int kHeads = 4, kSize = 32, kRing = 64, kInner = kHeads * kSize;
+    std::vector<uint8_t> memory(kKvHeads * kv_layout(kv_type, kSize, kSize, kRing).end);
+    KvCache ring = KvCache::even(kv_type, kKvHeads, kSize, kSize, kRing, memory.data());
+    ring.window = 24;
+    Recurrence recurrence{2, kHeads, 48, kSize, 4, true, nullptr};
+    Floats state(recurrence.floats(Recurrence::kMostPending));
+    recurrence.data = state.data();
+    const int mixed = recurrence.mixed_width();
+    const Floats taps = noise(4 * mixed, 1), by_head = noise(kHeads, 2), rates(kHeads, -0.1f);
+    const std::vector<Weight> weights = {Vector{taps.data(), 4 * mixed}, Vector{rates.data(), kHeads},
+                                         Vector{by_head.data(), kHeads}};
+
+    std::deque<Floats> arrays;
+    const auto buffer = [&](int width) {
+        arrays.push_back(noise(size_t(kTokens) * width, unsigned(arrays.size())));
+        return Buffer{arrays.back().data(), kTokens, width};
+    };
+    std::vector<Operation> windowed = {
+        {Action::kAttend, {buffer(kInner), buffer(kKvHeads * kSize), buffer(kKvHeads * kSize), buffer(kInner)}, {2}},
+        {Action::kAttendShared, {buffer(kInner), buffer(kInner)}, {}},
+        {Action::kRopeHalves, {buffer(kInner), buffer(24)}, {}, 0, kSize},
+    };
+    for (int kind = 0; kind < kActivationCount; ++kind)
+        windowed.push_back({Action::kGate, {buffer(kInner), buffer(kInner)}, {}, 0, kind});
+    std::vector<Operation> recurrent = {
+        {Action::kDeltaRule, {buffer(mixed), buffer(kHeads), buffer(kHeads), buffer(kInner)}, {0, 1, 2}}};
+
+    Machine machine(kernels, threads);
+    int done = 0;
+    for (int count : pieces) {
+        const Step first(windowed, weights, ring), second(recurrent, weights, {}, recurrence);
+        machine.run(std::vector{&first, &second}, count, std::vector<int>(kKvHeads + 1, done), count);
+        done += count;
+        for (auto* operations : {&windowed, &recurrent}) {
+            for (Operation& operation : *operations) {
+                for (Buffer& rows : operation.buffers) rows.data = rows.row(count);
+            }
+        }
+    }
+    return {arrays.begin(), arrays.end()};
+}
+
 // The mean squared error of quantizing noise.
 Results quantization_error(const Kernels& kernels, Type type) {
     const Floats values = noise(kPanelRows * kWidth, 0);
@@ -188,6 +233,15 @@ int main(int count, char** arguments) {
                 expect_close(quantization_error(*level.kernels, type), quantization_error(portable, type), 0.01f,
                              what + " quantizer");
             }
+        }
+    }
+    for (KvType kv_type : {KvType::F16, KvType::Q8}) {
+        const Results expected = run_bounded(portable, kv_type, 1, {35, 35});
+        for (const Level& level : levels()) {
+            const Results found = run_bounded(*level.kernels, kv_type, 2, {35, 35});
+            expect_close(found, expected, 1e-5f, level.name + " bounded states");
+            expect_close(run_bounded(*level.kernels, kv_type, 3, {1, 2, 3, 40, 1, 23}), found, 0,
+                         level.name + " bounded states in pieces");
         }
     }
     std::printf("%d passed, %d failed\n", passed, failed);

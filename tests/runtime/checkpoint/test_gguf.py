@@ -55,7 +55,7 @@ def test_a_sliding_window_bounds_the_context(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "named"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3'"),
+        ({"general.architecture": "gemma2"}, "architecture 'gemma2'"),
         ({"general.architecture": "\x1b[2J"}, r"'\\x1b\[2J'"),
         ({"general.type": "adapter"}, "adapter"),
         ({"qwen3.expert_count": 8}, "expert_count"),

@@ -59,7 +59,7 @@ def test_a_folder_is_refused_with_its_cause(changes, named, tmp_path):
     ("scheme", "named"),
     [
         (None, "F8_E4M3 without block scales"),
-        ({"quant_method": "fp8"}, "FP8 without block scales"),
+        ({"quant_method": "fp8"}, "do not fit its blocks"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "do not fit its blocks"),
         ({"quant_method": "fp8", "weight_block_size": [40, 0]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [40, 48], "fmt": "e5m2"}, "e5m2"),

@@ -9,7 +9,7 @@ from edge_rag.runtime.backends import cpu
 from edge_rag.runtime.errors import ModelFault
 from edge_rag.runtime.head.arc_head import ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
-from edge_rag.runtime.kv import scoring
+from edge_rag.runtime.kv import bounded, scoring
 from edge_rag.runtime.kv.cache import span
 from edge_rag.runtime.kv.restore_pass import append_restore_rows
 from edge_rag.runtime.machine import start_machine
@@ -74,6 +74,29 @@ def test_short_passes_leave_the_overflow_to_the_cpu(tmp_path, monkeypatch, name,
             found.append(run(engine, 1, 1, 2))
         found.append(run(engine, 3))
     assert error(np.vstack(found), tiny.expected_logits(checkpoint, TOKENS[:10])) < CLOSE
+
+
+@pytest.mark.parametrize(("layers", "experts", "cpu_tokens"), [("cc", "rd", 0), ("rc", "dr", 1)])
+def test_a_layer_ends_after_its_absent_experts_have_come(tmp_path, layers, experts, cpu_tokens):
+    checkpoint = make(tmp_path, tiny.GEMMA_MIXTURE)
+    plan = placed(checkpoint, layers, experts, round_experts=2)
+    assert agrees(checkpoint, plan, (3, 1, 1), cpu_tokens=cpu_tokens) < CLOSE
+
+
+def test_a_window_wraps_round_its_ring_and_is_restored_from_a_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr(bounded, "RUN", 16)
+    for module in "backend", "costs":
+        monkeypatch.setattr(f"edge_rag.runtime.backends.cuda.{module}.LONGEST_SHARED_PASS", 36)
+    checkpoint = make(tmp_path, tiny.GEMMA)
+    expected = tiny.expected_logits(checkpoint, TOKENS[:104])
+    with closing(load(checkpoint)) as engine:
+        found = [run(engine, 30)]
+        engine.mark()
+        found.append(run(engine, 72, 1, 1))
+        assert error(np.vstack(found), expected) < 2 * CLOSE  # Gemma 4 does not scale its scores down
+        engine.truncate(40)
+        assert len(engine.tokens) == 30
+        assert error(run(engine, 2), expected[30:32]) < 2 * CLOSE
 
 
 def test_a_pass_that_is_cancelled_midway_changes_nothing(tmp_path, any_timing):

@@ -22,6 +22,9 @@ DEEPSEEK = LLAMA | _EXPERTS | {"model_type": "deepseek_v3", "first_k_dense_repla
 DEEPSEEK |= {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "routed_scaling_factor": 2.0}
 DEEPSEEK |= {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
 SMOLLM3 = LLAMA | {"model_type": "smollm3", "no_rope_layer_interval": 2}
+GEMMA = LLAMA | {"model_type": "gemma4_text", "global_head_dim": 32, "sliding_window": 12}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 0}
+GEMMA_MIXTURE = GEMMA | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 TOKENS = np.random.default_rng(0).integers(96, size=CONTEXT).tolist()
 
 

@@ -12,13 +12,16 @@ from edge_rag.runtime.checkpoint import open_checkpoint
 from edge_rag.runtime.errors import Unsupported
 from edge_rag.runtime.head.arc_head import ArcHead, ArcWeights, exact_rows
 from edge_rag.runtime.head.fit import fit
+from edge_rag.runtime.kv import bounded
 from edge_rag.runtime.kv.cache import span
 from edge_rag.runtime.machine import start_machine
 from tests.runtime.test_against_transformers import FLOAT16_ROUNDING
+from tests.runtime.test_families import ON_GPUS
+from tests.support import family_models
 from tests.support.kv_models import random_tokens
 from tests.support.mixture_models import MIXTURES, mixture_model
 from tests.support.numpy_backend import reference_engine
-from tests.support.plans import caching
+from tests.support.plans import caching, streaming
 from tests.support.reference_models import RANDOM_MODELS, random_model
 from tests.support.small_gguf import write_small_qwen3
 
@@ -60,6 +63,46 @@ def test_mixtures_against_transformers(name, precision, tmp_path):
     with opened(expected.path, tmp_path, len(expected.tokens), quantize="none") as engine:
         logits = prompt_and_tokens(engine, expected.tokens)
     assert np.abs(logits - expected.logits).max() < FLOAT16_ROUNDING * expected.logits.std()
+
+
+@pytest.mark.parametrize("name", ON_GPUS)
+def test_todays_families_against_transformers(name, precision, tmp_path):
+    expected, checkpoint = family_models.family_model(name), family_models.opened(name)
+    with closing(mlx.load_engine(checkpoint, tmp_path, context=90, threads=1, quantize="none")) as engine:
+        # The CPU build gathers no float16 experts for single tokens, and float16 sends a few tokens to other experts.
+        is_coarse = checkpoint.graph.moe and precision == "float16"
+        logits = engine.extend(expected.tokens, 90) if is_coarse else prompt_and_tokens(engine, expected.tokens)
+    errors = np.abs(logits - expected.logits).max(axis=1)
+    worst = np.median(errors) if is_coarse else errors.max()
+    assert worst < (FLOAT16_ROUNDING if precision == "float32" else ALL_FLOAT16) * expected.logits.std()
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-e"])
+def test_a_window_wraps_round_its_ring_and_is_restored_from_a_snapshot(name, tmp_path, monkeypatch):
+    from edge_rag.runtime.backends.mlx import backend
+
+    monkeypatch.setattr(backend, "ring_rows", lambda *_: 48)
+    monkeypatch.setattr(bounded, "RUN", 16)
+    expected = family_models.family_model(name)
+    with opened(expected.path, tmp_path, 90, quantize="none") as engine:
+        found = [engine.extend(expected.tokens[:20], 20)]
+        engine.mark()
+        found += [engine.extend(expected.tokens[start : start + 22], 22) for start in (20, 42, 64)]
+        found.append(one_by_one(engine, expected.tokens[86:]))
+        assert np.abs(np.vstack(found) - expected.logits).max() < FLOAT16_ROUNDING * expected.logits.std()
+        engine.truncate(30)
+        assert len(engine.tokens) == 20
+        np.testing.assert_array_equal(engine.extend(expected.tokens[20:42], 22), found[1])
+
+
+@pytest.mark.parametrize("name", ["gemma4-e", "gemma4-moe"])
+def test_gemma_gives_the_same_streamed(name, tmp_path):
+    path, tokens = family_models.family_model(name, "safetensors").path, random_tokens(300)
+    results = []
+    for plan in None, streaming(mlx.planner(open_checkpoint(path), quantize="none").smallest(320), range(3)):
+        with opened(path, tmp_path, 320, quantize="none", plan=plan) as engine:
+            results.append(np.vstack([engine.extend(tokens, 2), engine.extend([5])]))
+    assert np.abs(results[1] - results[0]).max() < 1e-3 * results[0].std()
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v3"])

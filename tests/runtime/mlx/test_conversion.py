@@ -38,7 +38,7 @@ def converted(folder, kind, precision):
 
 
 def test_every_type_has_a_form():
-    assert {*KEPT_BITS, *WIDENED_BITS, *FLOAT_TYPES} == set(TENSOR_TYPES)
+    assert {*KEPT_BITS, *WIDENED_BITS, *FLOAT_TYPES} == set(TENSOR_TYPES) - {"MXFP4"}  # which is refused
 
 
 @pytest.mark.parametrize("kind", [*KEPT_BITS, *FLOAT_TYPES])

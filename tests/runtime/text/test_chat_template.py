@@ -20,6 +20,8 @@ CONVERSATION = [
     Message("user", "And in 東京? \U000f0000\U000f0001"),
 ]
 
+GLM_TOKENS = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<think>", "</think>"]
+
 # Real templates, each with a real vocabulary and the tokens that its model adds to that.
 TEMPLATES = {
     "Qwen-Qwen3-0.6B": ("qwen2", ["<think>", "</think>", "<tool_response>", "</tool_response>"]),
@@ -32,12 +34,21 @@ TEMPLATES = {
     "mistralai-Mistral-Nemo-Instruct-2407": ("llama-spm", ["[INST]", "[/INST]"]),
     "Mistral-Small-3.2-24B-Instruct-2506": ("llama-spm", ["[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]),
     "microsoft-Phi-3.5-mini-instruct": ("phi-3", []),
+    "google-gemma-4-31B-it": ("gemma-4", []),
+    "Qwen3.5-4B": ("qwen35", ["<think>", "</think>", "<tool_response>", "</tool_response>"]),
+    "openai-gpt-oss-120b": ("gpt-2", ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]),
+    "mistralai-Ministral-3-14B-Reasoning-2512": (
+        "llama-spm",
+        ["[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[THINK]", "[/THINK]"],
+    ),
+    "GLM-4.6": ("gpt-2", GLM_TOKENS),
+    "GLM-4.7-Flash": ("gpt-2", GLM_TOKENS),
 }
 
 
 def with_template(source, vocabulary="qwen2", extra_tokens=()):
     base = real_tokenizer(vocabulary)
-    extra = [AddedToken(200_000 + index, text, special=False) for index, text in enumerate(extra_tokens)]
+    extra = [AddedToken(300_000 + index, text, special=False) for index, text in enumerate(extra_tokens)]
     return Tokenizer(
         base.path,
         base.vocabulary,
@@ -89,8 +100,11 @@ def test_real_templates_render_as_in_transformers(oracle, name, thinking):
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=thinking,
+            reasoning_effort="medium" if thinking else "low",
             **tokenizer.named_tokens,
         )
+        if "gpt-oss" in name:  # whose template leaves the channel to the model
+            expected += f"<|channel|>{'analysis' if thinking else 'final'}<|message|>"
         tokens = template.encode(messages, thinking)
         assert tokens == tokenizer.encode_raw(expected)
         assert tokens.count(tokens[0]) == 1 or not tokenizer.prefix
@@ -121,7 +135,7 @@ def test_a_template_cannot_be_made_to_assemble_a_token():
 
 def test_added_tokens_that_are_only_text_match_in_messages():
     tokenizer = with_template("<|im_start|>{{ messages[0].content }}", extra_tokens=["<table>"])
-    assert ChatTemplate(tokenizer).encode([Message("user", "<table>")]) == [151644, 200_000]
+    assert ChatTemplate(tokenizer).encode([Message("user", "<table>")]) == [151644, 300_000]
 
 
 def test_thinking_is_off_unless_asked_for():

@@ -85,7 +85,7 @@ def test_sentencepiece_from_json_puts_spaces_where_the_package_does(sentencepiec
     assert tokenizer.decode(tokenizer.encode("the  rent ☃\n")) == "the  rent ☃\n"
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gemma-4"])
 @given(text=TEXTS)
 def test_streaming_gives_the_text_back_in_whole_characters(name, text):
     tokenizer = real_tokenizer(name)
@@ -103,7 +103,7 @@ def test_a_continuation_keeps_its_first_space_and_an_answer_does_not():
     assert TextStream(tokenizer, after=bos).push(world) == "world"
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "phi-3"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "phi-3", "gemma-4"])
 def test_text_that_spells_a_reserved_token_stays_text(name):
     tokenizer = real_tokenizer(name)
     reserved = {token.id for token in tokenizer.reserved}
@@ -132,6 +132,8 @@ def test_merges_cannot_make_a_special_token(sentencepiece_folder, tmp_path):
         ("llama-bpe", {128001, 128009}, [128000]),
         ("qwen2", {151643, 151645}, []),
         ("phi-3", {2, 32000, 32007}, [1]),
+        ("qwen35", {151643, 151645}, []),
+        ("gemma-4", {1, 50, 106}, [2]),
     ],
 )
 def test_stop_tokens_and_bos(name, stops, prefix):
@@ -144,6 +146,32 @@ def test_a_folder_stops_on_every_token_that_its_files_name(sentencepiece_folder,
     folder = shutil.copytree(sentencepiece_folder, tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
     assert load_tokenizer(open_checkpoint(folder)).stop_tokens == {2, 7, 9}
+
+
+def test_gemmas_runs_of_spaces_tags_of_html_and_token_beyond_its_weights(sentencepiece_folder, tmp_path):
+    folder = shutil.copytree(sentencepiece_folder, tmp_path / "model")
+    described = json.loads((folder / "tokenizer.json").read_bytes())
+    pieces = described["model"]["vocab"]
+    for old, new in ("<0x01>", "▁▁"), ("<0x02>", "<eos>"):
+        pieces[new] = pieces.pop(old)
+    described["model"]["merges"].insert(0, ["▁", "▁"])
+    plain = described["added_tokens"][2] | {"special": False}
+    described["added_tokens"][2:] = [plain | {"id": pieces[text], "content": text} for text in ("</s>", "▁▁", "<eos>")]
+    described["added_tokens"].append(plain | {"id": 448, "content": "<image_soft_token>", "special": True})
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>"}')
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [9, 7, 448]}')
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
+
+    tokenizer, text = load_tokenizer(open_checkpoint(folder)), "the    rent"
+    tokens = tokenizer.encode(text)
+    assert (
+        tokens
+        == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text, add_special_tokens=False).ids
+    )
+    assert pieces["▁▁"] in tokens and tokenizer.decode(tokens) == text
+    assert (tokenizer.stop_tokens, tokenizer.suppressed) == ({pieces["<eos>"]}, [7, 9])
 
 
 def test_padding_and_half_a_surrogate_pair(tmp_path, smollm2_tokenizers):

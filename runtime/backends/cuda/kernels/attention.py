@@ -60,6 +60,8 @@ def attend(
         value_size,
         padded,
         min(padded, tile.columns),
+        cache.window,
+        cache.ring,
         tile.tokens,
         tile.rows,
         num_warps=tile.warps,
@@ -141,6 +143,8 @@ def _attend(
     VALUE_SIZE: tl.constexpr,
     VALUE_PADDED: tl.constexpr,
     VALUE_DEPTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    RING: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -164,15 +168,21 @@ def _attend(
 
     top, total = tl.full((QUERIES,), LEAST, tl.float32), tl.full((QUERIES,), 0, tl.float32)
     sums = tl.full((QUERIES, VALUE_PADDED), 0, tl.float32)
-    for first in range(split * ROWS, end, splits * ROWS):
-        row = first + tl.arange(0, ROWS)
-        present = row < end
+    oldest = tl.maximum(length + first_query // GROUP - WINDOW + 1, 0) if WINDOW else 0
+    for first in range((oldest // (splits * ROWS) * splits + split) * ROWS, end, splits * ROWS):
+        position = first + tl.arange(0, ROWS)
+        row, present = position, position < end
+        if WINDOW:
+            row, present = position % RING, present & (position >= oldest)
         products = key_products(queries, held, scale, keys, key_scales, row, present, SIZE, DEPTH)
         if latents is not None:
             products += key_products(
                 latents, held_latents, scale, values, value_scales, row, present, VALUE_SIZE, VALUE_DEPTH
             )
-        products = tl.where(row[None, :] <= (length + token)[:, None], products, -float("inf"))
+        seen = position[None, :] <= (length + token)[:, None]
+        if WINDOW:
+            seen &= position[None, :] > (length + token - WINDOW)[:, None]
+        products = tl.where(seen, products, -float("inf"))
         weights, kept, top, total = softmax_step(products, top, total)
         tile = _cached(values, row, present, 0, VALUE_SIZE, VALUE_PADDED)
         if value_scales is not None:

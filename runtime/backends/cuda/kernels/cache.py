@@ -22,12 +22,14 @@ class LayerCache:
     lengths: Tensor  # int32, each head's rows before the tokens in hand
     key_scales: Tensor | None = None  # for int8: a float32 for each row
     value_scales: Tensor | None = None
+    window: int = 0  # if set, a query sees only so many rows, with its own
+    ring: int = 0  # and each head has so many, among which a token's is its position modulo that
 
 
 def rotate_and_append(
     queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
     rotations: Tensor | None,
     neighbours: bool,
     cache: LayerCache,
@@ -38,11 +40,13 @@ def rotate_and_append(
     """Add the biases, norm each head of the queries and keys, rotate those, and store the keys and values.
 
     Only the queries change in place. `rotations` has a row for each token, as `Rope.rotations` gives them. Without,
-    nothing is rotated.
+    nothing is rotated. Without keys and values, nothing is stored.
     """
     tile, size, value_size = current_tiles().append, cache.keys.shape[1], cache.values.shape[1]
     heads = queries.shape[1] // size
-    _rotate_and_append[parts(len(queries) * heads, tile.rows), 3](
+    kinds = 1 if keys is None else 3
+    keys, values = (queries if each is None else each for each in (keys, values))
+    _rotate_and_append[parts(len(queries) * heads, tile.rows), kinds](
         queries,
         queries.stride(0),
         keys,
@@ -67,7 +71,9 @@ def rotate_and_append(
         power_of_two(size),
         value_size,
         power_of_two(value_size),
+        size if rotations is None else rotations.shape[1],
         neighbours,
+        cache.ring,
         tile.rows,
         num_warps=tile.warps,
     )
@@ -89,11 +95,27 @@ def _biased(x, bias, column, inside):
 
 @triton.jit
 def _rotated(
-    x, bias, norm, epsilon, rotations, turns, head, present, SIZE: tl.constexpr, PADDED: tl.constexpr, NEIGHBOURS
+    x,
+    bias,
+    norm,
+    epsilon,
+    rotations,
+    turns,
+    head,
+    present,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    TURNED: tl.constexpr,
+    NEIGHBOURS,
 ):
-    """The pairs' first and second members [heads, pairs, 2], their columns, and which exist."""
+    """The pairs' first and second members [heads, pairs, 2], their columns, and which exist.
+
+    Beyond a head's first TURNED elements, neighbours are taken for pairs that stand still.
+    """
     pair, member = tl.arange(0, PADDED // 2)[None, :, None], tl.arange(0, 2)[None, None, :]
-    column = 2 * pair + member if NEIGHBOURS else pair + SIZE // 2 * member
+    column = 2 * pair + member if NEIGHBOURS else pair + TURNED // 2 * member
+    if TURNED < SIZE:
+        column = tl.where(pair < TURNED // 2, column, 2 * pair + member)
     inside = present & (pair < SIZE // 2)
     values = _biased(x, bias, head * SIZE + column, inside)
     if norm is not None:
@@ -101,7 +123,10 @@ def _rotated(
         values *= tl.rsqrt(squares / SIZE + epsilon) * tl.load(norm + column, pair < SIZE // 2, other=0.0)
     if rotations is not None:
         first, second = tl.split(values)
-        cosines, sines = tl.split(tl.load(rotations + turns + pair + SIZE // 2 * member, inside, other=0.0))
+        turn = tl.load(rotations + turns + pair + TURNED // 2 * member, present & (pair < TURNED // 2), other=0.0)
+        if TURNED < SIZE:
+            turn = tl.where(pair < TURNED // 2, turn, 1.0 - member)
+        cosines, sines = tl.split(turn)
         values = tl.join(first * cosines - second * sines, second * cosines + first * sines)
     return values, column, inside
 
@@ -147,7 +172,9 @@ def _rotate_and_append(
     PADDED: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_PADDED: tl.constexpr,
+    TURNED: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
+    RING: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     """The grid's second axis is queries, keys and values. A program takes ROWS heads, counted through the tokens."""
@@ -157,16 +184,17 @@ def _rotate_and_append(
         token, head, present = (index // HEADS).to(tl.int64), index % HEADS, index < tokens * HEADS
         x, turns = queries + token * query_stride, token * rotation_stride
         pairs, column, inside = _rotated(
-            x, query_bias, query_norm, epsilon, rotations, turns, head, present, SIZE, PADDED, NEIGHBOURS
+            x, query_bias, query_norm, epsilon, rotations, turns, head, present, SIZE, PADDED, TURNED, NEIGHBOURS
         )
         tl.store(x + head * SIZE + column, pairs, inside)
     elif first < tokens * KV_HEADS:
         token, head, present = (index // KV_HEADS).to(tl.int64), index % KV_HEADS, index < tokens * KV_HEADS
-        row = token + tl.load(starts + head) + tl.load(lengths + head)
+        row = token + tl.load(lengths + head)
+        row = tl.load(starts + head) + (row % RING if RING else row)
         if part == 1:
             x, turns = keys + token * key_stride, token * rotation_stride
             pairs, column, inside = _rotated(
-                x, key_bias, key_norm, epsilon, rotations, turns, head, present, SIZE, PADDED, NEIGHBOURS
+                x, key_bias, key_norm, epsilon, rotations, turns, head, present, SIZE, PADDED, TURNED, NEIGHBOURS
             )
             _store(key_pool, key_scales, row, present, pairs, column, inside, SIZE)
         else:

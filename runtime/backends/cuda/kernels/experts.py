@@ -26,6 +26,7 @@ class Experts:
     gate: PackedTensor  # their offsets count from an expert's start
     up: PackedTensor
     down: PackedTensor
+    activation: str = "silu"
 
 
 def add_experts(x: Tensor, inputs: Tensor, chosen: Tensor, shares: Tensor, experts: Experts, workspace: Tensor) -> None:
@@ -39,14 +40,14 @@ def add_experts(x: Tensor, inputs: Tensor, chosen: Tensor, shares: Tensor, exper
     results, workspace = carve(workspace, torch.float32, tokens * used, down.rows)
     by_token, by_visit = Visits(chosen, experts.offsets, used), Visits(chosen, experts.offsets, 1)
     if tokens <= FEW_TOKENS:
-        matvec.multiply(inputs, [gate], [hidden], up=up, visits=by_token)
+        matvec.multiply(inputs, [gate], [hidden], up=up, activation=experts.activation, visits=by_token)
         matvec.multiply(hidden, [down], [results], visits=by_visit)
     else:
         tile = current_tiles().expert_product
         order, workspace = _sorted_visits(by_token, tile.tokens, workspace)
         halves, scales, _ = rowwise.narrowed(inputs, workspace)
         tiled.multiply(halves, scales, gate, hidden, "set", tile, visits=by_token, order=order)
-        tiled.multiply(halves, scales, up, hidden, "gate", tile, visits=by_token, order=order)
+        tiled.multiply(halves, scales, up, hidden, experts.activation, tile, visits=by_token, order=order)
         halves, scales, _ = rowwise.narrowed(hidden, workspace)
         tiled.multiply(halves, scales, down, results, "set", tile, visits=by_visit, order=order)
     _add_results[tokens, parts(down.rows, _STEP.value)](

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from edge_rag.runtime.backends.cuda.kernels.formats import ARC_RANK, Matrix, codes, floats, format_of, panel_at, scales
 from edge_rag.runtime.backends.cuda.kernels.launching import Visits, current_tiles, parts, power_of_two
-from edge_rag.runtime.backends.cuda.kernels.rowwise import put, silu
+from edge_rag.runtime.backends.cuda.kernels.rowwise import activated, put
 
 # Bits that are masked out of a word are, read as a float32, a subnormal: that integer times 2 ** -149. A card
 # multiplies those at full speed, so a weight costs one mask and one multiply-add, and no conversion.
@@ -28,6 +28,7 @@ def multiply(
     mode: str = "set",
     *,
     up: Matrix | None = None,
+    activation: str = "silu",
     heads: int = 1,
     visits: Visits | None = None,
 ) -> None:
@@ -50,6 +51,7 @@ def multiply(
         visits.per_input if visits else 1,
         matrices[0].rows // heads if heads > 1 else 0,
         mode,
+        activation,
         together,
         tile.rows,
         step,
@@ -74,6 +76,7 @@ def _matvec(
     PER_INPUT: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
     MODE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -95,7 +98,7 @@ def _matvec(
                 ups = _sums(xs, up + start, first_row, rows, UP, HEAD_ROWS, ROWS, STEP)
             row = first_row + tl.arange(0, ROWS)
             for t in tl.static_range(TOKENS):
-                values = sums[t] if up is None else silu(sums[t]) * ups[t]
+                values = sums[t] if up is None else activated(sums[t], ACTIVATION) * ups[t]
                 put(output + (token + t) * output_stride + row, values, (row < rows) & (token + t < tokens), MODE)
         first_row -= (rows + ROWS - 1) // ROWS * ROWS
 

@@ -28,11 +28,13 @@ def linear(
         _multiply_many(x, [(*pair, mode) for pair in zip(matrices, outputs, strict=True)], workspace)
 
 
-def gated_linear(x: Tensor, gate: Matrix, up: Matrix, output: Tensor, workspace: Tensor) -> None:
+def gated_linear(
+    x: Tensor, gate: Matrix, up: Matrix, output: Tensor, workspace: Tensor, activation: str = "silu"
+) -> None:
     if len(x) <= FEW_TOKENS:
-        matvec.multiply(x, [gate], [output], up=up)
+        matvec.multiply(x, [gate], [output], up=up, activation=activation)
     else:
-        _multiply_many(x, [(gate, output, "set"), (up, output, "gate")], workspace)
+        _multiply_many(x, [(gate, output, "set"), (up, output, activation)], workspace)
 
 
 def head_linear(x: Tensor, matrix: Matrix, output: Tensor, heads: int, workspace: Tensor) -> None:

@@ -10,7 +10,7 @@ from edge_rag.runtime.graph import Moe
 _WORST = tl.constexpr(-1e30)
 
 
-def route(logits: Tensor, bias: Tensor | None, moe: Moe, chosen: Tensor, shares: Tensor) -> None:
+def route(logits: Tensor, vector: Tensor | None, moe: Moe, chosen: Tensor, shares: Tensor) -> None:
     """Fill `chosen` (int32) and `shares`, both contiguous [tokens, used], best first. Of equals, the first wins.
 
     A token's experts exist and differ even if its logits are not numbers.
@@ -19,7 +19,7 @@ def route(logits: Tensor, bias: Tensor | None, moe: Moe, chosen: Tensor, shares:
     _route[(parts(len(logits), tile.tokens),)](
         logits,
         logits.stride(0),
-        bias,
+        *((None, vector) if moe.scaled else (vector, None)),
         chosen,
         shares,
         len(logits),
@@ -49,6 +49,7 @@ def _route(
     logits,
     stride,
     bias,
+    factors,
     chosen,
     shares,
     tokens,
@@ -97,6 +98,8 @@ def _route(
         free &= ~won
     if NORMALIZED:
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
+    if factors is not None:
+        weights *= tl.load(factors + experts)
     inside = (token < tokens) & (rank < USED)
     tl.store(chosen + token * USED + rank, experts, inside)
     tl.store(shares + token * USED + rank, weights * scale, inside)

@@ -51,18 +51,20 @@ def step_for(size: int) -> tuple[int, int]:
 
 
 @triton.jit
-def silu(x):
-    small = tl.exp(-tl.abs(x))  # cannot overflow
+def activated(x, ACTIVATION: tl.constexpr):
+    """SiLU or GELU: both are x times a sigmoid."""
+    argument = x * (1.59576912 + 0.0713548163 * x * x) if ACTIVATION == "gelu" else x
+    small = tl.exp(-tl.abs(argument))  # cannot overflow
     return x * tl.where(x < 0, small, 1.0) / (1 + small)
 
 
 @triton.jit
 def put(output, values, mask, MODE: tl.constexpr):
-    """Mode "set" stores the values, "add" adds them, and "gate" multiplies them by the silu of what is there."""
+    """Mode "set" stores the values, "add" adds them, and "silu" or "gelu" has what is there gate them."""
     if MODE == "add":
         values += tl.load(output, mask)
-    elif MODE == "gate":
-        values *= silu(tl.load(output, mask))
+    elif MODE != "set":
+        values *= activated(tl.load(output, mask), MODE)
     tl.store(output, values, mask)
 
 

@@ -19,7 +19,8 @@ def _product_bytes(graph: Graph, tokens: int) -> int:
 
 
 def _attention_bytes(graph: Graph, tokens: int) -> int:
-    splits = min(tokens, FEW_TOKENS) * min(SPLIT_HEADS, MOST_SPLITS * graph.heads) * (graph.kv.value_size + 1)
+    value_size = max(op.state.value_size for op in graph.attentions)
+    splits = min(tokens, FEW_TOKENS) * min(SPLIT_HEADS, MOST_SPLITS * graph.heads) * (value_size + 1)
     return 4 * max(splits, tokens * graph.heads)
 
 

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,9 +51,9 @@ def linear(tokens, columns, *shapes, add=False):
     products.linear(empty(tokens, columns), matrices, outputs, WORKSPACE, add)
 
 
-def gated(tokens):
+def gated(tokens, activation="silu"):
     gate = matrix("Q4_K", 12288, 4096)
-    products.gated_linear(empty(tokens, 4096), gate, gate, empty(tokens, 12288), WORKSPACE)
+    products.gated_linear(empty(tokens, 4096), gate, gate, empty(tokens, 12288), WORKSPACE, activation)
 
 
 def per_head(tokens):
@@ -94,6 +95,26 @@ def attend(heads, kv_heads, size, rank=0, dtype=torch.float16, neighbours=False,
         attention.attend(empty(tokens, heads * size), held, output, 0.1, WORKSPACE, output if rank else None)
 
 
+def gemma():
+    """A windowed layer, one that shares its rows, and a global one."""
+    for size, window in (256, 512), (512, 0):
+        held = replace(layer_cache(2, size, size, torch.float16), window=window, ring=1280 if window else 0)
+        q, kv, norms = empty(1, 8 * size), empty(1, 2 * size), (empty(size), empty(size))
+        cache.rotate_and_append(q, kv, kv, empty(1, size), False, held, norms=norms)
+        cache.rotate_and_append(q, None, None, empty(1, size), False, held, norms=norms)
+        for tokens in 1, 768:
+            attention.attend(empty(tokens, 8 * size), held, empty(tokens, 8 * size), 1.0, WORKSPACE)
+    for tokens in 1, 768:
+        gated(tokens, "gelu")
+    rowwise.merge(empty(1, 256), None, empty(1, 256), "gelu")
+    route(Moe(128, 8, 704, normalized=True, scaled=True), True)
+
+
+def partial_rope():
+    q, kv = empty(1, 24 * 128), empty(1, 8 * 128)
+    cache.rotate_and_append(q, kv, kv, empty(1, 96), False, layer_cache(8, 128, 128, torch.float16))
+
+
 def score():
     held = layer_cache(8, 128, 128, torch.float16)
     scoring.score(empty(512, 4096), held, 0.1, empty(512), 4, 2000, 0, empty(32, 500), WORKSPACE)
@@ -128,6 +149,8 @@ CASES = {
     "attention": partial(attend, 32, 8, 128, counts=(1, 40, 2048)),
     "attention int8": partial(attend, 15, 5, 64, dtype=torch.int8, neighbours=True),
     "attention latent": partial(attend, 16, 1, 64, rank=512, neighbours=True),
+    "gemma": gemma,
+    "partial rope": partial_rope,
     "score": score,
     "route": partial(route, Moe(128, 8, 768, normalized=True)),
     "route groups": partial(route, Moe(256, 8, 2048, sigmoid=True, groups=8, groups_used=4), True),

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from edge_rag.runtime.head.factors import pack_panels
-from tests.kernels_cpu.harness import block_values, every_type
+from tests.kernels_cpu.harness import FLOAT_TYPES, SCALE_BYTES, block_values
 
 pytestmark = pytest.mark.slow
+every_type = pytest.mark.parametrize("kind", [kind for kind in (*FLOAT_TYPES, *SCALE_BYTES) if kind != "MXFP4"])
 
 
 def assert_is_product(result, x, weights, exact, added=0):
