@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from benchmarks.engine.runners import OURS
+from benchmarks.engine.shapes import SHAPES, shape_file
 from benchmarks.engine.speed import CEILING, Rates, busy_round, speed_round, start_round
 from benchmarks.harness import ResultsLog, command_line
 from benchmarks.peers.llama_cpp_binding import import_llama_cpp
@@ -24,6 +25,7 @@ CASES = {
     "Q8_0": (MODEL, "Q8_0", 512),
     "Q4_K_M-2048": (MODEL, "Q4_K_M", 2048),
     "qwen-shape": (QWEN_SHAPE, "Q4_K_M", 512),
+    **{name: (name, "", 640) for name in SHAPES},
     "busy": (MODEL, "Q4_K_M", 64),
     "start": (MODEL, "Q4_K_M", 0),
 }
@@ -70,7 +72,7 @@ def main() -> None:
     print("|---" * 7 + "|")
     for case in options.cases or (["Q4_0"] if options.quick else CASES):
         name, quantization, prompt = CASES[case]
-        path = model_file(quantization, name)
+        path = shape_file(name) if name in SHAPES else model_file(quantization, name)
         if prompt:
             one_round = partial(busy_round if case == "busy" else speed_round, path, prompt, options.threads)
         else:

@@ -60,13 +60,14 @@ def _decode(engine: Runner, tokens: Sequence[int]) -> None:
         engine.extend([token])
 
 
-def _decode_rates(engines: dict[str, Runner], ceilings: Ceilings, tokens: Sequence[int], depth: int) -> Rates:
-    rates: Rates = {name: [] for name in (*engines, CEILING)}
+def _decode_rates(engines: dict[str, Runner], ceilings: Ceilings | None, tokens: Sequence[int], depth: int) -> Rates:
+    rates: Rates = {name: [] for name in engines}
     for start in range(0, DECODE_TURNS * TOKENS_IN_TURN, TOKENS_IN_TURN):
         for name, engine in engines.items():
             turn = partial(_decode, engine, tokens[start : start + TOKENS_IN_TURN])
             rates[name].append(TOKENS_IN_TURN / _seconds(turn))
-        rates[CEILING].append(ceilings.decode(depth + start))
+        if ceilings:
+            rates.setdefault(CEILING, []).append(ceilings.decode(depth + start))
     return rates
 
 
@@ -74,22 +75,24 @@ def speed_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
     """Prefill, and decode: from an empty cache for a prompt of one batch, and otherwise after the prompt."""
     tokens = np.random.default_rng(0).integers(100, 30_000, prompt).tolist()
     context = prompt + 256
-    ceilings = Ceilings(path, threads)
+    ceilings = Ceilings(path, threads) if open_checkpoint(path).graph.is_plain else None
     with peer_engines(path, context, threads, list(PEER_SETTINGS)) as engines:
         engines = {OURS: our_engine(path, context, threads), **engines}
         for engine in engines.values():
             engine.extend(tokens[:16])
             engine.truncate(0)
 
-        seconds, peaks = dict.fromkeys(engines, 0.0), []
+        seconds, peaks = dict.fromkeys(engines, 0.0), list[float]()
         for start in range(0, prompt, PEER_BATCH):
             for name, engine in engines.items():
-                peaks.append(ceilings.prefill())
+                peaks += [ceilings.prefill()] if ceilings else []
                 seconds[name] += _seconds(partial(engine.extend, tokens[start : start + PEER_BATCH]))
-        prefill = {name: [prompt / spent] for name, spent in seconds.items()} | {CEILING: [max(peaks)]}
+        prefill = {name: [prompt / spent] for name, spent in seconds.items()} | (
+            {CEILING: [max(peaks)]} if peaks else {}
+        )
 
         depth = prompt if prompt > PEER_BATCH else 0
-        for engine in engines.values():
+        for engine in engines.values() if depth < prompt else ():
             engine.truncate(depth)
         return {"prefill": prefill, "decode": _decode_rates(engines, ceilings, tokens, depth)}
 
