@@ -41,7 +41,7 @@ def _tokenizer() -> Tokenizer:
 
 def finding(library: Library, question: Question) -> Row:
     finder = Finder(library)
-    found = finder.find(question.question, question.turns)
+    found = finder.find(question.question, question.turns, is_judged=True)
     hits, _ = series.narrowed(finder, found)
     judge = partial(finder.relevances, found.query)
     chosen = excerpts.choose(hits, judge, lambda text: len(_tokenizer().encode(text)), _TWO_CORES)

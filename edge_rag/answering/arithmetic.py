@@ -3,10 +3,9 @@
 import ast
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
-from edge_rag.answering import amounts, prompt
-from edge_rag.answering.excerpts import Excerpt
+from edge_rag.answering import amounts, intent, prompt
 from edge_rag.answering.request import Request
 from edge_rag.answering.results import Computed, Line
 from edge_rag.answering.words import FIGURE, Span, sentences, value_of
@@ -20,19 +19,31 @@ _SIGNS: dict[type[ast.operator], Callable[[float, float], float]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
-_GRAMMAR = """
+_TERMS = """
 start: EXPRESSION /\\n| ?=/?
-EXPRESSION: TERM (SIGN TERM)* (" * 100" | " / " /[2-9]|1[0-2]/)?
-TERM: SUM | "(" SUM (SIGN SUM)+ ")" (" / " /[2-9]/)?
-SUM: SIGNED | "(" SIGNED (SIGN SIGNED)+ ")"
 SIGNED: "-"? FIGURE | "(-" FIGURE ")"
-SIGN: " + " | " - " | " * " | " / "
-FIGURE: """
+SUM: SIGNED ((" + " | " - ") SIGNED)*
+MEAN: "(" SIGNED (" + " SIGNED)+ ") / " /[2-9]|1[0-2]/
+TERM: SIGNED | "(" SUM ")" | MEAN | "(" MEAN ")"
+SHARE: TERM " / " TERM
+"""
+_SHARES = ("percent", "%", "ratio", "proportion", "share", " per ", " rate of", "times")
 
 
-def compute(request: Request, passages: Sequence[Excerpt], history: Sequence[prompt.Turn]) -> Computed | None:
+def _grammar(question: str, figures: Iterable[str]) -> str:
+    """A small model divides whenever it may, so it may only where the question speaks of a share."""
+    asked = intent.operations(question)
+    forms = (
+        ["SUM"] if "average" not in asked else ["SIGNED", "MEAN"] if "calculate" not in asked else ['TERM " - " TERM']
+    )
+    if any(words in question.lower() for words in _SHARES):
+        forms += ['SHARE " * 100"?', '"(" SHARE ") * 100"', 'TERM " - " TERM']
+    return f"{_TERMS}EXPRESSION: {' | '.join(forms)}\nFIGURE: {' | '.join(map(json.dumps, figures))}"
+
+
+def compute(request: Request, read: prompt.Fitted) -> Computed | None:
     """Only stated figures can be used. None if the model picks one alone, which needs no computing."""
-    sources = [excerpt.hit for excerpt in passages]
+    sources = [excerpt.hit for excerpt in read.passages]
     places: dict[str, tuple[Hit, Span]] = {}
     for hit in sources:
         for start, end in sentences(hit.text):
@@ -40,15 +51,16 @@ def compute(request: Request, passages: Sequence[Excerpt], history: Sequence[pro
                 places.setdefault(_plain(value_of(figure)), (hit, (start, end)))
     if len(places) < 2:
         return None
-    grammar = _GRAMMAR + " | ".join(map(json.dumps, places))
-    expression = request.write(prompt.messages(request.question, passages, history, _ASK), _MOST_TOKENS, grammar)
-    expression = expression.rstrip(" =")
+    grammar = _grammar(request.question, places)
+    expression = request.write(read.asking(request.question, _ASK), _MOST_TOKENS, grammar).rstrip(" =")
     try:
         tree = ast.parse(expression, mode="eval").body
         value = _evaluated(tree)
     except (SyntaxError, ZeroDivisionError):
         return None
-    if not isinstance(tree, ast.BinOp):
+    terms, _, divisor = expression.rpartition(") / ")
+    is_mean = "average" in intent.operations(request.question) and " - " not in terms and len(divisor) < 3
+    if not isinstance(tree, ast.BinOp) or (is_mean and terms and str(terms.count(" + ") + 1) != divisor):
         return None
     is_share = expression.endswith(" * 100")
     used = [_plain(value_of(figure)) for figure in FIGURE.findall(expression.removesuffix(" * 100"))]

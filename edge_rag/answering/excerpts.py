@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain, repeat, zip_longest
 
 from edge_rag.answering.finder import headed, heading, sentence_readings
 from edge_rag.answering.words import Span, sentences
@@ -51,7 +51,7 @@ def choose(hits: Sequence[Hit], judge: Judge, count: Count, room: int) -> list[E
     bar = max(relevances, default=0.0) - _MARGIN
     for hit in others:
         is_near = hit.relevance is None or hit.score >= best.score - _MARGIN
-        if not (is_near or (hit.is_named and hit.path == best.path)):
+        if not (hit.is_named and (is_near or hit.path == best.path) if best.is_named else is_near):
             continue
         new = [span for span in _parts(hit.text) if (_subject(hit), hit.text[slice(*span)]) not in seen]
         if judged := _judged(hit, new, judge(sentence_readings(hit, new)) or []):
@@ -113,15 +113,21 @@ def file_label(hit: Hit) -> str:
     return f"File: {' '.join(hit.name.split())}{dated}\n" if hit.name and not is_record else ""
 
 
-def key_sentences(chosen: Sequence[Excerpt]) -> str:
-    """The sentence most likely to hold the answer, after its rival if it has a close one; or nothing.
+def key_sentences(chosen: Sequence[Excerpt], judge: Judge) -> str:
+    """The sentence or row most likely to hold the answer, after its rival if it has a close one; or nothing.
 
     The reranker finds it more often than a small model does, so the prompt says it again beside the question.
     """
     ranked = sorted(((*judged, one.hit) for one in chosen for judged in one.judged), key=lambda entry: -entry[0])
-    keys = [(text, hit) for relevance, text, hit in ranked[:2] if relevance >= ranked[0][0] - _RIVAL_MARGIN]
-    if any(not _STATEMENT.fullmatch(text) for text, _ in keys):
+    if ranked and " | " in (table := ranked[0][1]):
+        hit, rows = ranked[0][2], [table[start:end] for start, end in sentences(table)]
+        judged = zip(judge([headed(hit, row) for row in rows]) or (), rows, repeat(hit))
+        ranked = sorted([*judged, *ranked[1:]], key=lambda entry: -entry[0])
+    keys = [(text, hit) for relevance, text, hit in ranked[:3] if relevance >= ranked[0][0] - _RIVAL_MARGIN]
+    is_of_rows = all(" | " in text and "\n" not in text for text, _ in keys)
+    if not (len(keys) < 3 if is_of_rows else all(_STATEMENT.fullmatch(text) for text, _ in keys[:2])):
         return ""
+    keys = keys[:2]
     if 2 * sum(len(text) for text, _ in keys) > sum(len(one.text) for one in chosen):
         return ""  # there is little else to distract the model
     # The best passage comes just before, so a sentence with no heading is taken to be on its subject.

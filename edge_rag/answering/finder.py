@@ -81,7 +81,8 @@ class Finder:
             return None
         return self.library.relevances(reranker, query, texts)
 
-    def find(self, question: str, history: Sequence[Turn]) -> Found:
+    def find(self, question: str, history: Sequence[Turn], is_judged: bool = False) -> Found:
+        """Where the model will judge the passages, a question that matches nothing alone may lean further."""
         if whole := _restated(question, history):
             return Found(self.search(whole), whole, restated=True)
         alone = Found(self.search(question), question)
@@ -97,7 +98,11 @@ class Finder:
         own = named or topic
         shared = len(own & stems(f"{hits[0].name} {reading(hits[0])}"))
         bears_on_it = (leans and is_short) or (shared and (2 * shared >= len(own) or not self.is_unrelated(alone)))
-        return Found(hits, query, is_follow_up=True) if bears_on_it else alone
+        if bears_on_it:
+            return Found(hits, query, is_follow_up=True)
+        if is_judged and leans and (alone.hits[0].relevance or 0) < 0:
+            return Found(self._in_context(question, f"{history[-1][0][:300]} {question}", alone.hits), question, True)
+        return alone
 
     def is_unrelated(self, found: Found, deep: bool = False) -> bool:
         """True only where the reranker can be trusted to say so. No one passage answers a `deep` question."""

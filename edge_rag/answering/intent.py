@@ -48,7 +48,7 @@ _CUES: dict[Operation, str] = {
     r"|au total|en tout|en total|总共|一共",
     "total": r"total",
     "count": r"how many|number of|how often|count|wie viele|combien de|cuánt[oa]s|多少个",
-    "list": r"list(?! of)|all|every|each|alle|tous|toutes|tod[oa]s|所有",
+    "list": r"list(?! of)|(?:all|each|every one) (?:of|the|my|our)|alle|tous les|toutes les|tod[oa]s l[oa]s|所有",
     "newest": r"latest|last|newest|recent|current(?:ly)?|(?:letzt|neuest|aktuell)\w+|derni[eè]re?|últim[oa]|最新",
     "order": r"first|next|previous|prior to|preced\w+|following|before|after|above|below|top|earliest"
     r"|only|same|besides|other than",

@@ -12,6 +12,7 @@ from edge_rag.results import Hit
 # The least odds of an answer, set with `benchmarks.real --part tuning`. A model hesitates over a paraphrase, and over a
 # question whose answer is No. But where a passage matches the question's words, hesitating means that a detail differs.
 BAR, BAR_IF_MATCHING = -2.4, 1.0
+BAR_OF_SUPPORT = 2.7  # for the sentence that gives the answer; any later one needs only better than even odds
 _TEXT = "The ferry to Oban leaves at 9:40 and costs £14. Bicycles travel free."
 _NOTE = Excerpt(Hit("", None, None, _TEXT, 0, name="ferry.txt"), _TEXT)
 _CASES = {
@@ -38,10 +39,10 @@ def is_able(request: Request) -> bool:
 def answers(request: Request, read: prompt.Fitted, by_computing: bool = False) -> float:
     """The odds that the passages hold the answer, or the figures from which it follows."""
     ask = prompt.JUDGE_FIGURES if by_computing else prompt.JUDGE
-    return request.assent(prompt.messages(request.question, read.passages, read.turns, ask)) or 0.0
+    return request.assent(read.asking(request.question, ask)) or 0.0
 
 
 def says(request: Request, read: prompt.Fitted, sentence: str) -> float:
     """The odds that they bear out a sentence of the answer. They are still in the KV cache, and are not read again."""
     ask = f"Answer: {sentence}\nDo the files confirm this answer? Yes or No."
-    return request.assent(prompt.messages(request.question, read.passages, read.turns, ask)) or 0.0
+    return request.assent(read.asking(request.question, ask)) or 0.0

@@ -25,7 +25,7 @@ def plan_answer(request: Request, finder: Finder, last_source: str | None) -> Pl
     if paths := summary.named_files(question, finder.files, last_source):
         request.verify(paths)
         return _summary(request, finder, paths)
-    found = finder.find(question, request.asked)
+    found = finder.find(question, request.asked, bool(request.asked) and judge.is_able(request))
     if found.restated:
         reader = Reading(request := replace(request, question=found.query))
     if not request.insist and request.history and _is_talk(question, finder):
@@ -76,12 +76,10 @@ def _from_found(request: Request, finder: Finder, found: Found, reader: Reading)
         notices += survey.notices()
     except TooLarge:
         notices.append(f"Only part of {hits[0].name} was read: its table has over {MOST_CELLS:,} cells.")
-    if is_able:
-        plan = reader.judged(chosen, hits, older)
-    elif not request.insist and finder.is_unrelated(found):
-        plan = reader.declined(hits)
-    else:
-        plan = reader.plain(chosen, excerpts.key_sentences(chosen), older)
+    if not (is_able or request.insist) and finder.is_unrelated(found):
+        return reader.declined(hits)
+    key = excerpts.key_sentences(chosen, _relevances(request, finder, found))
+    plan = reader.judged(chosen, key, hits, older) if is_able else reader.plain(chosen, key, older)
     return _partial(plan, notices) if notices and not plan.declined else plan
 
 
@@ -94,11 +92,13 @@ def _partial(plan: Plan, notices: Sequence[str]) -> Plan:
     return replace(plan, notices=(*notices, *plan.notices), cite=cite)
 
 
-def _chosen(request: Request, finder: Finder, found: Found) -> list[excerpts.Excerpt]:
-    def relevances(texts: Sequence[str]) -> list[float] | None:
-        return None if request.cancelled.is_set() else finder.relevances(found.query, texts)
+def _relevances(request: Request, finder: Finder, found: Found) -> excerpts.Judge:
+    return lambda texts: None if request.cancelled.is_set() else finder.relevances(found.query, texts)
 
-    chosen = excerpts.choose(found.hits, relevances, request.count, excerpts.budget(request.session))
+
+def _chosen(request: Request, finder: Finder, found: Found) -> list[excerpts.Excerpt]:
+    room = excerpts.budget(request.session)
+    chosen = excerpts.choose(found.hits, _relevances(request, finder, found), request.count, room)
     request.verify(one.hit.path for one in chosen)
     return chosen
 

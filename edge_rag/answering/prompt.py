@@ -32,7 +32,12 @@ class Fitted:
     messages: list[Message]
     passages: list[Excerpt]  # those offered that it holds, from the first
     turns: list[Turn]
+    key: str
     notices: tuple[str, ...]
+
+    def asking(self, question: str, instruction: str) -> list[Message]:
+        """With another last line."""
+        return messages(question, self.passages, self.turns, instruction, self.key)
 
 
 def turn_messages(history: Sequence[Turn]) -> list[Message]:
@@ -108,7 +113,7 @@ def fit(
     if key and not fits(kept):
         key = ""
     if fits(kept, turns):
-        return Fitted(messages(question, kept, turns, instruction, key), kept, turns, ())
+        return Fitted(messages(question, kept, turns, instruction, key), kept, turns, key, ())
     turns = latest_turns(history, lambda earlier: fits(kept, earlier))
     notices = left_out(history, turns)
     while len(kept) > 1 and not fits(kept, turns):
@@ -123,4 +128,4 @@ def fit(
         notices.append(f"Only the first {length:,} of the best passage's {len(best):,} characters fit.")
     if notices:
         notices[-1] += " Raise --context for more."
-    return Fitted(messages(question, kept, turns, instruction, key), kept, turns, tuple(notices))
+    return Fitted(messages(question, kept, turns, instruction, key), kept, turns, key, tuple(notices))

@@ -15,13 +15,13 @@ from edge_rag.runtime import Cancelled, Generation, Message, Prompt, Session
 
 DECLINED = "I found no answer to that in the documents."
 _NEAREST = 3
-_MOST_CHECKS = 3  # of one answer's sentences, by the model
+_MOST_CHECKS = 5  # the model is asked about no later sentence of an answer
 
 
 class Reading:
     def __init__(self, request: Request) -> None:
         self._request, self._session = request, request.session
-        self._checks, self._room = 0, excerpts.budget(request.session)
+        self._sentences, self._room = 0, excerpts.budget(request.session)
         if (bare := self._count(prompt.messages(request.question, [_NOTHING], ()))) >= self._session.context:
             raise self._session.too_long("question", bare)
         # Room is kept for the answer, though never more than a quarter of what the question leaves.
@@ -31,14 +31,14 @@ class Reading:
         """The model answers, whatever the passages hold."""
         return self._answer(self._fitted(chosen, prompt.QUOTE, key), older)
 
-    def judged(self, chosen: Sequence[Excerpt], hits: Sequence[Hit], older: Sequence[Hit]) -> Plan:
+    def judged(self, chosen: Sequence[Excerpt], key: str, hits: Sequence[Hit], older: Sequence[Hit]) -> Plan:
         """The model first says whether the passages hold the answer. The answer then costs only its instruction.
 
         If they do not, what is left of the budget goes to the other `hits`.
         """
         request = self._request
         calculates = intent.needs_arithmetic(request.question, " ".join(one.text for one in chosen))
-        margin, fitted = self._judged(chosen, calculates)
+        margin, fitted = self._judged(chosen, calculates, key)
         spent = request.count(excerpts.document_text(chosen) + request.question + prompt.JUDGE)
         if margin < 0 and (rest := excerpts.from_the_rest(hits, chosen, request.count, self._room - spent)):
             request.verify(one.hit.path for one in rest)
@@ -46,17 +46,17 @@ class Reading:
             margin, fitted = again if again[0] >= 0 else (margin, fitted)
         if margin < 0 and not request.insist:
             return self.declined(hits)
-        if calculates and (computed := arithmetic.compute(request, fitted.passages, fitted.turns)):
+        if calculates and (computed := arithmetic.compute(request, fitted)):
             return self.computed(replace(computed, notices=fitted.notices, is_sure=margin >= 0))
         return self._answer(fitted, older, partial(self._says, fitted) if margin >= 0 else lambda *_: False)
 
-    def _judged(self, chosen: Sequence[Excerpt], calculates: bool) -> tuple[float, prompt.Fitted]:
+    def _judged(self, chosen: Sequence[Excerpt], calculates: bool, key: str = "") -> tuple[float, prompt.Fitted]:
         """How far the odds of an answer lie above their bar, and the prompt for it."""
         is_yes_or_no = intent.is_yes_or_no(self._request.question)
         matching = [one.hit for one in chosen if (one.hit.relevance or 0) > 0]
         may_disagree = len({hit.date for hit in matching if hit.is_date_stated}) > 1
         instruction = f"{prompt.NEWEST} " * may_disagree + (prompt.ASSENT if is_yes_or_no else prompt.ANSWER)
-        fitted = self._fitted(chosen, instruction)
+        fitted = self._fitted(chosen, instruction, key if matching and not may_disagree else "")
         bar = judge.BAR_IF_MATCHING if matching and not (is_yes_or_no or calculates) else judge.BAR
         return judge.answers(self._request, fitted, calculates) - bar, fitted
 
@@ -100,10 +100,11 @@ class Reading:
         return Plan(reply, sources, fitted.notices, cite=cite, remarks=remarks)
 
     def _says(self, fitted: prompt.Fitted, sentence: str, is_quoted: bool) -> bool:
-        self._checks += 1
+        """A sentence in the passages' own words is not put to the model, which agrees with nearly all of those."""
+        self._sentences += 1
         with suppress(Cancelled):
-            if self._checks <= _MOST_CHECKS and not self._request.cancelled.is_set():
-                return judge.says(self._request, fitted, sentence) > (-99 if is_quoted else 0)
+            if not is_quoted and self._sentences <= _MOST_CHECKS and not self._request.cancelled.is_set():
+                return judge.says(self._request, fitted, sentence) > judge.BAR_OF_SUPPORT * (self._sentences == 1)
         return is_quoted
 
     def _said(self, text: str) -> Reply:

@@ -79,9 +79,16 @@ FILLER = "It rained all through the spring. Nobody came to the house until the s
 
 
 def key(*hits):
-    return key_sentences(
-        choose(hits, lambda texts: [10.0 * ("key" in t) - 0.5 * ("cut" in t) for t in texts], len, 2400)
-    )
+    def judge(texts):
+        return [10.0 * ("key" in text) - 0.5 * ("cut" in text) for text in texts]
+
+    return key_sentences(choose(hits, judge, len, 2400), judge)
+
+
+def test_of_a_table_one_row_is_repeated_unless_several_match():
+    rows = [f"Room: {room} | Held: {thing}" for room, thing in [("shed", "key"), ("loft", "ladder"), ("hall", "coat")]]
+    assert key(hit("\n".join(rows))) == rows[0]
+    assert key(hit("\n".join([*rows[:1] * 3, *rows[1:] * 5]))) == ""
 
 
 def test_the_key_sentence_follows_its_close_rival():
@@ -99,6 +106,6 @@ def test_what_is_no_answer_by_itself_is_no_key_sentence(line):
     assert key(hit(f"{line}\n\n{FILLER}")) == ""
 
 
-def test_short_texts_tables_and_what_cannot_be_judged_have_no_key_sentence():
-    assert key(hit("The key is lost. Alas.")) == key(hit(f"item: key | note: lost.\n\n# Notes\n{FILLER}")) == ""
-    assert key_sentences(choose([hit(f"The key is lost. {FILLER}")], lambda texts: None, len, 2400)) == ""
+def test_short_texts_and_what_cannot_be_judged_have_no_key_sentence():
+    assert key(hit("The key is lost. Alas.")) == ""
+    assert key_sentences(choose([hit(f"The key is lost. {FILLER}")], lambda texts: None, len, 2400), None) == ""
