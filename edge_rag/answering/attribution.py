@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 
 from edge_rag.answering import intent
 from edge_rag.answering.results import Citation
-from edge_rag.answering.words import Span, figures, names, sentences, stems, wording
+from edge_rag.answering.words import FIGURE, Span, figures, is_year, names, sentences, stems, value_of, wording
 from edge_rag.results import Hit
 
 Check = Callable[[str, bool], bool]  # whether the passages say what a sentence does, given whether it is in their words
@@ -148,32 +148,37 @@ def _compare(claim: _Claim, source: _Source, quoted: str) -> Verdict:
 
 
 def _against_rivals(claim: _Claim, source: _Source) -> Verdict:
-    """The passage may give what was asked another figure, in another sentence, row or cell.
+    """The passage may give what was asked another figure of the same kind, in another sentence, row or column.
 
-    That only raises a doubt if the claim's figure has none of its words beside it, as "Total: 660" may not.
+    A claim that only joins the words of one to the figure of the other is wrong. Any other is in doubt.
     """
-    facts = [(claim.words & held, numbers) for held, numbers in _facts(source.hit.text) if numbers]
-    rivals = [shared for shared, numbers in facts if not numbers & claim.figures]
-    for figure in claim.own_figures:
-        stating = [shared for shared, numbers in facts if figure in numbers]
-        is_outdone = (
-            any(own < rival or own & claim.asked < rival & claim.asked for rival in rivals) for own in stating
-        )
-        if stating and all(is_outdone):
-            is_plain = any(own & rival for own in stating for rival in rivals)
-            return "other" if is_plain else "doubt"
-    return "same"
+    said = stems(claim.text.lower())
+    facts = [(said & words, kinds, figure) for words, kinds, figure in _facts(source.hit.text)]
+    verdicts: set[Verdict] = set()
+    for own, kinds, _ in (
+        fact for fact in facts if {fact[2]} == {one for one in claim.own_figures if not is_year(one)}
+    ):
+        rivals = [words for words, others, figure in facts if kinds & others and figure not in claim.figures]
+        rivals = [words for words in rivals if own < words or own & claim.asked < words & claim.asked]
+        verdicts.add("other" if any(claim.words <= own | words for words in rivals) else "doubt" if rivals else "same")
+    return "same" if "same" in verdicts or not verdicts else min(verdicts)
 
 
-def _facts(text: str) -> Iterator[tuple[set[str], set[float]]]:
-    """The words and the figures of each sentence. A cell has those of its column's name, and its row's words."""
+def _facts(text: str) -> Iterator[tuple[set[str], set[object], float]]:
+    """Each figure, after the words that say what it is, and its kinds: its unit, or its row and its column."""
     for start, end in sentences(text):
-        cells = [cell.rpartition(": ") for cell in text[start:end].split(" | ")]
-        if not cells[1:]:
-            yield stems(text[start:end]), figures(text[start:end])
+        cells = [cell.rpartition(": ") for cell in text[start:end].lower().split(" | ")]
+        if cells[1:]:
+            row = stems(" ".join(value for _, _, value in cells if wording(value)))
+            yield from (
+                (row | stems(label), {start, label}, one) for label, _, value in cells for one in figures(value)
+            )
             continue
-        row = stems(" ".join(value for _, _, value in cells if len(wording(value)) > len(figures(value)) - 1))
-        yield from ((row | stems(label), figures(value)) for label, _, value in cells)
+        words = _words(text[start:end])
+        for figure in FIGURE.finditer(text, start, end):
+            sign = text[max(figure.start() - 1, start) : figure.start()].strip()
+            unit = sign or "".join(wording(text[figure.end() : end])[:1])
+            yield words, {unit}, value_of(figure[0])
 
 
 def _swaps_a_word(claim: _Claim, source: _Source, quoted: str) -> bool:
