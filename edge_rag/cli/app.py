@@ -9,6 +9,7 @@ from edge_rag.cli.doctor import doctor
 from edge_rag.cli.kv_commands import cache, pin
 from edge_rag.cli.library_commands import ingest, list_documents, reindex, remove, search, show, status
 from edge_rag.cli.model_commands import models
+from edge_rag.cli.serve_command import serve
 from edge_rag.cli.train_command import train_restore
 
 
@@ -27,6 +28,7 @@ from edge_rag.cli.train_command import train_restore
         reindex,
         remove,
         search,
+        serve,
         show,
         status,
         train_restore,

@@ -51,6 +51,12 @@ def test_a_layer_imports_only_what_it_may(layer):
     assert strays == ({("answer_commands.py", "tui")} if layer == "edge_rag" else set())
 
 
+def test_the_servers_use_only_the_public_api():
+    names = {name for file in (ROOT / "edge_rag/serving").glob("*.py") for name in imported_names(file)}
+    ours = {name.split(".")[1] for name in names if name.startswith("edge_rag.")}
+    assert {"Chat", "serving"} <= ours <= {*edge_rag.__all__, "serving", "__version__"}
+
+
 def test_no_modules_import_each_other_in_a_circle():
     """Imports inside functions count, and so do those for the type checker alone."""
     files = {
