@@ -81,10 +81,10 @@ class _Claim:
             sentence = f"not {question}" if _NEGATIONS & set(wording(sentence)) else question
         self.text = sentence = _OPENING.sub("", sentence)
         self.words, self.asked = _words(sentence), _words(question)
-        self.figures = figures(sentence)
+        self.figures, self.asked_figures = figures(sentence), figures(question)
         # To agree with "Is the rent 900?" is to claim the question's own words.
         is_assent = intent.is_yes_or_no(question)
-        self.own_figures = self.figures - (set() if is_assent else figures(question))
+        self.own_figures = self.figures - (set() if is_assent else self.asked_figures)
         self.own = self.words if is_assent else self.words - self.asked or (set() if self.own_figures else self.words)
         self.names = self.own & stems(" ".join(name for name in names(sentence) if len(name) > 2).lower())
 
@@ -102,8 +102,12 @@ def _is_a_claim(sentence: str) -> bool:
 
 
 def _cite(claim: _Claim, place: Span, sources: list[_Source], check: Check | None) -> Citation:
-    """Each of its figures must be in the passages. It is in doubt if some are elsewhere than in the span cited."""
-    if not claim.figures <= set().union(*(source.figures for source in sources)):
+    """Its figures must be in the passages, though it may set one of the question's against one of theirs.
+
+    It is in doubt if some are elsewhere than in the span cited.
+    """
+    absent = claim.figures.difference(*(source.figures for source in sources))
+    if absent and (absent - claim.asked_figures or absent == claim.figures):
         return Citation(*place)
     fitting = sorted(sources, key=lambda one: -_share(claim.words, one.stems) - _share(claim.figures, one.figures))
 

@@ -89,7 +89,6 @@ class Computed:
     sources: tuple[Hit, ...]
     notices: tuple[str, ...] = ()
     is_sure: bool = True  # False if the computation may not be the one that was asked for
-    rests_on_all: bool = False  # whether its first line is cited to each source, as to the rows of a sum
 
     @property
     def text(self) -> str:
@@ -102,8 +101,6 @@ class Computed:
             if line.source and (self.is_sure or start):
                 span = line.span or (0, len(line.source.text))
                 cited.append(Citation(start, end, True, self.sources.index(line.source), *span))
-                others = enumerate(self.sources[1:] if self.rests_on_all else (), 1)
-                cited += (Citation(start, end, True, number, 0, len(hit.text)) for number, hit in others)
             elif line.source:
                 cited.append(Citation(start, end))
             start = end + 1

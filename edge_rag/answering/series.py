@@ -136,7 +136,8 @@ def _is_renamed(one: Hit, other: Hit) -> bool:
         letters = "".join(each if each.isalpha() else " " for each in os.path.splitext(hit.name)[0].rpartition("/")[2])
         return {word for word in letters.lower().split() if not (intent.marks_a_version(word) or dates.month_of(word))}
 
-    return words(one) - {"v"} == words(other) - {"v"} != set()
+    own = words(one) - {"v"}
+    return own == words(other) - {"v"} and bool(own or os.path.dirname(one.path) == os.path.dirname(other.path))
 
 
 def _likeness(one: str, other: str) -> float:

@@ -20,7 +20,7 @@ from edge_rag.runtime import Message
 
 _QUERY_TOKENS = 120
 _SHOWN_CHARACTERS = 40  # of a cell or a column's name
-_MOST_LISTED = 50
+_MOST_LISTED, _MOST_QUOTED = 50, 5
 _LEAST_ROWS_OF_A_LIST = 15
 _OVER_ALL_ROWS = {"count", "highest", "lowest"}
 _FROM = " FROM t"
@@ -105,13 +105,18 @@ class Survey:
                 return None
         if not result:
             return None
-        starts = {table.starts[row - 1] for row in result.rows[:_MOST_LISTED]}
+        used = {table.starts[row - 1]: table.texts[row - 1] for row in result.rows}
+        starts = set(islice(used, _MOST_LISTED))
         rows = (row.hit for row in self._library.rows(hit.path) if row.hit.start in starts)
         sources = tuple(islice(rows, len(starts)))
-        how = f"Computed from {len(set(result.rows)):,} of the {len(table.texts):,} rows in {hit.name}: {query}"
-        is_sure = _uses_all_words(table, hit, self._question, query)
+        how = f"Computed from {len(used):,} of the {len(table.texts):,} rows in {hit.name}: {query}"
+        quoted = [
+            Line(f"- {_short(', '.join(filter(None, used[row.start])), 2)}", row) for row in sources[:_MOST_QUOTED]
+        ]
+        more = [Line(f"- and {len(used) - len(quoted):,} more")] * (len(used) > len(quoted))
+        lines = Line(result.text, sources[0]), Line(how), *(quoted + more if sources[1:] else ())
         return Computed(
-            (Line(result.text, sources[0]), Line(how)), sources, tuple(_doubts(table, result)), is_sure, True
+            lines, sources, tuple(_doubts(table, result)), _uses_all_words(table, hit, self._question, query)
         )
 
     def _best_rows(self) -> set[int]:
@@ -154,8 +159,8 @@ def _messages(table: Table, hit: Hit, question: str) -> list[Message]:
     return [Message("system", _SYSTEM), Message("user", "\n".join((about, *rows, "", question)))]
 
 
-def _short(text: str) -> str:
-    return " ".join(text.split())[:_SHOWN_CHARACTERS]
+def _short(text: str, cells: int = 1) -> str:
+    return " ".join(text.split())[: cells * _SHOWN_CHARACTERS]
 
 
 def _result(table: Table, query: str) -> _Result | None:

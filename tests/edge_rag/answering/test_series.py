@@ -10,6 +10,7 @@ from edge_rag import Chat, Library
 from edge_rag.answering import judge
 
 WATER = {"01": "41.20", "02": "1,038.05", "03": "52.75", "04": "47.00"}
+PAY = {"Apr": "2,100", "Oct": "2,300", "Feb": "2,000"}
 RULES = "Effective 1 {}.\n\nMileage is repaid at {} pence a mile. Claims must be made within a month."
 CONTRACT = "Date: 1 May {}\n\n{} shall provide the service with care. Either party may end it on {} days notice."
 
@@ -24,6 +25,7 @@ def library(tmp_path_factory):
     texts = {f"water_2024-{month}.txt": bill(total) for month, total in WATER.items()}
     texts |= {"rules_old.txt": RULES.format("June 2021", 40), "rules_v2.txt": RULES.format("June 2024", 45)}
     texts |= {"acme.txt": CONTRACT.format(2020, "Acme", 30), "birch.txt": CONTRACT.format(2023, "Birch", 60)}
+    texts |= {f"{month} 2023.txt": f"Payslip from Harbour Ferries\n\nNet pay: £{pay}" for month, pay in PAY.items()}
     for name, text in texts.items():
         (folder / name).write_text(text, "utf-8")
     with Library(tmp_path_factory.mktemp("library") / "papers.db") as opened:
@@ -63,6 +65,7 @@ def test_a_figure_is_taken_from_each_document_that_is_meant(chat, question, resu
     [
         ("What is the total of the March water bill?", "water_2024-03.txt"),
         ("How much was the latest water bill?", "water_2024-04.txt"),
+        ("What is my net pay?", "Oct 2023.txt"),
         ("What is the mileage rate?", "rules_v2.txt"),
         ("What is the mileage rate in total?", "rules_v2.txt"),
         ("What is the mileage rate in the old rules?", "rules_old.txt"),
