@@ -19,6 +19,7 @@ from edge_rag import index as indexes
 from edge_rag import settings, stored_kv
 from edge_rag.errors import EdgeRagError, InputError, LibraryError, require_choice, translated
 from edge_rag.index.filters import matcher
+from edge_rag.index.models.files import EMBEDDER_PRESETS
 from edge_rag.index.records import Embedder, Filter, IndexKind, Mode, Reranker
 from edge_rag.ingest import lock
 from edge_rag.ingest.arguments import PathLike, absolute_paths, chosen, seconds, several
@@ -49,7 +50,7 @@ _REFRESH_PATIENCE_S = 2.0  # for another writer
 class Library:
     """The library at `path`; by default EDGE_RAG_LIBRARY, or one in your data folder. Ingesting creates it.
 
-    `embedder` is a preset ("default", "multilingual"), a repository or a folder. A library keeps the one that it was
+    `embedder` is "default", which reads many languages, a repository or a folder. A library keeps the one that it was
     made with. `reranker` is a cross-encoder's repository or folder. `progress` hears of downloads, and of any work
     that is not given a callback of its own. Threads and processes may search while one of them writes; writers
     take turns.
@@ -66,6 +67,7 @@ class Library:
     ) -> None:
         self.path: Path = settings.library_path(path)
         self._embedder_name = search_models.embedder_name(embedder) if embedder else None
+        self._former_name = EMBEDDER_PRESETS.get(embedder) if isinstance(embedder, str) else None
         self._reranker_name = reranker
         self._offline = bool(settings.get("offline")) if offline is None else offline
         self._usual_progress = progress
@@ -142,7 +144,7 @@ class Library:
                 return rehearse(plan_for(self._existing_store()))
             with self._writing(progress) as store:
                 # A folder may be a copy of the library's embedder; the store judges that by its vectors.
-                named = self._embedder_name
+                named = self._named_embedder(store.embedder_name)
                 if named and not os.path.isabs(named) and store.embedder_name not in (None, named):
                     raise LibraryError(
                         f"{self.path} was made with the embedder {store.embedder_name}, not {named}. "
@@ -197,6 +199,12 @@ class Library:
             if not hits and not (opened and opened.status().chunks):
                 raise self._empty()
             return [public_hit(hit) for hit in hits]
+
+    def corrected(self, query: str) -> str:
+        """The query as a hybrid search reads it: with slips of typing corrected against the library's own words."""
+        with self._guarded():
+            opened = self._open(create=False)
+            return opened.searcher.corrected(query) if isinstance(opened, indexes.Store) else query
 
     def text(self, path: PathLike, start: int = 0, end: int | None = None) -> str:
         """The text held for a file. The end of its path, such as its name, will do if no other file shares it.
@@ -436,8 +444,11 @@ class Library:
     def _progress(self) -> ProgressCallback | None:
         return getattr(self._writer, "progress", None) or self._usual_progress
 
+    def _named_embedder(self, recorded: str | None) -> str | None:
+        return None if recorded and recorded == self._former_name else self._embedder_name
+
     def _load_embedder(self, recorded: str | None) -> Embedder:
-        name = self._embedder_name or search_models.chosen_embedder(recorded)
+        name = self._named_embedder(recorded) or search_models.chosen_embedder(recorded)
         if recorded and name != recorded and os.path.isabs(name):
             return search_models.load_copy(name, recorded)
         return search_models.load_embedder(name, self._offline, self._progress)

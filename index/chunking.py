@@ -70,11 +70,11 @@ class Chunk:
         return replace(locator, headings=(*locator.headings, self.lead)) if self.lead else locator
 
 
-def cut(document: Document, embedder: Embedder) -> Iterator[Chunk]:
+def cut(document: Document, embedder: Embedder, window: int) -> Iterator[Chunk]:
     """Every visible character of every section is in exactly one chunk."""
     rows = _Rows(document.rows)
     for section in document.sections:
-        yield from _Cutter(document.text, document.title, section, rows, embedder).chunks()
+        yield from _Cutter(document.text, document.title, section, rows, embedder, window).chunks()
 
 
 class _Rows:
@@ -98,10 +98,10 @@ class _Rows:
 class _Cutter:
     """Cuts one section, holding a slab of it at a time. Offsets count from the start of the slab, at `_base`."""
 
-    def __init__(self, text: Text, title: str, section: Section, rows: _Rows, embedder: Embedder) -> None:
+    def __init__(self, text: Text, title: str, section: Section, rows: _Rows, embedder: Embedder, window: int) -> None:
         self._text, self._title, self._section, self._rows, self._embedder = text, title, section, rows, embedder
-        self._window = embedder.window
-        self._longest = embedder.window * _CHARACTERS_A_TOKEN
+        self._window = window
+        self._longest = window * _CHARACTERS_A_TOKEN
         self._slab, self._base = "", section.start
         self._tokens: list[int] = []  # where each starts, up to `_tokenized`
         self._tokenized = 0

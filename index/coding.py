@@ -98,7 +98,7 @@ class Coder:
         """A step for each chunk, then None for the end of its document."""
         for document in map(_checked, documents):
             coded = Coded(document, Spool(Scratch(self._database.path.parent)))
-            for chunk in cut(document, self._embedder):
+            for chunk in cut(document, self._embedder, self._space.window):
                 coded.cut_so_far += 1
                 coded.cut_up_to = chunk.end
                 yield coded, self._start(chunk, chunk.reading(document.title, document.text[chunk.start : chunk.end]))

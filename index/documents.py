@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edge_rag.index import dates, keywords, terms, wiping
-from edge_rag.index.blocks import Block, id_limit, read_blocks, write_blocks
+from edge_rag.index.blocks import Block, block_of, id_limit, read_blocks, write_blocks
 from edge_rag.index.chunking import Chunk
 from edge_rag.index.code_pages import Codes, read_codes, write_codes
 from edge_rag.index.database import (
@@ -142,6 +142,13 @@ def entry_of(db: Connection, chunk: int) -> Entry:
     if not row or chunk not in (entry := entry_from(row)).ids:
         raise Damage(f"chunk {chunk} has no document")
     return entry
+
+
+def fetch(db: Connection, id: int) -> tuple[Passage, str]:
+    """A chunk, and what the embedder reads for it."""
+    entry = entry_of(db, id)
+    chunk, text = block_of(db, id).chunk(id)
+    return entry.passage(chunk, text), chunk.reading(entry.title, text)
 
 
 def check_ids(db: Connection, end: int) -> None:

@@ -5,7 +5,7 @@ edited file can be wiped at once, however large the library. Searches read which
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 
 import numpy as np
@@ -71,6 +71,24 @@ def ids(db: Connection) -> set[int]:
 def size(db: Connection) -> int:
     query = "SELECT (SELECT total(length(block)) FROM {0}_data) + (SELECT total(length(sz)) FROM {0}_docsize)"
     return int(sum(db.execute(query.format(shard)).fetchone()[0] for shard in shards(db)))
+
+
+def holding(db: Connection, phrases: Iterable[str], most: int) -> dict[str, list[int]]:
+    """For each phrase that occurs, up to `most` of its chunks, in no order of merit. A phrase is terms and spaces."""
+    found: dict[str, list[int]] = {phrase: [] for phrase in phrases}
+    for shard in shards(db):
+        query = f"SELECT rowid FROM {shard} WHERE {shard} MATCH ? LIMIT ?"
+        for phrase, ids in found.items():
+            if len(ids) < most:
+                ids += (id for (id,) in db.execute(query, (f'"{phrase}"', most - len(ids))))
+    return {phrase: ids for phrase, ids in found.items() if ids}
+
+
+def has_every_term(db: Connection, id: int, query: str) -> bool:
+    if not (phrases := terms.phrases(query)) or (shard := _shard_of(id)) not in shards(db):
+        return False
+    matching = f"SELECT 1 FROM {shard} WHERE {shard} MATCH ? AND rowid = ?"
+    return bool(db.execute(matching, (" AND ".join(phrases), id)).fetchone())
 
 
 def idf(rows: int, matches: int) -> float:

@@ -8,7 +8,7 @@ ENGLISH_STOP_WORDS = frozenset(
     to was we were what when where which who whom whose why will with would you your""".split()  # noqa: SIM905
 )
 # The commonest words of other languages in the Latin script, without those that English text also has.
-_OTHER_STOP_WORDS = frozenset(
+OTHER_STOP_WORDS = frozenset(
     """der das und ist nicht ein eine einer einem einen den dem von zu mit auf im für wie wer wo wann welche welcher
     welches wurde wurden wird sind sich des el la los las de del que en es un una por con para se qué cuál cómo quién
     cuándo dónde fue y le les du et est une dans pour qui sur au aux pas quel quelle il di che è della sono gli quale
@@ -27,7 +27,7 @@ def is_foreign(text: str) -> bool:
     for word in _WORD.findall(text[:_SAMPLE_CHARACTERS].lower()):
         if word in ENGLISH_STOP_WORDS:
             english += 1 if len(word) > 2 else 0.6  # many languages have "a", "in" or "to"
-        elif word in _OTHER_STOP_WORDS:
+        elif word in OTHER_STOP_WORDS:
             other += 1 if len(word) > 1 else 0.2
         elif word.isascii():
             english += 0.05
@@ -39,7 +39,7 @@ def is_foreign(text: str) -> bool:
 def is_plainly_english(question: str) -> bool:
     """Stricter than not being foreign: a short question in another language may show little sign of it."""
     words = _WORD.findall(question[:_SAMPLE_CHARACTERS])
-    if is_foreign(question) or any(len(word) > 1 and word in _OTHER_STOP_WORDS for word in words):
+    if is_foreign(question) or any(len(word) > 1 and word in OTHER_STOP_WORDS for word in words):
         return False  # capitalized words, as in "Los Angeles", are no sign
     common = ENGLISH_STOP_WORDS.intersection(map(str.lower, words))
     if any(len(word) > 2 for word in common - _ALSO_GERMAN):

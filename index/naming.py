@@ -85,7 +85,10 @@ def named(db: Connection, query: str, allowed: bytes) -> Naming | None:
     weights = {ids: weight for ids, weight in weights.items() if weight >= _NEAR_THE_BEST * best}
     used = frozenset().union(*(identities[ids].keys for ids in weights))
     naming = {word for word, keys in words.items() if keys and 2 * len(keys & used) >= len(keys)}
-    rest = " ".join(_WORD.sub(lambda word: "" if word[0] in naming else word[0], query).split()).strip(" ,;:-()")
+    # A word names once. If it comes again, it is asked about: "In the loan agreement, who repays the loan?"
+    firsts = {word[0]: word.start() for word in reversed(list(_WORD.finditer(query))) if word[0] in naming}
+    rest = _WORD.sub(lambda word: "" if firsts.get(word[0]) == word.start() else word[0], query)
+    rest = " ".join(rest.split()).strip(" ,;:-()")
     return Naming(weights, rest if _keys(rest) else query)
 
 

@@ -18,7 +18,8 @@ _LONGEST_QUERY = 8192
 _RARE_MATCH = 0.27
 _RARE_MATCHES_OF_ALL_TERMS = 0.85
 _RERANKED = 10
-_FIRST_STAGE_WEIGHT = 8.0
+# In logits, for the whole of the best hit's score. The reranker alone orders clauses and notes worse than with it.
+_FIRST_STAGE_WEIGHT = 16.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,10 @@ def in_words(name: str) -> str:
 def reranked(
     find: Callable[[int], list[Hit]], query: str, k: int, reranker: Reranker | None, workers: Executor
 ) -> list[Hit]:
-    """The best `k` of what `find` returns. An English reranker would spoil the order for another language."""
+    """The best `k` of what `find` returns.
+
+    An English reranker would bury whatever is in another language. Such a hit keeps its place, and has no relevance.
+    """
     if reranker is None or (reranker.english_only and is_foreign(query)):
         return find(k)
     hits = find(max(k, _RERANKED))
@@ -78,9 +82,14 @@ def reranked(
         heading = " > ".join(name for name in (hit.title, *hit.locator.headings) if not hit.text.startswith(name))
         return reranker.relevance(query, f"{in_words(hit.name)}\n" * hit.is_named + f"{heading}\n{hit.text}")
 
+    readable = {at: hit for at, hit in enumerate(hits) if not (reranker.english_only and is_foreign(hit.text))}
     best = max((abs(hit.score) for hit in hits), default=0) or 1
     judged = [
         replace(hit, score=relevance + _FIRST_STAGE_WEIGHT * hit.score / best, relevance=relevance)
-        for hit, relevance in zip(hits, workers.map(judge, hits), strict=True)
+        for hit, relevance in zip(readable.values(), workers.map(judge, readable.values()), strict=True)
     ]
-    return sorted(judged, key=lambda hit: -hit.score)[:k]
+    judged.sort(key=lambda hit: -hit.score)
+    for at, hit in enumerate(hits):
+        if at not in readable:
+            judged.insert(at, replace(hit, score=judged[max(at - 1, 0)].score) if readable else hit)
+    return judged[:k]

@@ -64,7 +64,7 @@ def _change_over(db: Connection, space: Space, embedder: Embedder, folder: Path)
     for entry in documents.entries(db):
         document = entry.document(db, scratch := Scratch(folder))
         chunks = Spool[Chunk](scratch)
-        chunks.extend(cut(document, embedder))
+        chunks.extend(cut(document, embedder, space.window))
         codes = np.empty((len(chunks), space.code_bytes), np.uint8)
         for row, chunk in zip(codes, chunks, strict=True):
             reading = chunk.reading(document.title, document.text[chunk.start : chunk.end])

@@ -11,16 +11,19 @@ import numpy as np
 
 from edge_rag.index.blocks import block_of
 from edge_rag.index.database import Database, from_column
-from edge_rag.index.documents import check_ids, entry_of
+from edge_rag.index.definitions import defining
+from edge_rag.index.documents import check_ids, fetch
 from edge_rag.index.errors import decoding
 from edge_rag.index.filters import matcher
+from edge_rag.index.keywords import has_every_term
 from edge_rag.index.keywords import scores as keyword_scores
 from edge_rag.index.languages import is_foreign
 from edge_rag.index.naming import common_folder, named, short_name
 from edge_rag.index.quantizer import Floats, Probe
 from edge_rag.index.ranking import Ranked, fuse, to_hit
-from edge_rag.index.records import Embedder, Filter, Hit, Mode, Passage
+from edge_rag.index.records import Embedder, Filter, Hit, Mode
 from edge_rag.index.space import Space
+from edge_rag.index.spelling import corrected
 from edge_rag.index.vectors import Vectors
 
 CANDIDATES = 100
@@ -35,6 +38,11 @@ _FOREIGN_QUERY_WEIGHT = 0.25
 # For a document that the query names: what it gains, in cosine; and how far the whole query orders its chunks.
 _NAME_GAIN = 0.2
 _WHOLE_QUERY_WEIGHT = 0.3
+# A document's opening says who, when and what, seldom in the words that ask for those.
+_OPENING_GAIN = 0.07
+# By how much, in cosine, the one definition of a name leads its uses.
+_DEFINITION_GAIN = 0.3
+_MOST_TRANSLATED = 5
 
 
 def decide(
@@ -76,11 +84,17 @@ class Searcher:
             else:
                 ranked = self.by_vector(db, self._space, query, k, mode, allowed)
             if mode == "hybrid":
+                ranked = _with_definitions(db, query, allowed, ranked)
                 hits = _joined_hits(db, self._with_named(db, self._space, query, k, allowed, ranked), k)
             else:
                 hits = [to_hit(fetch(db, one.id)[0], one) for one in ranked]
             common = common_folder(db)
             return [replace(hit, name=short_name(hit.path, common)) for hit in hits]
+
+    def corrected(self, query: str) -> str:
+        with self._database.reading() as db:
+            space = Space.read(db)
+            return corrected(db, query, self._embedder_for(space)) if space and query else query
 
     def forget(self) -> None:
         """Give back the memory of the codes and of the recomputed embeddings."""
@@ -104,7 +118,8 @@ class Searcher:
         keywords = keyword_scores(db, query, count, allowed)
         estimates |= zip(keywords, self._vectors.estimates(probe, list(keywords)), strict=True)
         weight = _FOREIGN_QUERY_WEIGHT if space.english_only and is_foreign(query) else 1
-        return fuse(query, len(self._vectors.native), estimates, weight / probe.spread, keywords, count)
+        ranked = fuse(query, len(self._vectors.native), estimates, weight / probe.spread, keywords, count)
+        return ranked if space.english_only else _across_languages(db, query, ranked)
 
     def _with_named(
         self, db: Connection, space: Space, query: str, k: int, allowed: bytes, ranked: list[Ranked]
@@ -120,17 +135,54 @@ class Searcher:
         for ids, weight in naming.weights.items():
             weights[ids.start : ids.stop] = weight
         within = self.by_vector(db, space, naming.rest, k, "hybrid", (weights > 0).tobytes())
+        within = _with_definitions(db, query, (weights > 0).tobytes(), within)
         whole = {one.id: one.score for one in ranked if one.id < end and weights[one.id]}
         least = ranked[-1].score
         shift = max(whole.values(), default=least) - max((one.score for one in within), default=0)
-        merged = {one.id: one for one in ranked}
+        raised, firsts = {}, {ids.start for ids in naming.weights}
         for one in within:
-            score = (1 - _WHOLE_QUERY_WEIGHT) * (one.score + shift) + _WHOLE_QUERY_WEIGHT * whole.get(one.id, least)
-            merged[one.id] = Ranked(one.id, score + _NAME_GAIN * float(weights[one.id]), one.similarity, is_named=True)
-        return sorted(merged.values(), key=lambda one: -one.score)
+            opening = _OPENING_GAIN * (one.id in firsts)
+            score = (
+                opening
+                + (1 - _WHOLE_QUERY_WEIGHT) * (one.score + shift)
+                + _WHOLE_QUERY_WEIGHT * whole.get(one.id, least)
+            )
+            raised[one.id] = Ranked(one.id, score + _NAME_GAIN * float(weights[one.id]), one.similarity, is_named=True)
+        return _merged(raised, ranked)
 
     def _recompute(self, space: Space, reading: str) -> Floats:
         return self._embedder_for(space).embed_passage(reading)
+
+
+def _across_languages(db: Connection, query: str, ranked: list[Ranked]) -> list[Ranked]:
+    """A chunk in another language than the query cannot match its words. It keeps the place that its vector earns.
+
+    It does not pass a best chunk that has all of those words.
+    """
+    peers = ranked[1:] if ranked and has_every_term(db, ranked[0].id, query) else ranked
+    nearest = sorted(ranked, key=lambda one: -(one.similarity or 0))[:_MOST_TRANSLATED]
+    raised = {
+        one.id: replace(one, score=peer.score)
+        for one, peer in zip(nearest, peers, strict=False)
+        if one.score < peer.score and is_foreign(fetch(db, one.id)[0].text) != is_foreign(query)
+    }
+    return _merged(raised, ranked)
+
+
+def _with_definitions(db: Connection, query: str, allowed: bytes, ranked: list[Ranked]) -> list[Ranked]:
+    if not ranked:
+        return ranked
+    held = {one.id: one for one in ranked}
+    raised = {}
+    for id, share in defining(db, query, allowed).items():
+        one = held.get(id, Ranked(id, ranked[-1].score))
+        raised[id] = replace(one, score=one.score + share * (ranked[0].score - one.score + _DEFINITION_GAIN))
+    return _merged(raised, ranked)
+
+
+def _merged(changed: dict[int, Ranked], ranked: list[Ranked]) -> list[Ranked]:
+    """Of two with the same score, the changed one comes first."""
+    return sorted((*changed.values(), *(one for one in ranked if one.id not in changed)), key=lambda one: -one.score)
 
 
 def _allowed(db: Connection, where: Filter | None) -> bytes | None:
@@ -146,13 +198,6 @@ def _allowed(db: Connection, where: Filter | None) -> bytes | None:
         for start, end in spans:
             mask[start:end] = 1
     return mask.tobytes() if mask.any() else None
-
-
-def fetch(db: Connection, id: int) -> tuple[Passage, str]:
-    """A chunk, and what the embedder reads for it."""
-    entry = entry_of(db, id)
-    chunk, text = block_of(db, id).chunk(id)
-    return entry.passage(chunk, text), chunk.reading(entry.title, text)
 
 
 def _joined_hits(db: Connection, ranked: list[Ranked], k: int) -> list[Hit]:

@@ -31,6 +31,8 @@ _SAMPLES = (
 )
 # One model gives 0.99 in int8 against float, and more from one CPU to another. Two models give under 0.9.
 _SAME_MODEL = 0.97
+# In a new library, whatever its embedder can read: a prompt on a small machine has room for only a few such chunks.
+_MOST_CHUNK_TOKENS = 254
 
 
 def _to_bytes(vector: Floats) -> bytes:
@@ -44,7 +46,10 @@ def _to_unit(stored: bytes) -> Floats:
 
 @dataclass(frozen=True)
 class Space:
-    """An embedder is known by what it does, not by its name: `witness` is its vector for the first sample."""
+    """An embedder is known by what it does, not by its name: `witness` is its vector for the first sample.
+
+    `window` is the most tokens in a chunk.
+    """
 
     name: str
     window: int
@@ -56,7 +61,7 @@ class Space:
     def of(cls, embedder: Embedder) -> Self:
         vectors = np.array([embedder.embed_passage(sample) for sample in _SAMPLES])
         axis, witness = _to_bytes(vectors.mean(axis=0)), _to_bytes(vectors[0])
-        return cls(embedder.name, embedder.window, embedder.english_only, axis, witness)
+        return cls(embedder.name, min(embedder.window, _MOST_CHUNK_TOKENS), embedder.english_only, axis, witness)
 
     @classmethod
     def read(cls, db: Connection) -> Self | None:
@@ -75,8 +80,10 @@ class Space:
 
     def verify(self, embedder: Embedder) -> None:
         vector = embedder.embed_passage(_SAMPLES[0])
-        if (len(vector), embedder.window) != (len(self.witness), self.window) or (
-            vector @ _to_unit(self.witness) < _SAME_MODEL
+        if (
+            len(vector) != len(self.witness)
+            or embedder.window < self.window
+            or vector @ _to_unit(self.witness) < _SAME_MODEL
         ):
             raise EmbedderMismatch(
                 f"This library was made with the embedder {self.name}, and {embedder.name} gives other vectors. "

@@ -44,5 +44,5 @@ def language_notice(db: Connection) -> str | None:
         return None
     return (
         f"About {share:.0%} of this library is not in English, the only language of its embedder, so that part is "
-        "found by its words and not by its meaning. `edge-rag reindex --embedder multilingual` changes that."
+        "found by its words and not by its meaning. `edge-rag reindex --embedder default` changes that."
     )

@@ -95,6 +95,7 @@ class Store:
     ) -> list[Hit]:
         """The best `k` chunks, best first. Any string is a valid query; a blank one finds nothing."""
         query = checked_query(query, k, mode)
+        query = self.searcher.corrected(query) if mode == "hybrid" else query
         return reranked(
             lambda count: self.searcher.search(query, count, mode, where), query, k, reranker, self.search_workers
         )

@@ -6,11 +6,12 @@ FTS5's own tokenizers see a sentence of Chinese or Thai as one word, and lose pa
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import cache
 
-from edge_rag.index.languages import ENGLISH_STOP_WORDS
+from edge_rag.index.languages import ENGLISH_STOP_WORDS, OTHER_STOP_WORDS, is_foreign
 
 # A contentless index can delete a row only if given the very terms that it was given before. So a library records the
-# rules that made its terms, and is indexed again when they differ. Raise the number with any change to this file.
+# rules that made its terms, and is indexed again when they differ. Raise the number with any change to `terms`.
 RULES = f"2, Unicode {unicodedata.unidata_version}"
 
 _HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -53,8 +54,15 @@ def terms(text: str) -> list[str]:
 
 
 def query_terms(query: str) -> list[str]:
+    """Another language's commonest words are rare in an English library, and would outweigh what is asked."""
     found = list(dict.fromkeys(terms(query)))
-    return ([term for term in found if term not in ENGLISH_STOP_WORDS] or found)[:_MOST_QUERY_TERMS]
+    common = _all_stop_terms() if is_foreign(query) else ENGLISH_STOP_WORDS
+    return ([term for term in found if term not in common] or found)[:_MOST_QUERY_TERMS]
+
+
+@cache
+def _all_stop_terms() -> frozenset[str]:
+    return ENGLISH_STOP_WORDS.union(terms(" ".join(OTHER_STOP_WORDS)))
 
 
 def phrases(query: str) -> list[str]:

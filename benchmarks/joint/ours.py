@@ -17,6 +17,7 @@ from benchmarks.harness import serve
 from edge_rag import Chat, Library, Model
 from edge_rag.index import search
 from edge_rag.index.database import Database
+from edge_rag.index.documents import fetch
 from edge_rag.index.keywords import scores as keyword_scores
 from edge_rag.index.ranking import Ranked, fuse
 from edge_rag.index.records import Embedder, Mode
@@ -84,7 +85,7 @@ class StoredVectors(search.Searcher):
             spans = db.execute("SELECT first_chunk, first_chunk + chunks FROM documents ORDER BY 1").fetchall()
             self._rows = {id: row for row, id in enumerate(id for span in spans for id in range(*span))}
             if not file.exists():
-                space, readings = Space.read(db), [search.fetch(db, id)[1] for id in self._rows]
+                space, readings = Space.read(db), [fetch(db, id)[1] for id in self._rows]
                 assert space
                 np.save(file, list(workers.map(self._embedder_of(space).embed_passage, readings)))
         self._ids, self._embeddings = list(self._rows), np.load(file)

@@ -17,6 +17,7 @@ from benchmarks.peers.leann_index import leann_worker
 from benchmarks.retrieval.data import Floats, Query, RememberingEmbedder, default_embedder, read_corpus, read_queries
 from edge_rag.index import Document, Hit, IndexKind, Mode, Reranker, Store
 from edge_rag.index.chunking import cut
+from edge_rag.index.space import Space
 
 _CHURN_PARTS = 60
 
@@ -57,7 +58,10 @@ class DataSet:
     def readings(self) -> dict[int, str]:
         """What the embedder reads for each chunk, by the chunk's start."""
         text = self.corpus.text
-        return {one.start: one.reading("", text[one.start : one.end]) for one in cut(self.corpus, self.embedder)}
+        return {
+            one.start: one.reading("", text[one.start : one.end])
+            for one in cut(self.corpus, self.embedder, Space.of(self.embedder).window)
+        }
 
     def vectors(self) -> tuple[Floats, Floats]:
         """Of the chunks and of the queries."""

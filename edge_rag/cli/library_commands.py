@@ -18,7 +18,7 @@ from edge_rag.paths import conversations_file
 from edge_rag.runtime import format_size
 
 _DATES = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m", "%Y"]
-_EMBEDDERS = "default, multilingual, a Hugging Face repository or a folder"
+_EMBEDDERS = "default, a Hugging Face repository or a folder"
 
 Several = tuple[str, ...]
 paths_argument = click.argument("paths", nargs=-1, required=True, metavar="PATH...", callback=expanded)

@@ -8,7 +8,16 @@ from pathlib import Path
 from edge_rag import paths, settings
 from edge_rag.errors import ModelError
 from edge_rag.index.errors import IndexFault
-from edge_rag.index.models.files import RERANKER, WEIGHTS, model_files, resolve_embedder
+from edge_rag.index.models.files import (
+    EMBEDDER,
+    EMBEDDER_PRESETS,
+    RERANKER,
+    SAFETENSORS,
+    SENTENCEPIECE,
+    WEIGHTS,
+    model_files,
+    resolve_embedder,
+)
 from edge_rag.index.records import Embedder, Reranker
 from edge_rag.models import hub, library_memory
 from edge_rag.runtime import ProgressCallback
@@ -68,7 +77,7 @@ def load_reranker(
 
 
 def is_default(name: str) -> bool:
-    return name in (resolve_embedder(None), RERANKER)
+    return name in (EMBEDDER, EMBEDDER_PRESETS["default"], RERANKER)
 
 
 def _loaded(name: str, load: Callable[[], library_memory.Loaded]) -> library_memory.Loaded:
@@ -76,8 +85,9 @@ def _loaded(name: str, load: Callable[[], library_memory.Loaded]) -> library_mem
 
 
 def _on_disk(repository: str) -> Path | None:
+    needed = ("tokenizer.json", *((SAFETENSORS, SENTENCEPIECE) if repository == EMBEDDER else ()))
     for folder in hub.snapshots(repository):
-        if (folder / "tokenizer.json").is_file() and any((folder / weights).is_file() for weights in WEIGHTS):
+        if all((folder / name).is_file() for name in needed) and any((folder / name).is_file() for name in WEIGHTS):
             return folder
     return None
 
@@ -88,7 +98,8 @@ def folder_of(name: str, offline: bool, progress: ProgressCallback | None) -> Pa
     if folder := _on_disk(name):
         return folder
     listing = hub.list_files(name, offline=offline, progress=progress)
-    files = model_files(listing.sizes)
+    # The default embedder's own graph is in float, and takes several times the memory of the one built here.
+    files = model_files(file for file in listing.sizes if not (name == EMBEDDER and file.endswith(".onnx")))
     if "tokenizer.json" not in files or not set(files) & set(WEIGHTS):
         raise ModelError(f"{name} has no tokenizer.json, or no ONNX or safetensors weights. Name another model.")
     # The weights come last, so that a folder which has them is complete.

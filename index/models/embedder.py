@@ -10,13 +10,11 @@ from numpy.typing import NDArray
 
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.encoder import Encoder, model_faults
-from edge_rag.index.models.files import read_settings
+from edge_rag.index.models.files import MOST_TOKENS, read_settings
 from edge_rag.index.records import Embedder
 
 Floats = NDArray[np.float32]
 
-# Longer chunks would crowd a prompt and be slow to recompute, whatever the model can read.
-_LONGEST_WINDOW = 512
 _SHORTEST_WINDOW = 16
 
 # Each pooling, by its name in newer files: its flag in older ones, and the function. Several are joined in this order.
@@ -75,9 +73,6 @@ def _poolings(settings: dict[str, Any]) -> list[Callable[[Floats], Any]]:
 class OnnxEmbedder:
     def __init__(self, folder: Path, name: str, cache: Path) -> None:
         self.name = name
-        self._encoder = encoder = Encoder(folder, cache)
-        self.english_only = encoder.english_only
-
         known = next((facts for pattern, facts in _UNRECORDED.items() if re.search(pattern, f"{name} {folder}")), {})
         pooling = known
         self._stages: list[Callable[[Floats], Floats]] = []
@@ -95,6 +90,9 @@ class OnnxEmbedder:
                     raise IndexFault(f"The embedder's stage {other} is not supported. Choose another embedder.")
         self._poolings = _poolings(pooling)
         self._pool_prefix = pooling.get("include_prompt", True)
+        first_only = self._pool_prefix and self._poolings == [_POOLINGS["cls"][1]]
+        self._encoder = encoder = Encoder(folder, cache, first_only)
+        self.english_only = encoder.english_only
 
         recorded = read_settings(folder / "config_sentence_transformers.json").get("prompts") or {}
         prompts = recorded if any(recorded.values()) else known.get("prompts", {})
@@ -104,18 +102,18 @@ class OnnxEmbedder:
         settings = known | read_settings(folder / "sentence_bert_config.json")
         self._lower_case = settings.get("do_lower_case", False)
         length = settings.get("max_seq_length") or read_settings(folder / "tokenizer_config.json").get(
-            "model_max_length", _LONGEST_WINDOW
+            "model_max_length", MOST_TOKENS
         )
-        special = encoder.tokenizer.num_special_tokens_to_add(False)
-        self._room: int = int(min(length, encoder.positions, _LONGEST_WINDOW)) - special
-        self.window = self._room - len(encoder.tokens(self._passage_prefix))
+        special = len(encoder.tokenizer.framed([]).ids)
+        self._room: int = int(min(length, encoder.positions, MOST_TOKENS)) - special
+        self.window = self._room - len(encoder.tokenizer.ids(self._passage_prefix))
         if self.window < _SHORTEST_WINDOW:
             raise IndexFault(f"{name} reads only {self.window} tokens of a passage. Choose another embedder.")
 
     def token_starts(self, text: str) -> list[int]:
         if self._lower_case and len(lower := text.lower()) == len(text):
             text = lower
-        return [start for start, _ in self._encoder.tokens(text).offsets]
+        return self._encoder.tokenizer.starts(text)
 
     def embed_passage(self, text: str) -> Floats:
         return self._embed(self._passage_prefix, text)
@@ -125,12 +123,11 @@ class OnnxEmbedder:
 
     def _embed(self, prefix: str, text: str) -> Floats:
         text = prefix + text
-        tokens = self._encoder.tokens(text.lower() if self._lower_case else text)
-        tokens.truncate(self._room)
-        vector = states = self._encoder.run(tokens)
+        tokens = self._encoder.tokenizer.ids(text.lower() if self._lower_case else text)
+        vector = states = self._encoder.run(tokens[: self._room])
         if states.ndim == 2:  # some graphs do their own pooling
             if prefix and not self._pool_prefix:
-                states = states[1 + len(self._encoder.tokens(prefix)) :]
+                states = states[1 + len(self._encoder.tokenizer.ids(prefix)) :]
             vector = np.concatenate([pool(states) for pool in self._poolings])
         for stage in self._stages:
             vector = stage(vector)

@@ -6,18 +6,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from tokenizers import Encoding, Tokenizer
 
 from edge_rag.index.errors import IndexFault
-from edge_rag.index.models.files import find_weights, read_settings
+from edge_rag.index.models.files import FAMILIES, SAFETENSORS, find_weights, read_settings
+from edge_rag.index.models.tokenizing import load_tokenizer
+from edge_rag.index.models.word_table import WordTable
 
-# Raise it with any change to what the graphs of bert_graph.py compute.
-_GRAPH_VERSION = 1
+# Raise it with any change to what the graphs built here compute.
+_GRAPH_VERSION = 3
 _ENGLISH = "people would often walk through the quiet streets before their children woke early every morning"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 70_000
 
@@ -44,24 +45,30 @@ def _written_in(folder: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, error.filename or str(folder)) from error
 
 
-def prepare_graph(folder: Path, cache: Path, quantize: bool = True) -> Path:
+def prepare_graph(folder: Path, cache: Path, quantize: bool = True, first_only: bool = False) -> Path:
     """The graph of a model that has only safetensors, built on first use. Its name ends with its checksum."""
-    weights = (folder / "model.safetensors").resolve()
+    weights = (folder / SAFETENSORS).resolve()
     facts = weights.stat()
     config = read_settings(folder / "config.json")
-    key = ascii((_GRAPH_VERSION, str(weights), facts.st_size, facts.st_mtime_ns, config, quantize))
+    key = ascii((_GRAPH_VERSION, str(weights), facts.st_size, facts.st_mtime_ns, config, quantize, first_only))
     stem = hashlib.sha256(key.encode()).hexdigest()[:24]
     for path in cache.glob(f"{stem}*.onnx"):
         if path.stem == f"{stem}-{_checksum(path)}":
             return path
         path.unlink(missing_ok=True)
-    from edge_rag.index.models.bert_graph import write_graph  # onnx takes a second to import
-
     cache.mkdir(parents=True, exist_ok=True)
     with _written_in(cache), tempfile.TemporaryDirectory(dir=cache) as scratch:
         with open(draft := Path(scratch, stem), "wb") as file:
-            write_graph(config, weights, quantize, file)
+            _write_graph(config, weights, quantize, first_only, file)
         return draft.replace(cache / f"{stem}-{_checksum(draft)}.onnx")
+
+
+def _write_graph(config: dict[str, Any], weights: Path, quantize: bool, first_only: bool, output: BinaryIO) -> None:
+    from edge_rag.index.models import bert_graph, graph_builder, modernbert_graph  # onnx takes a second to import
+
+    graph_builder.require("architecture", family := config.get("model_type"), FAMILIES)
+    builder = modernbert_graph.ModernBertBuilder if family == "modernbert" else bert_graph.BertBuilder
+    builder(config, weights, quantize, first_only, output).build()
 
 
 def _checksum(graph: Path) -> str:
@@ -80,45 +87,46 @@ def open_session(graph: Path) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_mem_pattern = False  # a pattern would be kept for each length of text
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    slower = ["SkipLayerNormFusion"]  # its kernel takes six times as long as the two that it replaces
+    return onnxruntime.InferenceSession(str(graph), options, ["CPUExecutionProvider"], disabled_optimizers=slower)
 
 
 class Encoder:
-    """Runs one unpadded text at a time: int8 graphs scale by their whole input, so batch mates would change it."""
+    """Runs one unpadded text at a time: int8 graphs scale by their whole input, so batch mates would change it.
 
-    def __init__(self, folder: Path, cache: Path) -> None:
+    `first_only` promises that no state but the first token's will be read.
+    """
+
+    def __init__(self, folder: Path, cache: Path, first_only: bool = False) -> None:
         self.folder = folder
-        graph = find_weights(folder)
-        if not (folder / "tokenizer.json").is_file():
-            raise IndexFault(f"{folder} has no tokenizer.json. Save the model again with a fast tokenizer.")
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
-        self.tokenizer.encode_special_tokens = True  # a document's "[SEP]" is text
-        self._session = open_session(prepare_graph(folder, cache) if graph.suffix == ".safetensors" else graph)
+        graph = weights = find_weights(folder)
+        config = read_settings(folder / "config.json")
+        self.tokenizer = load_tokenizer(folder, config.get("model_type"))
+        if weights.suffix == ".safetensors":
+            graph = prepare_graph(folder, cache, first_only=first_only)
+        self._session = open_session(graph)
         self._inputs = [entry.name for entry in self._session.get_inputs()]
         self._output = self._session.get_outputs()[0].name
+        self._words = WordTable(weights) if "inputs_embeds" in self._inputs else None
 
-        config = read_settings(folder / "config.json")
         positions = config.get("max_position_embeddings", 512)
         if positions % 8 == 2:  # RoBERTa and its kin count positions from 2
             positions -= 2
         self.positions: int = positions
-        one_token_a_word = len(self.tokens(_ENGLISH)) <= len(_ENGLISH.split()) + 1
+        one_token_a_word = len(self.tokenizer.ids(_ENGLISH)) <= len(_ENGLISH.split()) + 1
         self.english_only: bool = one_token_a_word and config.get("vocab_size", 0) < _SMALLEST_MULTILINGUAL_VOCABULARY
 
-    def tokens(self, text: str) -> Encoding:
-        return self.tokenizer.encode(text, add_special_tokens=False)
-
-    def run(self, first: Encoding, second: Encoding | None = None) -> NDArray[np.float32]:
+    def run(self, first: list[int], second: list[int] | None = None) -> NDArray[np.float32]:
         """The graph's first output for one text or a pair, once special tokens are added."""
-        encoding = self.tokenizer.post_process(first, second)
+        ids, types = self.tokenizer.framed(first, second)
         values = {
-            "input_ids": encoding.ids,
-            "attention_mask": encoding.attention_mask,
-            "token_type_ids": encoding.type_ids,
-            "position_ids": range(len(encoding)),
+            "input_ids": ids,
+            "attention_mask": [1] * len(ids),
+            "token_type_ids": types,
+            "position_ids": range(len(ids)),
         }
         with model_faults(self.folder):
-            feed = {name: np.array([values[name]], np.int64) for name in self._inputs}
+            feed: dict[str, Any] = {name: np.array([values[name]], np.int64) for name in self._inputs & values.keys()}
+            if self._words:
+                feed["inputs_embeds"] = self._words.rows(ids)[None]
             return np.asarray(self._session.run([self._output], feed)[0][0], np.float32)

@@ -8,22 +8,33 @@ from typing import Any
 
 from edge_rag.index.errors import IndexFault
 
+EMBEDDER = "ibm-granite/granite-embedding-107m-multilingual"
+# What each preset has meant besides. A library that was made with that model still answers to the preset's name.
 EMBEDDER_PRESETS = {
     "default": "Xenova/all-MiniLM-L6-v2",
     "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# Of a text or a pair. Longer ones would crowd a prompt and be slow to recompute, whatever the model can read.
+MOST_TOKENS = 512
 
+# The vectors of a larger vocabulary are left out of a graph built here, and read from the checkpoint.
+MOST_WORDS_HELD = 65_536
+FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "modernbert")
+
+SAFETENSORS = "model.safetensors"
+_FLOAT_GRAPHS = ("onnx/model.onnx", "model.onnx")
 # Best first: int8 graphs that run on any CPU, then float graphs, then weights from which we build a graph.
 WEIGHTS = (
     "onnx/model_quantized.onnx",
     "onnx/model_quint8_avx2.onnx",
     "model_quantized.onnx",
-    "onnx/model.onnx",
-    "model.onnx",
-    "model.safetensors",
+    *_FLOAT_GRAPHS,
+    SAFETENSORS,
 )
+SENTENCEPIECE = "sentencepiece.bpe.model"
 _SETTINGS = (
+    SENTENCEPIECE,
     "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -38,7 +49,7 @@ _SETTINGS = (
 
 def resolve_embedder(name: str | None) -> str:
     """The repository behind a preset. Any other name is returned as it is."""
-    return EMBEDDER_PRESETS.get(name or "default", name or "")
+    return name if name and name not in EMBEDDER_PRESETS else EMBEDDER
 
 
 def model_files(listing: Iterable[str]) -> list[str]:
@@ -50,7 +61,10 @@ def model_files(listing: Iterable[str]) -> list[str]:
 
 
 def find_weights(folder: Path) -> Path:
-    for name in WEIGHTS:
+    """A float graph would hold a large vocabulary in memory, which one built here does not."""
+    config = read_settings(folder / "config.json")
+    is_large = config.get("model_type") in FAMILIES and config.get("vocab_size", 0) > MOST_WORDS_HELD
+    for name in sorted(WEIGHTS, key=lambda name: is_large and name in _FLOAT_GRAPHS):
         if (folder / name).is_file():
             return folder / name
     raise IndexFault(f"{folder} has no onnx/model.onnx or model.safetensors. Name a sentence-transformers model.")

@@ -100,7 +100,7 @@ def test_pulled_models_serve_a_machine_that_has_nothing_else(
 
     shutil.rmtree(os.environ["HF_HUB_CACHE"])
     monkeypatch.setenv("EDGE_RAG_SETTINGS", str((tmp_path / "stick").rename(tmp_path / "elsewhere") / "settings.toml"))
-    assert search_models.load_embedder(settings.get("embedder"), True, None).window == 254
+    assert search_models.load_embedder(settings.get("embedder"), True, None).window == 510
     monkeypatch.setenv("EDGE_RAG_EMBEDDER", str(Path(settings.get("embedder")).rename(tmp_path / "renamed")))
     with Library() as library, Model(max_tokens=1) as model:  # The library was made with the embedder's repository.
         best = Chat(library, model).ask("Who serviced the boiler?").sources[0]

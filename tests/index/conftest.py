@@ -17,5 +17,5 @@ def store(tmp_path, embedder):
 
 
 @pytest.fixture(scope="session")
-def minilm():
+def real_embedder():
     return search_models.load_embedder(search_models.embedder_name(None), offline=False, progress=None)

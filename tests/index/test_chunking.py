@@ -10,7 +10,7 @@ from tests.index.stand_in import VOCABULARY, BagOfWords, document, prose
 
 
 def chunks_of(text, embedder, title="", locator=Locator()):  # noqa: B008
-    found = cut(document("a.txt", text, [Section(0, len(text), locator)], title), embedder)
+    found = cut(document("a.txt", text, [Section(0, len(text), locator)], title), embedder, embedder.window)
     return [(chunk, text[chunk.start : chunk.end]) for chunk in found]
 
 
@@ -48,8 +48,8 @@ def test_any_text_is_kept_whole_and_fits(runs, title):
         "ﷺ",
     ],
 )
-def test_real_tokens_fit_the_real_window(minilm, unit):
-    assert_whole_and_within_window(unit * (3000 // len(unit)), "A very long title " * 40, minilm)
+def test_real_tokens_fit_the_real_window(real_embedder, unit):
+    assert_whole_and_within_window(unit * (3000 // len(unit)), "A very long title " * 40, real_embedder)
 
 
 def test_cuts_fall_between_paragraphs(embedder):

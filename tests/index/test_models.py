@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
-from edge_rag.index import RERANKER, IndexFault, Store, load_embedder, load_reranker, model_files, resolve_embedder
+from edge_rag.index import RERANKER, IndexFault, Store, load_embedder, load_reranker, model_files
 from edge_rag.index.models.encoder import Encoder, open_session, prepare_graph
+from edge_rag.index.models.files import EMBEDDER, find_weights
+from edge_rag.index.models.tokenizing import load_tokenizer
+from edge_rag.index.models.word_table import WordTable
 from edge_rag.models import search_models
 from tests.index.stand_in import document
 
@@ -23,7 +27,7 @@ TEXTS = [
 
 
 def fetched(name):
-    return snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    return snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "*.model"])
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +38,7 @@ def tokenizer_file():
 def small_model(folder, family="bert", head=transformers.AutoModel, dtype=torch.float32, **settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-    config = transformers.AutoConfig.for_model(family, vocab_size=30522, num_labels=1, **sizes | settings)
+    config = transformers.AutoConfig.for_model(family, num_labels=1, **{"vocab_size": 30522} | sizes | settings)
     model = head.from_config(config).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
@@ -57,34 +61,90 @@ def test_built_graphs_match_transformers(tmp_path, family, dtype, head):
     np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-4)
 
 
-def reference_vectors(name, texts):
-    folder = fetched(name)
-    tokenizer, model = (
-        transformers.AutoTokenizer.from_pretrained(folder),
-        transformers.AutoModel.from_pretrained(folder),
-    )
+MODERN = {"num_hidden_layers": 4, "local_attention": 16, "hidden_activation": "silu"} | dict.fromkeys(
+    ("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0
+)
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "settings"),
+    [
+        ("modernbert", transformers.AutoModel, MODERN),
+        ("modernbert", transformers.AutoModel, MODERN | {"num_hidden_layers": 3, "vocab_size": 70_000}),
+        ("modernbert", transformers.AutoModelForSequenceClassification, MODERN | {"num_hidden_layers": 2}),
+        (
+            "modernbert",
+            transformers.AutoModelForSequenceClassification,
+            MODERN | {"classifier_pooling": "mean", "hidden_activation": "gelu", "norm_bias": True, "mlp_bias": True},
+        ),
+        ("bert", transformers.AutoModelForSequenceClassification, {}),
+        ("bert", transformers.AutoModel, {"vocab_size": 70_000, "dtype": torch.bfloat16}),
+    ],
+)
+def test_modernbert_large_vocabularies_and_the_first_token_alone(tmp_path, family, head, settings):
+    model = small_model(tmp_path, family, head, **settings)
+    ids = np.random.default_rng(0).integers(5, model.config.vocab_size, (1, 37))
     with torch.no_grad():
-        vectors = np.array([model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).numpy() for text in texts])
+        expected = model(torch.tensor(ids))[0].numpy()
+    feed = {"token_type_ids": 0 * ids, "position_ids": np.arange(37)[None]}
+    if "vocab_size" in settings:
+        feed["inputs_embeds"] = WordTable(tmp_path / "model.safetensors").rows(list(ids[0]))[None]
+    else:
+        feed["input_ids"] = ids
+    for first_only in (False, True):
+        session = open_session(prepare_graph(tmp_path, tmp_path / "cache", quantize=False, first_only=first_only))
+        np.testing.assert_allclose(session.run(None, feed)[0], expected[:, :1] if first_only else expected, atol=1e-4)
+
+
+def reference_vectors(name, texts, pool=lambda states: states.mean(0)):
+    folder = fetched(name.replace("Xenova", "sentence-transformers"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        vectors = np.array([pool(model(**tokenizer(text, return_tensors="pt"))[0][0]).numpy() for text in texts])
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def test_the_default_embedder_matches_transformers(minilm):
-    expected = reference_vectors("sentence-transformers/all-MiniLM-L6-v2", TEXTS)
-    assert min(minilm.embed_passage(text) @ vector for text, vector in zip(TEXTS, expected, strict=True)) > 0.98
-    assert (minilm.window, minilm.english_only) == (254, True)
-    assert len(minilm.token_starts("[SEP]")) == 3
+def test_the_default_embedder_matches_transformers(real_embedder):
+    texts = [*map(str.strip, TEXTS), "Срок договора 🧿 истекает весной."]
+    expected = reference_vectors(real_embedder.name, texts, lambda states: states[0])
+    assert min(real_embedder.embed_passage(text) @ vector for text, vector in zip(texts, expected, strict=True)) > 0.99
+    assert (real_embedder.window, real_embedder.english_only) == (510, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "special"), [(EMBEDDER, "xlm-roberta", "</s>"), (RERANKER, "bert", "[SEP]")]
+)
+def test_tokens_match_transformers(name, family, special):
+    ours = load_tokenizer(folder := Path(fetched(name)), family)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    first, second = "Wie lang ist die ﬁxe Frist?", "合同 🧿 ends on 3 May."
+    expected = theirs(first, second, return_token_type_ids=True)
+    assert ours.framed(ours.ids(first), ours.ids(second)) == (expected.input_ids, expected.token_type_ids)
+    assert ours.framed(ours.ids(second)).ids == theirs(second).input_ids
+    assert theirs.sep_token_id not in ours.ids(special)
+    starts = ours.starts(text := "é über 合同 May")
+    assert len(starts) == len(ours.ids(text)) and text[starts[-1] :].strip() == "May"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "prefix", "window", "english_only"),
-    [("multilingual", "", 126, False), ("intfloat/e5-small-v2", "passage: ", 508, True)],
+    [
+        ("Xenova/all-MiniLM-L6-v2", "", 254, True),
+        ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "", 126, False),
+        ("intfloat/e5-small-v2", "passage: ", 508, True),
+        ("ibm-granite/granite-embedding-97m-multilingual-r2", "", 510, False),
+        ("ibm-granite/granite-embedding-small-english-r2", "", 510, True),
+    ],
 )
 def test_other_embedders_match_transformers_and_search(tmp_path, name, prefix, window, english_only):
-    embedder = search_models.load_embedder(resolve_embedder(name), offline=False, progress=None)
+    embedder = search_models.load_embedder(name, offline=False, progress=None)
     assert (embedder.window, embedder.english_only) == (window, english_only)
-    expected = reference_vectors(embedder.name, [prefix + text for text in TEXTS])
-    assert min(embedder.embed_passage(text) @ vector for text, vector in zip(TEXTS, expected, strict=True)) > 0.99
+    pool = (lambda states: states[0]) if "granite" in name else (lambda states: states.mean(0))
+    expected = reference_vectors(name, [prefix + text for text in TEXTS], pool)
+    least = min(embedder.embed_passage(text) @ vector for text, vector in zip(TEXTS, expected, strict=True))
+    assert least > (0.98 if "Xenova" in name else 0.99)  # whose int8 graph is its publisher's
     with Store(tmp_path / "library.db", lambda name: embedder) as store:
         list(store.add_all([document("a", "The cat sleeps on the sofa."), document("b", "Taxes are due in April.")]))
         assert store.search("kitten napping" if english_only else "猫在睡觉", 1)[0].path == "a"
@@ -187,3 +247,10 @@ def test_one_form_of_the_weights_is_chosen():
     others = ["README.md", "model.safetensors", "onnx/model.onnx", "onnx/model.onnx_data", "pytorch_model.bin"]
     assert set(model_files(common + others)) == {*common, "onnx/model.onnx", "onnx/model.onnx_data"}
     assert set(model_files([*common, *others, "onnx/model_quantized.onnx"])) == {*common, "onnx/model_quantized.onnx"}
+
+
+@pytest.mark.parametrize(("words", "chosen"), [(30_000, "model.onnx"), (250_000, "model.safetensors")])
+def test_a_float_graph_is_passed_over_if_its_vocabulary_is_large(tmp_path, words, chosen):
+    config = {"model_type": "xlm-roberta", "vocab_size": words}
+    write_settings(tmp_path, {"config.json": config, "model.onnx": "", "model.safetensors": ""})
+    assert find_weights(tmp_path).name == chosen

@@ -19,7 +19,7 @@ def contract(party):
 
 
 @pytest.fixture(scope="module")
-def office(minilm, tmp_path_factory):
+def office(real_embedder, tmp_path_factory):
     documents = [
         *(document(f"/home/me/clients/{party}/contract.txt", contract(party)) for party in ("Nimbus", "Müller")),
         *(document(f"/home/me/{party}_agreement.txt", contract(party)) for party in ("Sparkwell", "Oakline")),
@@ -30,7 +30,7 @@ def office(minilm, tmp_path_factory):
         document("/home/me/scan0002.txt", "Invoice. Total due: 660 euros."),
         document("/home/me/notes/days.txt", "The bins go out on Tuesdays."),
     ]
-    with Store(tmp_path_factory.mktemp("office") / "library.db", lambda _: minilm) as store:
+    with Store(tmp_path_factory.mktemp("office") / "library.db", lambda _: real_embedder) as store:
         list(store.add_all(documents))
         yield store
 

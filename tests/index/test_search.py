@@ -38,8 +38,8 @@ SAMPLES = {
 
 
 @pytest.fixture(scope="module")
-def samples(tmp_path_factory, minilm):
-    with Store(tmp_path_factory.mktemp("samples") / "library.db", lambda name: minilm) as store:
+def samples(tmp_path_factory, real_embedder):
+    with Store(tmp_path_factory.mktemp("samples") / "library.db", lambda name: real_embedder) as store:
         texts = [*SAMPLES.values(), "The physician prescribed antibiotics for her infection."]
         list(store.add_all(document("abcdefghijklmnopqrstuvwxyz"[at] * 3, text) for at, text in enumerate(texts)))
         yield store
@@ -54,7 +54,8 @@ def test_every_script_and_identifier_is_found(samples, query, mode):
 def test_meaning_is_found_without_a_shared_word(samples):
     query = "doctor gives medicine"
     assert samples.search(query, mode="keyword") == []
-    assert all("physician" in samples.search(query, 1, mode=mode)[0].text for mode in ("hybrid", "vector"))
+    for mode in ("hybrid", "vector"):  # the Thai sample says it too
+        assert {hit.text[:13] for hit in samples.search(query, 2, mode=mode)} == {"The physician", SAMPLES["ยา"][:13]}
 
 
 @given(st.text(st.characters(exclude_categories=())) | st.text('"*^-+:(){}\0 aNEAROR'))

@@ -204,7 +204,7 @@ def test_the_language_notice(store, embedder):
     store.add(document("a.txt", "The tenant must give notice before the end of the month."))
     assert store.language_notice() is None
     store.add(document("b.txt", "Der Mieter muss die Kündigung vor dem Ende des Monats einreichen."))
-    assert "50%" in store.language_notice() and "multilingual" in store.language_notice()
+    assert "50%" in store.language_notice() and "--embedder default" in store.language_notice()
     embedder.english_only = False
     store.reindex(embedder)
     assert store.language_notice() is None
