@@ -8,6 +8,7 @@ from edge_rag.cli.completion import complete_paths, completion
 from edge_rag.cli.doctor import doctor
 from edge_rag.cli.kv_commands import cache, pin
 from edge_rag.cli.library_commands import ingest, list_documents, reindex, remove, search, show, status
+from edge_rag.cli.mcp_command import mcp
 from edge_rag.cli.model_commands import models
 from edge_rag.cli.serve_command import serve
 from edge_rag.cli.train_command import train_restore
@@ -23,6 +24,7 @@ from edge_rag.cli.train_command import train_restore
         generate,
         ingest,
         list_documents,
+        mcp,
         models,
         pin,
         reindex,

@@ -11,16 +11,18 @@ _RULE = "\n\n---\n\n"
 _SOURCES, _READ, _NEAREST = "Sources:", "Passages read:", "Nearest passages:"
 _FOOTER = re.compile(rf"\n---\r?\n\r?\n({_SOURCES}|{_READ}|{_NEAREST}|Note:)")
 _QUOTED_CHARACTERS = 240
-_MOST_UNCITED = 8
+_MOST_UNCITED, _MOST_CITED = 8, 20
 
 
 def footer(answer: Answer) -> str:
     lines: list[str] = []
-    for hit, quotations in _listed(answer):
+    for hit, quotations in (listed := _listed(answer))[:_MOST_CITED]:
         quoted = " ".join(f"“{_literal(quotation, _QUOTED_CHARACTERS)}”" for quotation in quotations)
         lines.append(f"{len(lines) + 1}. {_literal(title(hit))}{': ' * bool(quoted)}{quoted}")
     is_cited = any(citation.source is not None for citation in answer.citations)
     parts = [_NEAREST if answer.declined else _SOURCES if is_cited else _READ, "\n".join(lines)] if lines else []
+    if len(listed) > len(lines):
+        parts.append(f"And {len(listed) - len(lines):,} more.")
     for citation in answer.citations:
         if not citation.supported:
             sentence = _literal(answer.text[citation.start : citation.end], _QUOTED_CHARACTERS)

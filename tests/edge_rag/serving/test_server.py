@@ -172,6 +172,20 @@ def test_any_odd_value_gets_a_reply_or_a_refusal(server, place, value):
     assert status in (200, 400, 404) and bool(reply.get("error")) == (status != 200), reply
 
 
+def test_reasoning_is_sent_apart_and_before_the_answer(client):
+    """With a schema, the thought is opened for the model, and here it is closed for it too."""
+    form = {"type": "json_schema", "name": "a", "schema": {"const": 7}}
+    asked = chat(reasoning_effort="low", response_format=form, max_tokens=40, temperature=0)
+    whole = client.chat.completions.create(**asked).choices[0].message
+    deltas = [chunk.choices[0].delta.to_dict() for chunk in client.chat.completions.create(**asked, stream=True)]
+    assert "".join(delta.get("reasoning_content", "") for delta in deltas) == whole.reasoning_content != ""
+    assert deltas[-2] == {"content": "7"} and whole.content == "7"
+    asked = {"reasoning": {"effort": "low"}, "text": {"format": form}, "max_output_tokens": 40, "temperature": 0}
+    with client.responses.stream(model="model", input="Hello", **asked) as stream:
+        thought, message = stream.get_final_response().output
+    assert (thought.content[0].text, message.content[0].text) == (whole.reasoning_content, "7")
+
+
 def test_the_queue_is_bounded_and_kept_alive_and_a_client_that_leaves_gives_way(server, client):
     assert [server.call(path, body, **KEY)[0] for path, body in FULL.items()] == [200, 200]
     with ExitStack() as waiting:
