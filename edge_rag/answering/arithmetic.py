@@ -22,9 +22,10 @@ _SIGNS: dict[type[ast.operator], Callable[[float, float], float]] = {
 _TERMS = """
 start: EXPRESSION /\\n| ?=/?
 SIGNED: "-"? FIGURE | "(-" FIGURE ")"
-SUM: SIGNED ((" + " | " - ") SIGNED)*
-MEAN: "(" SIGNED (" + " SIGNED)+ ") / " /[2-9]|1[0-2]/
-TERM: SIGNED | "(" SUM ")" | MEAN | "(" MEAN ")"
+SUM: SIGNED (" + " SIGNED){1,11}
+MEAN: "(" SUM ") / " /[2-9]|1[0-2]/
+TERM: SIGNED | "(" SUM ")" | "(" SIGNED " - " SIGNED ")" | MEAN | "(" MEAN ")"
+DIFFERENCE: TERM " - " TERM
 SHARE: TERM " / " TERM
 """
 _SHARES = ("percent", "%", "ratio", "proportion", "share", " per ", " rate of", "times")
@@ -33,11 +34,9 @@ _SHARES = ("percent", "%", "ratio", "proportion", "share", " per ", " rate of", 
 def _grammar(question: str, figures: Iterable[str]) -> str:
     """A small model divides whenever it may, so it may only where the question speaks of a share."""
     asked = intent.operations(question)
-    forms = (
-        ["SUM"] if "average" not in asked else ["SIGNED", "MEAN"] if "calculate" not in asked else ['TERM " - " TERM']
-    )
+    forms = ["SIGNED", "DIFFERENCE" if "calculate" in asked else "MEAN" if "average" in asked else "SUM"]
     if any(words in question.lower() for words in _SHARES):
-        forms += ['SHARE " * 100"?', '"(" SHARE ") * 100"', 'TERM " - " TERM']
+        forms += ['SHARE " * 100"?', '"(" SHARE ") * 100"']
     return f"{_TERMS}EXPRESSION: {' | '.join(forms)}\nFIGURE: {' | '.join(map(json.dumps, figures))}"
 
 

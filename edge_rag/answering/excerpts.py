@@ -89,9 +89,9 @@ def whole(hit: Hit) -> Excerpt:
 
 
 def document_text(excerpts: Sequence[Excerpt]) -> str:
-    """Each document's passages stand together and in its own order, under its name and date.
+    """Each document's passages stand together under its name and date, and neighbours stay in their order.
 
-    `excerpts` are best first. The best document goes last, beside the question, where a small model attends most.
+    `excerpts` are best first. The best goes last, beside the question, where a small model attends most.
     """
     documents: dict[tuple[str, str | None, str], list[Excerpt]] = {}
     for excerpt in excerpts:
@@ -99,7 +99,12 @@ def document_text(excerpts: Sequence[Excerpt]) -> str:
 
     def texts(some: list[Excerpt]) -> Iterator[str]:
         said = ""
+        runs: list[list[Excerpt]] = []
         for one in sorted(some, key=lambda one: one.hit.start):
+            if not runs or one.hit.start > runs[-1][-1].hit.end + len(_GAP):
+                runs.append([])
+            runs[-1].append(one)
+        for one in chain.from_iterable(sorted(runs, key=lambda run: some[0] in run)):
             yield f"[Page {one.hit.page}] " * ((one.hit.page or 1) > 1) + headed(one.hit, one.text, said)
             said += heading(one.hit, "")
 

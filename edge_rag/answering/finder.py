@@ -79,13 +79,15 @@ class Finder:
         reranker = self.reranker()
         if reranker is None or (reranker.english_only and is_foreign(query)):
             return None
+        if reranker.english_only and any(map(is_foreign, texts)):
+            return None
         return self.library.relevances(reranker, query, texts)
 
     def find(self, question: str, history: Sequence[Turn], is_judged: bool = False) -> Found:
         """Where the model will judge the passages, a question that matches nothing alone may lean further."""
         if whole := _restated(question, history):
             return Found(self.search(whole), whole, restated=True)
-        alone = Found(self.search(question), question)
+        alone = Found(self.search(question), self.library.corrected(question))
         subject, leans = _subject(history, question), intent.refers_back(question)
         undated = _without_months(question)
         topic, named = intent.topic(undated), stems(" ".join(names(undated)))

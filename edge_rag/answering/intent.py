@@ -128,7 +128,9 @@ def needs_arithmetic(question: str, passages: str) -> bool:
     stated = {word for pair in pairwise(spoken) if pair in written for word in pair}
     cues = {match.lastgroup for match in _CUE.finditer(question.lower()) if not stems(match[0]) & stated}
     wants_words = {"which", "who", "why", "when", "where", "reason", "reasons", "caused", "led"} & set(terms(question))
-    return bool(cues & {"calculate", "average", "sum"}) and not (wants_words or is_yes_or_no(question))
+    return bool(cues & {"calculate", "average", "sum" * ("count" not in cues)}) and not (
+        wants_words or is_yes_or_no(question)
+    )
 
 
 def _content(text: str) -> list[str]:

@@ -4,15 +4,17 @@ Each is the log-odds of Yes against No as the reply's first token. A model is as
 cases right.
 """
 
-from edge_rag.answering import kept, prompt
+from dataclasses import dataclass
+
+from edge_rag.answering import intent, kept, prompt
 from edge_rag.answering.excerpts import Excerpt
 from edge_rag.answering.request import Request
 from edge_rag.results import Hit
 
-# The least odds of an answer, set with `benchmarks.real --part tuning`. A model hesitates over a paraphrase, and over a
-# question whose answer is No. But where a passage matches the question's words, hesitating means that a detail differs.
-BAR, BAR_IF_MATCHING = -2.4, 1.0
-BAR_OF_SUPPORT = 2.7  # for the sentence that gives the answer; any later one needs only better than even odds
+# The least odds for answering, and for showing the answer as supported, set with `benchmarks.real --part tuning`.
+# A model hesitates over a paraphrase, and over a question whose answer is No. But where a passage matches the
+# question's words, hesitating means that a detail differs. A larger model's odds lie further from these bars.
+_BARS, _BARS_IF_MATCHING = (-2.4, 2.7), (1.0, 4.4)
 _TEXT = "The ferry to Oban leaves at 9:40 and costs £14. Bicycles travel free."
 _NOTE = Excerpt(Hit("", None, None, _TEXT, 0, name="ferry.txt"), _TEXT)
 _CASES = {
@@ -22,6 +24,13 @@ _CASES = {
     "How much is the ferry to Oban?": True,
     "Who owns the ferry?": False,
 }
+
+
+@dataclass(frozen=True)
+class Judgement:
+    read: prompt.Fitted
+    answers: bool
+    is_sure: bool
 
 
 def is_able(request: Request) -> bool:
@@ -36,13 +45,18 @@ def is_able(request: Request) -> bool:
     return bool(kept.recall((request.model, _NOTE.text, _CASES, prompt.JUDGE), trial)[0])
 
 
-def answers(request: Request, read: prompt.Fitted, by_computing: bool = False) -> float:
-    """The odds that the passages hold the answer, or the figures from which it follows."""
-    ask = prompt.JUDGE_FIGURES if by_computing else prompt.JUDGE
-    return request.assent(read.asking(request.question, ask)) or 0.0
+def answers(request: Request, read: prompt.Fitted, calculates: bool, is_matching: bool) -> Judgement:
+    """Whether the passages hold the answer, or the figures from which it follows."""
+    odds = request.assent(read.asking(request.question, prompt.JUDGE_FIGURES if calculates else prompt.JUDGE)) or 0.0
+    is_yes_or_no = intent.is_yes_or_no(request.question)
+    least, sure = _BARS_IF_MATCHING if is_matching and not (calculates or is_yes_or_no) else _BARS
+    return Judgement(read, odds >= least, odds >= (least if is_yes_or_no else sure))
 
 
-def says(request: Request, read: prompt.Fitted, sentence: str) -> float:
-    """The odds that they bear out a sentence of the answer. They are still in the KV cache, and are not read again."""
+def says(request: Request, read: prompt.Fitted, sentence: str, is_first: bool) -> bool:
+    """Whether they bear out a sentence of the answer. They are still in the KV cache, and are not read again.
+
+    A later sentence is not the answer itself, so even odds will do for it.
+    """
     ask = f"Answer: {sentence}\nDo the files confirm this answer? Yes or No."
-    return request.assent(read.asking(request.question, ask)) or 0.0
+    return (request.assent(read.asking(request.question, ask)) or 0.0) > _BARS[1] * is_first

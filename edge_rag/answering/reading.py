@@ -38,27 +38,25 @@ class Reading:
         """
         request = self._request
         calculates = intent.needs_arithmetic(request.question, " ".join(one.text for one in chosen))
-        margin, fitted = self._judged(chosen, calculates, key)
+        best = self._judged(chosen, calculates, key)
         spent = request.count(excerpts.document_text(chosen) + request.question + prompt.JUDGE)
-        if margin < 0 and (rest := excerpts.from_the_rest(hits, chosen, request.count, self._room - spent)):
+        if not best.answers and (rest := excerpts.from_the_rest(hits, chosen, request.count, self._room - spent)):
             request.verify(one.hit.path for one in rest)
-            again = self._judged(rest, calculates)
-            margin, fitted = again if again[0] >= 0 else (margin, fitted)
-        if margin < 0 and not request.insist:
+            best = again if (again := self._judged(rest, calculates)).answers else best
+        if not (best.answers or request.insist):
             return self.declined(hits)
-        if calculates and (computed := arithmetic.compute(request, fitted)):
-            return self.computed(replace(computed, notices=fitted.notices, is_sure=margin >= 0))
-        return self._answer(fitted, older, partial(self._says, fitted) if margin >= 0 else lambda *_: False)
+        if calculates and (computed := arithmetic.compute(request, best.read)):
+            return self.computed(replace(computed, notices=best.read.notices, is_sure=best.is_sure))
+        return self._answer(best.read, older, partial(self._says, best.read) if best.is_sure else lambda *_: False)
 
-    def _judged(self, chosen: Sequence[Excerpt], calculates: bool, key: str = "") -> tuple[float, prompt.Fitted]:
-        """How far the odds of an answer lie above their bar, and the prompt for it."""
-        is_yes_or_no = intent.is_yes_or_no(self._request.question)
+    def _judged(self, chosen: Sequence[Excerpt], calculates: bool, key: str = "") -> judge.Judgement:
         matching = [one.hit for one in chosen if (one.hit.relevance or 0) > 0]
         may_disagree = len({hit.date for hit in matching if hit.is_date_stated}) > 1
-        instruction = f"{prompt.NEWEST} " * may_disagree + (prompt.ASSENT if is_yes_or_no else prompt.ANSWER)
-        fitted = self._fitted(chosen, instruction, key if matching and not may_disagree else "")
-        bar = judge.BAR_IF_MATCHING if matching and not (is_yes_or_no or calculates) else judge.BAR
-        return judge.answers(self._request, fitted, calculates) - bar, fitted
+        wording = prompt.ASSENT if intent.is_yes_or_no(self._request.question) else prompt.ANSWER
+        read = self._fitted(
+            chosen, f"{prompt.NEWEST} " * may_disagree + wording, key if matching and not may_disagree else ""
+        )
+        return judge.answers(self._request, read, calculates, bool(matching))
 
     def of_several(self, chosen: Sequence[Excerpt], documents: int, is_able: bool) -> Plan:
         """A list or a comparison."""
@@ -104,7 +102,7 @@ class Reading:
         self._sentences += 1
         with suppress(Cancelled):
             if not is_quoted and self._sentences <= _MOST_CHECKS and not self._request.cancelled.is_set():
-                return judge.says(self._request, fitted, sentence) > judge.BAR_OF_SUPPORT * (self._sentences == 1)
+                return judge.says(self._request, fitted, sentence, is_first=self._sentences == 1)
         return is_quoted
 
     def _said(self, text: str) -> Reply:

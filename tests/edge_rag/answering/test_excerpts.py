@@ -62,7 +62,7 @@ def test_trimming_parts_no_value_from_its_label_and_no_list_from_its_lead_in(par
 def test_a_documents_passages_stand_together_in_its_order_under_its_stated_date():
     lease = {"path": "lease", "name": "lease.txt", "date": "2024-08-20", "is_date_stated": True}
     late, early = (
-        replace(hit(text, start=start), **lease) for text, start in (("A key is late.", 9), ("A key is early.", 0))
+        replace(hit(text, start=start), **lease) for text, start in (("A key is late.", 4), ("A key is early.", 0))
     )
     other = replace(hit("A key is spare."), name="note.txt", date="2026-01-01")
     assert document_text(chosen(late, other, early)) == (
