@@ -49,8 +49,9 @@ def choose(hits: Sequence[Hit], judge: Judge, count: Count, room: int) -> list[E
     # Under another heading the same words say another thing, as "The rent is due on Monday" does in two leases.
     seen = {(_subject(best), best.text[slice(*span)]) for span in spans}
     bar = max(relevances, default=0.0) - _MARGIN
+    is_reranked = any(hit.relevance is not None for hit in hits)
     for hit in others:
-        is_near = hit.relevance is None or hit.score >= best.score - _MARGIN
+        is_near = hit.score >= best.score - (_MARGIN if is_reranked else abs(best.score) / _MARGIN)
         if not (hit.is_named and (is_near or hit.path == best.path) if best.is_named else is_near):
             continue
         new = [span for span in _parts(hit.text) if (_subject(hit), hit.text[slice(*span)]) not in seen]

@@ -34,7 +34,8 @@ class Reading:
     def judged(self, chosen: Sequence[Excerpt], key: str, hits: Sequence[Hit], older: Sequence[Hit]) -> Plan:
         """The model first says whether the passages hold the answer. The answer then costs only its instruction.
 
-        If they do not, what is left of the budget goes to the other `hits`.
+        If they do not, what is left of the budget goes to the other `hits`. Of those it must be sure, since a second
+        try doubles the chances of a false Yes.
         """
         request = self._request
         calculates = intent.needs_arithmetic(request.question, " ".join(one.text for one in chosen))
@@ -42,7 +43,7 @@ class Reading:
         spent = request.count(excerpts.document_text(chosen) + request.question + prompt.JUDGE)
         if not best.answers and (rest := excerpts.from_the_rest(hits, chosen, request.count, self._room - spent)):
             request.verify(one.hit.path for one in rest)
-            best = again if (again := self._judged(rest, calculates)).answers else best
+            best = again if (again := self._judged(rest, calculates)).is_sure else best
         if not (best.answers or request.insist):
             return self.declined(hits)
         if calculates and (computed := arithmetic.compute(request, best.read)):
