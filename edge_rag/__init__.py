@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from edge_rag.errors import LibraryError as LibraryError
     from edge_rag.errors import ModelError as ModelError
     from edge_rag.errors import StorageError as StorageError
+    from edge_rag.extraction.records import Cell as Cell
+    from edge_rag.extraction.records import Record as Record
+    from edge_rag.extraction.records import extract as extract
     from edge_rag.ingest.report import FileNote as FileNote
     from edge_rag.ingest.report import IngestReport as IngestReport
     from edge_rag.library import Library as Library
@@ -51,6 +54,7 @@ _EXPORTS = {
     "answering.results": "Answer AnswerStream Citation SearchStep",
     "chat": "Chat",
     "errors": "ContextError DownloadError EdgeRagError InputError LibraryError ModelError StorageError",
+    "extraction.records": "Cell Record extract",
     "ingest.report": "FileNote IngestReport",
     "library": "Library",
     "results": "Document Embedding Hit LibraryBytes LibraryStatus Row",

@@ -134,6 +134,16 @@ def parse(text: str, day_first: bool | None = None) -> datetime.date | None:
     return next((_date(match, day_first) for match in matches), None)
 
 
+def span_of(iso: str, text: str) -> tuple[int, int] | None:
+    """The first place at which the text gives a day or a whole month. "03/04/2024" gives both of its days."""
+    days = [match for form in _DAYS for match in form.finditer(text)]
+    spans = [day.span() for day in days if iso in (str(_date(day, True)), str(_date(day, False)))]
+    for month in (match for form in _WHOLE_MONTHS for match in form.finditer(text)):
+        if _iso(month) == iso and not any(day.start() <= month.start() < day.end() for day in days):
+            spans.append(month.span())
+    return min(spans, default=None)
+
+
 def is_day_first(text: str) -> bool | None:
     """The order of a date such as "25/12/2024", if the text is one and leaves no doubt."""
     match = _DAYS[-1].fullmatch(text)

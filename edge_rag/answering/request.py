@@ -1,5 +1,6 @@
 """One question, and the model's work for it."""
 
+import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from threading import Event
@@ -64,13 +65,18 @@ class Request:
         return self.session.count(self.step(messages)) + room < self.session.context
 
     def write(
-        self, messages: Sequence[Message], max_tokens: int, grammar: str | None = None, stop: Sequence[str] = ()
+        self,
+        messages: Sequence[Message],
+        max_tokens: int,
+        grammar: str | None = None,
+        stop: Sequence[str] = (),
+        opening: str = "",
     ) -> str:
         """The likeliest reply, for a program to read; or "" if it does not fit or does not end. `grammar` is Lark's."""
-        if not self.fits(messages, max_tokens):
+        if not self.fits(messages, max_tokens + len(opening)):
             return ""
         reply = self.session.run(
-            self.step(messages),
+            replace(self.step(messages), opening=opening),
             stop=stop,
             grammar=Grammar(grammar) if grammar else None,
             progress=self.progress,
@@ -92,6 +98,11 @@ class Request:
             self.step(messages), ("Yes", "No"), progress=self.progress, cancelled=self.cancelled
         )
         return yes - no
+
+    def chance(self, messages: Sequence[Message], opening: str, words: str) -> float:
+        """The probability that a reply with this opening goes on with these words."""
+        asked = replace(self.step(messages), opening=opening)
+        return math.exp(self.session.score(asked, (words,), progress=self.progress, cancelled=self.cancelled)[0])
 
     def step(self, messages: Sequence[Message]) -> Prompt:
         """What comes before the last message is stored, as for a reply."""

@@ -1,5 +1,6 @@
 """One value from one document: the model picks it out, and it counts only if the document's own text has it."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Value:
     hit: Hit
     start: int
     end: int
+    doubt: int = 0  # of one taken by a key: the model's chance, in percent, that the passages have none
 
     @property
     def text(self) -> str:
@@ -58,23 +60,32 @@ def with_signs(text: str, figure: re.Match[str]) -> Span:
 
 
 def take(
-    request: Request, passages: Sequence[Hit], ask: str, locate: Locate = as_words, is_expected: bool = False
+    request: Request,
+    passages: Sequence[Hit],
+    ask: str,
+    locate: Locate = as_words,
+    is_expected: bool = False,
+    key: str = "",
 ) -> Value | None:
     """`passages` are of one document, and `ask` is the whole instruction. None if they do not state the value.
 
     It is kept until the passages change. Several values from the same passages read them only once. If the value
     `is_expected`, the model is not offered a way out, which small ones take too readily, and says one sentence.
+    With a `key`, it writes that key's value in a JSON object, where null is the way out.
     """
     text = excerpts.document_text([excerpts.whole(hit) for hit in passages])
-    way_out = "" if is_expected else f' If it is not there, say "{prompt.NOT_STATED}".'
+    opening = key and f"{{{json.dumps(key, ensure_ascii=False)}:"
+    stop = ("}", ', "', ",\n") if key else (". ", "\n") * is_expected
+    way_out = "" if is_expected or key else f' If it is not there, say "{prompt.NOT_STATED}".'
     messages = [*prompt.opening(()), Message("user", f"{text}\n\n{ask}{way_out}")]
 
     def place() -> list[int]:
-        if not request.fits(messages, _MOST_TOKENS):
+        if not request.fits(messages, _MOST_TOKENS + len(opening)):
             raise request.session.too_long("passage", request.session.count(request.step(messages)))
-        said = request.write(messages, _MOST_TOKENS, stop=(". ", "\n") * is_expected)
+        said = request.write(messages, _MOST_TOKENS, stop=stop, opening=opening)
         spans = () if prompt.declines(said) else (locate(said, hit.text) for hit in passages)
-        return next(([number, *span] for number, span in enumerate(spans) if span), [])
+        found = next(([number, *span] for number, span in enumerate(spans) if span), [])
+        return [*found, round(100 * request.chance(messages, opening, " null"))] if found and key else found
 
-    found = kept.recall((request.model, messages, locate.__name__), place)
+    found = kept.recall((request.model, messages, locate.__name__, key), place)
     return Value(passages[found[0]], *found[1:]) if found else None

@@ -29,6 +29,7 @@ from edge_rag.cli.options import (
 )
 from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
+from edge_rag.cli.sources import chosen_sources
 from edge_rag.cli.summary import print_report
 from edge_rag.errors import InputError, LibraryError, translated
 from edge_rag.paths import conversations_file
@@ -115,7 +116,7 @@ def ask(
             raise LibraryError(
                 f"The library {library.path} is empty. Add documents with --docs PATH or `edge-rag ingest`."
             )
-        sources = () if pin else _sources(library, docs, path)
+        sources = () if pin else chosen_sources(library, docs, path)
         with edge_rag.Model(**options, progress=progress) as model:
             talk, started = edge_rag.Chat(library, model, paths=sources), perf_counter()
             notices = talk.pin(pin, keep=kv_keep, scorer=kv_scorer).notices if pin else ()
@@ -204,18 +205,6 @@ def _piped_document(
 def _lies_in(file: Path, place: Path) -> bool:
     forms = (os.path.abspath, os.path.realpath)
     return any(Path(form(at_home(file))).is_relative_to(form(at_home(place))) for form in forms)
-
-
-def _sources(library: "edge_rag.Library", docs: Sequence[Path], patterns: Sequence[str]) -> Sequence[str | Path]:
-    """What was named with --docs, as far as it also matches --path."""
-    if not docs:
-        return patterns
-    named = [os.path.abspath(path if path.exists() else at_home(path)) for path in docs]
-    if not (files := library.files(named)):
-        raise InputError(f"No document could be read from {', '.join(map(str, docs))}. Name others with --docs.")
-    if patterns and not (named := sorted(set(files).intersection(library.files(patterns)))):
-        raise InputError(f"Nothing that --docs names matches {', '.join(patterns)}. Change or drop --path.")
-    return named
 
 
 def _import_ahead(*modules: str) -> None:

@@ -6,6 +6,7 @@ import edge_rag
 from edge_rag.cli.answer_commands import ask, chat, generate
 from edge_rag.cli.completion import complete_paths, completion
 from edge_rag.cli.doctor import doctor
+from edge_rag.cli.extract_command import extract
 from edge_rag.cli.kv_commands import cache, pin
 from edge_rag.cli.library_commands import ingest, list_documents, reindex, remove, search, show, status
 from edge_rag.cli.mcp_command import mcp
@@ -21,6 +22,7 @@ from edge_rag.cli.train_command import train_restore
         chat,
         completion,
         doctor,
+        extract,
         generate,
         ingest,
         list_documents,

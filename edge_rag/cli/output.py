@@ -27,7 +27,11 @@ def warn(text: str) -> None:
 
 
 def say_json(value: object) -> None:
-    """Print plain data, in which dataclasses and paths may stand. The output is ASCII, so it suits any encoding."""
+    say(as_json_text(value))
+
+
+def as_json_text(value: object) -> str:
+    """Of plain data, in which dataclasses and paths may stand. It is ASCII, so it suits any encoding."""
     import dataclasses
     import json
     import os
@@ -39,4 +43,4 @@ def say_json(value: object) -> None:
             return os.fspath(item)
         raise TypeError(f"{type(item).__name__} has no JSON form")
 
-    say(json.dumps(value, default=plain, indent=2, allow_nan=False))
+    return json.dumps(value, default=plain, indent=2, allow_nan=False)

@@ -1,0 +1,1 @@
+"""How often `extract` fills a cell rightly."""

@@ -1,0 +1,1 @@
+"""Named fields from many documents, as a table."""
