@@ -43,8 +43,26 @@ class Candidate:
 _SIZES = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4}
 _SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
 _LLAMA, _QWEN3, _SMOLLM3 = ({**_SIZES, "model_type": kind} for kind in ("llama", "qwen3", "smollm3"))
+_GEMMA = _SIZES | {"model_type": "gemma4_text", "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA_E = _GEMMA | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32}
+_GEMMA_DENSE = _GEMMA | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+_GEMMA_MIXTURE = _GEMMA_DENSE | {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2}
+_GEMMA_MIXTURE |= {"moe_intermediate_size": 32}
+
+
+def _gemma(
+    size: str, parameters: float, weight_bytes: float, heads: tuple[int, int], rows: int, sketch: Mapping[str, Any]
+) -> Candidate:
+    """`heads` are the KV heads of all the global layers, and of all the windowed ones, each of which holds `rows`."""
+    model, kv_bytes, window_bytes = f"google/gemma-4-{size}-it-qat-q4_0-gguf", 4 * 512 * heads[0], 4 * 256 * heads[1]
+    return Candidate(f"Gemma 4 {size}", model, parameters, weight_bytes, kv_bytes, 262144, sketch, window_bytes * rows)
+
 
 RANKED = (
+    _gemma("26B-A4B", 3.07e9, 14.4e9, (5 * 2, 25 * 8), 3392, _GEMMA_MIXTURE),
+    _gemma("12B", 10.9e9, 7.0e9, (8 * 1, 40 * 8), 3392, _GEMMA_DENSE),
+    # An E model leaves its per-layer embeddings on the disk, and a prompt skips its layers that write no KV.
+    _gemma("E4B", 2.3e9, 2.9e9, (4 * 2, 20 * 2), 2368, _GEMMA_E),
     Candidate(
         "Qwen3-4B-Instruct-2507",
         "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M",
@@ -56,6 +74,7 @@ RANKED = (
     ),
     Candidate("Qwen3-8B", "Qwen/Qwen3-8B-GGUF:Q4_K_M", 6.95e9, 5.2e9, 4 * 36 * 8 * 128, 151936, _QWEN3),
     Candidate("Qwen3-4B", "Qwen/Qwen3-4B-GGUF:Q4_K_M", 3.63e9, 2.7e9, 4 * 36 * 8 * 128, 151936, _QWEN3),
+    _gemma("E2B", 0.57e9, 1.5e9, (3 * 1, 12 * 1), 2368, _GEMMA_E),
     Candidate("SmolLM3-3B", "HuggingFaceTB/SmolLM3-3B", 2.81e9, 2.0e9, 4 * 36 * 4 * 128, 128256, _SMOLLM3),
     # Sized for Q8_0, in case the listing has nothing smaller.
     Candidate("Qwen3-1.7B", "Qwen/Qwen3-1.7B-GGUF", 1.41e9, 1.9e9, 4 * 28 * 8 * 128, 151936, _QWEN3),

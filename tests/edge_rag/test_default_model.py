@@ -11,8 +11,9 @@ from edge_rag.runtime import Options, can_run, machine, memory
 
 GB = 10**9
 SAFETENSORS = dict.fromkeys(("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"), b"{}")
-QWEN_2507, QWEN_8B, QWEN_4B, SMOL_3, QWEN_SMALL, SMOL_LARGE, SMOL_SMALL = (each.model for each in RANKED)
-BEST = RANKED[0].model
+BEST, GEMMA_12, GEMMA_E4, QWEN_2507, QWEN_8B, QWEN_4B, GEMMA_E2, SMOL_3, QWEN_SMALL, SMOL_LARGE, SMOL_SMALL = (
+    each.model for each in RANKED
+)
 
 
 @pytest.fixture
@@ -48,12 +49,13 @@ def choose(mock_hub, monkeypatch):
     ("machine_is", "expected", "reason"),
     [
         ({}, BEST, "first on the list"),
-        ({"ram": 4 * GB}, QWEN_2507, "it needs 3.3 GB"),
-        ({"budget": 4 * GB}, QWEN_2507, "of the 4.0 GB available"),
-        ({"ram": 7 * GB, "context": 32768}, SMOL_3, "Qwen3-8B needs 11 GB"),
-        ({"ram": 3 * GB}, SMOL_3, "Qwen3-4B needs 3.3 GB"),
-        ({"gops": 350}, SMOL_3, "Qwen3-4B would take 17 s"),
-        ({"gops": 250}, QWEN_SMALL, "Qwen3-4B would take 24 s"),
+        ({"ram": 12 * GB, "gops": 2000}, GEMMA_12, "Gemma 4 26B-A4B needs 16 GB"),
+        ({"ram": 12 * GB}, GEMMA_E4, "Gemma 4 12B would take 18 s"),
+        ({"budget": 4 * GB}, GEMMA_E4, "it needs 3.5 GB of the 4.0 GB available"),
+        ({"ram": 3_400_000_000}, QWEN_2507, "it needs 3.3 GB"),
+        ({"ram": 4 * GB, "context": 32768}, GEMMA_E2, "Gemma 4 E4B needs 4.1 GB"),
+        ({"ram": 3 * GB}, GEMMA_E2, "Qwen3-4B needs 3.3 GB"),
+        ({"gops": 250}, GEMMA_E2, "Qwen3-4B would take 24 s"),
         ({"ram": 2 * GB}, SMOL_LARGE, "Qwen3-1.7B needs 2.5 GB"),
         ({"gops": 50}, SMOL_SMALL, "SmolLM2-1.7B would take 54 s"),
         ({"gops": 5}, SMOL_SMALL, "in about 105 s"),
@@ -89,9 +91,9 @@ def test_a_disk_with_room_for_none_is_named_as_the_cause(choose, mock_hub):
 
 
 def test_the_choice_is_remembered_and_then_costs_no_request(choose, mock_hub):
-    assert choose(gops=250)[0] == QWEN_SMALL
+    assert choose(gops=250)[0] == GEMMA_E2
     mock_hub.requests.clear()
-    assert choose(gops=1000) == (QWEN_SMALL, "")
+    assert choose(gops=1000) == (GEMMA_E2, "")
     assert mock_hub.requests == []
 
 
@@ -168,7 +170,7 @@ def test_one_that_fails_its_trial_is_passed_over_with_its_family_and_never_advis
     name, said = choose(ram=6 * GB, gops=500, trial=lambda files: "It wrote nonsense." * ("Smol" not in files.name))
     assert name == SMOL_3
     assert f"{QWEN_2507} failed its trial, so it is passed over. It wrote nonsense." in said
-    assert not any("/Qwen/" in path for _, path, _ in mock_hub.requests)
+    assert not any("/Qwen/" in path or "E2B" in path for _, path, _ in mock_hub.requests)
     assert main(["doctor"]) == 0
     assert f"{QWEN_2507} ranks above" not in capsys.readouterr().out
 
@@ -195,6 +197,15 @@ def test_only_what_the_device_runs_is_offered(choose, monkeypatch):
     assert not can_run({"model_type": "unheard_of"}, "cpu")
     monkeypatch.setattr(costs, "OPERATIONS", costs.OPERATIONS - {"attend"})
     assert "Qwen3-8B does not run on CUDA" in choose(device="cuda")[1]
+
+
+def test_a_back_end_that_lacks_only_gemmas_operations_gets_the_next_family(choose, monkeypatch):
+    from edge_rag.runtime.backends.mlx import costs
+    from edge_rag.runtime.families import graph_of
+
+    own = graph_of(RANKED[0].sketch).lacking(set()), graph_of(RANKED[3].sketch).lacking(set())
+    monkeypatch.setattr(costs, "OPERATIONS", costs.OPERATIONS - (set(own[0]) - set(own[1])))
+    assert choose(device="mlx")[0] == QWEN_2507
 
 
 def test_the_command_passes_over_nonsense_and_remembers_a_model_that_answers(

@@ -295,13 +295,13 @@ def test_auto_falls_back_from_a_card_that_fills_up_while_loading(card, run):
 @pytest.mark.parametrize(
     ("arguments", "found", "failure", "expected"),
     [
-        ({}, {}, "", "Qwen3-4B"),
-        ({}, {"memory_bytes": 6 * 10**9}, "", "Qwen3-4B"),
-        ({"gpu_memory": "6GB"}, {}, "", "Qwen3-4B"),
-        ({"context": 40_000}, {}, "", "Qwen3-4B"),
-        ({"memory": "4GB"}, {}, "", "Qwen3-4B"),
-        ({}, {"memory_bytes": None}, "", "Qwen3-4B"),  # it shares the host's
-        ({"device": "cuda"}, {}, "never checked", "Qwen3-4B"),
+        ({}, {}, "", "gemma-4-12B"),
+        ({}, {"memory_bytes": 6 * 10**9}, "", "gemma-4-E4B"),
+        ({"gpu_memory": "6GB"}, {}, "", "gemma-4-E4B"),
+        ({"context": 200_000}, {}, "", "gemma-4-E4B"),
+        ({"memory": "4GB"}, {}, "", "gemma-4-E4B"),
+        ({}, {"memory_bytes": None}, "", "gemma-4-26B"),  # it shares the host's
+        ({"device": "cuda"}, {}, "never checked", "gemma-4-12B"),
         ({}, {}, "its logits differ", "SmolLM2-360M"),
         ({"device": "cpu"}, {}, "", "SmolLM2-360M"),
         ({"device": "cuda"}, {"automatic": False}, "", "SmolLM2-360M"),
@@ -315,6 +315,6 @@ def test_the_default_model_is_the_best_that_a_usable_gpu_holds(card, monkeypatch
     card.found, card.failure, events = replace(card.found, **found), failure, []
     request = Options(**arguments, progress=events.append)
     assert expected in opening.locate(request, trial=False).name
-    assert ("fits the GPU" in events[-1].message) == ("Qwen" in expected)
+    assert ("fits the GPU" in events[-1].message) == ("gemma" in expected)
     card.probe = raising(SystemExit)
     assert expected in opening.locate(request, trial=False).name  # a remembered choice asks no driver

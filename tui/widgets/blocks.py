@@ -178,7 +178,7 @@ class Welcome(Block):
                 "Get a model",
                 "Unless you name one with ",
                 command_link("model"),
-                ", one that suits this machine is then downloaded, once (0.7 to 5 GB).",
+                ", one that suits this machine is then downloaded, once (0.7 to 14 GB).",
             ),
             ("Ask", "You can type while you wait."),
         )
