@@ -74,15 +74,22 @@ def fetch(
     return download(list_files(source, offline=offline, progress=progress), files, progress)
 
 
-def list_files(repository: str, *, offline: bool = False, progress: ProgressCallback | None = None) -> Listing:
+def list_files(
+    repository: str, *, revision: str | None = None, offline: bool = False, progress: ProgressCallback | None = None
+) -> Listing:
+    """Of `revision`; or of the current one, if none is given or a mirror has no other."""
     if offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         cause = "offline mode is on" if offline else "HF_HUB_OFFLINE is set"
         raise DownloadError(
             f"{repository} is not on disk, or only in part, and {cause}. Allow one run with the network to download it."
         )
-    details = _asked(
-        repository, partial(_client().model_info, repository, files_metadata=True, timeout=_PATIENCE_S), progress
-    )
+    request = partial(_client().model_info, repository, revision=revision, files_metadata=True, timeout=_PATIENCE_S)
+    try:
+        details = _asked(repository, request, progress)
+    except NotOnHub:
+        if revision is None:
+            raise
+        return list_files(repository, progress=progress)
     files = {file.rfilename: file for file in details.siblings or () if _stays_inside(file.rfilename)}
     if not _is_a_word(details.sha):
         raise Failure("its listing names no revision").explained(repository, _client().endpoint)

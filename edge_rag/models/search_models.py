@@ -11,10 +11,12 @@ from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.files import (
     EMBEDDER,
     EMBEDDER_PRESETS,
+    PINNED,
     RERANKER,
     SAFETENSORS,
     SENTENCEPIECE,
     WEIGHTS,
+    is_whole,
     model_files,
     resolve_embedder,
 )
@@ -71,7 +73,8 @@ def load_reranker(
 
     name = reranker_name(name)
     try:
-        return _loaded(name, partial(load_reranker, folder_of(name, offline, progress), paths.cache_folder() / "onnx"))
+        folder = folder_of(name, offline, progress)
+        return _loaded(name, partial(load_reranker, folder, paths.cache_folder() / "onnx", built=name in PINNED))
     except IndexFault as fault:
         raise ModelError(str(fault)) from fault
 
@@ -85,9 +88,9 @@ def _loaded(name: str, load: Callable[[], library_memory.Loaded]) -> library_mem
 
 
 def _on_disk(repository: str) -> Path | None:
-    needed = ("tokenizer.json", *((SAFETENSORS, SENTENCEPIECE) if repository == EMBEDDER else ()))
-    for folder in hub.snapshots(repository):
-        if all((folder / name).is_file() for name in needed) and any((folder / name).is_file() for name in WEIGHTS):
+    needed = (SAFETENSORS, SENTENCEPIECE) if repository == EMBEDDER else ()
+    for folder in sorted(hub.snapshots(repository), key=lambda folder: folder.name != PINNED.get(repository)):
+        if is_whole(folder) and all((folder / name).is_file() for name in needed):
             return folder
     return None
 
@@ -97,9 +100,8 @@ def folder_of(name: str, offline: bool, progress: ProgressCallback | None) -> Pa
         return hub.fetch(name, ["tokenizer.json"])
     if folder := _on_disk(name):
         return folder
-    listing = hub.list_files(name, offline=offline, progress=progress)
-    # The default embedder's own graph is in float, and takes several times the memory of the one built here.
-    files = model_files(file for file in listing.sizes if not (name == EMBEDDER and file.endswith(".onnx")))
+    listing = hub.list_files(name, revision=PINNED.get(name), offline=offline, progress=progress)
+    files = model_files(file for file in listing.sizes if not (name in PINNED and file.endswith(".onnx")))
     if "tokenizer.json" not in files or not set(files) & set(WEIGHTS):
         raise ModelError(f"{name} has no tokenizer.json, or no ONNX or safetensors weights. Name another model.")
     # The weights come last, so that a folder which has them is complete.

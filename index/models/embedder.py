@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from edge_rag.index.errors import IndexFault
 from edge_rag.index.models.encoder import Encoder, model_faults
-from edge_rag.index.models.files import MOST_TOKENS, read_settings
+from edge_rag.index.models.files import MOST_TOKENS, PINNED, read_settings
 from edge_rag.index.records import Embedder
 
 Floats = NDArray[np.float32]
@@ -36,9 +36,20 @@ _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
 _UNRECORDED: dict[str, dict[str, Any]] = {
     r"all-MiniLM-L6-v2": {"max_seq_length": 256},
     r"paraphrase-multilingual-MiniLM": {"max_seq_length": 128},
+    r"\be5-(small|base|large)-instruct": {
+        "prompts": {"query": "Instruct: Given a question, retrieve passages that answer it\nQuery: "}
+    },
+    r"\b(nomic|modernbert)-embed-(text|base|large)": {
+        "prompts": {"query": "search_query: ", "passage": "search_document: "}
+    },
+    r"\bembeddinggemma": {"prompts": {"query": "task: search result | query: ", "passage": "title: none | text: "}},
     r"\be5-(small|base|large)": {"prompts": {"query": "query: ", "passage": "passage: "}},
     r"\bbge-(small|base|large|m3)": {"pooling_mode": "cls"},
 }
+# The names under which models record their prefixes.
+_FOR_QUERIES = ("query", "search_query", "retrieval.query", "s2p_query")
+_FOR_PASSAGES = ("document", "passage", "corpus", "search_document", "retrieval.passage")
+_POOLED = "sentence_embedding"  # an export's output that has been through all of the model's stages
 
 
 def load_embedder(folder: Path, name: str, cache: Path) -> Embedder:
@@ -57,6 +68,8 @@ def _dense(folder: Path) -> Callable[[Floats], Floats]:
     name = read_settings(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
     if name not in _ACTIVATIONS:
         raise IndexFault(f"The embedder's activation {name} is not supported. Choose another embedder.")
+    if not (folder / "model.safetensors").is_file():
+        raise IndexFault(f"The embedder's stage {folder.name} has no model.safetensors. Choose another embedder.")
     tensors = load_file(folder / "model.safetensors")
     return lambda vector: _ACTIVATIONS[name](tensors["linear.weight"] @ vector + tensors.get("linear.bias", 0))
 
@@ -76,7 +89,8 @@ class OnnxEmbedder:
         known = next((facts for pattern, facts in _UNRECORDED.items() if re.search(pattern, f"{name} {folder}")), {})
         pooling = known
         self._stages: list[Callable[[Floats], Floats]] = []
-        for module in read_settings(folder / "modules.json"):
+        modules = read_settings(folder / "modules.json")
+        for module in modules:
             match module["type"].rpartition(".")[2]:
                 case "Transformer":
                     pass
@@ -91,13 +105,17 @@ class OnnxEmbedder:
         self._poolings = _poolings(pooling)
         self._pool_prefix = pooling.get("include_prompt", True)
         first_only = self._pool_prefix and self._poolings == [_POOLINGS["cls"][1]]
-        self._encoder = encoder = Encoder(folder, cache, first_only)
+        self._encoder = encoder = Encoder(folder, cache, first_only, name in PINNED, "" if modules else _POOLED)
+        if encoder.output == _POOLED:
+            self._stages = []
+        elif not modules and encoder.family == "gemma3_text":
+            raise IndexFault(f"This export of {name} lacks its Dense layers. Choose one with the output {_POOLED}.")
         self.english_only = encoder.english_only
 
         recorded = read_settings(folder / "config_sentence_transformers.json").get("prompts") or {}
-        prompts = recorded if any(recorded.values()) else known.get("prompts", {})
-        self._query_prefix: str = prompts.get("query") or ""
-        self._passage_prefix: str = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), "")
+        prompts = recorded if any(map(recorded.get, _FOR_QUERIES + _FOR_PASSAGES)) else known.get("prompts", {})
+        self._query_prefix: str = next(filter(None, map(prompts.get, _FOR_QUERIES)), "")
+        self._passage_prefix: str = next(filter(None, map(prompts.get, _FOR_PASSAGES)), "")
 
         settings = known | read_settings(folder / "sentence_bert_config.json")
         self._lower_case = settings.get("do_lower_case", False)

@@ -19,6 +19,7 @@ from edge_rag.index.models.word_table import WordTable
 
 # Raise it with any change to what the graphs built here compute.
 _GRAPH_VERSION = 3
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _ENGLISH = "people would often walk through the quiet streets before their children woke early every morning"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 70_000
 
@@ -94,19 +95,29 @@ def open_session(graph: Path) -> Any:
 class Encoder:
     """Runs one unpadded text at a time: int8 graphs scale by their whole input, so batch mates would change it.
 
-    `first_only` promises that no state but the first token's will be read.
+    `first_only` promises that no state but the first token's will be read. `built` is as for `find_weights`.
+    `output` names the graph's output to take, if it has one so called; otherwise it is the first.
     """
 
-    def __init__(self, folder: Path, cache: Path, first_only: bool = False) -> None:
+    def __init__(
+        self, folder: Path, cache: Path, first_only: bool = False, built: bool = False, output: str = ""
+    ) -> None:
         self.folder = folder
-        graph = weights = find_weights(folder)
+        graph = weights = find_weights(folder, built)
         config = read_settings(folder / "config.json")
-        self.tokenizer = load_tokenizer(folder, config.get("model_type"))
+        self.family = config.get("model_type")
+        self.tokenizer = load_tokenizer(folder, self.family)
         if weights.suffix == ".safetensors":
             graph = prepare_graph(folder, cache, first_only=first_only)
         self._session = open_session(graph)
         self._inputs = [entry.name for entry in self._session.get_inputs()]
-        self._output = self._session.get_outputs()[0].name
+        outputs = [entry.name for entry in self._session.get_outputs()]
+        self.output = output if output in outputs else outputs[0]
+        is_ours = graph != weights
+        if unknown := [name for name in self._inputs if name not in _INPUTS and not is_ours]:
+            raise IndexFault(
+                f"The graph in {folder} needs the input {unknown[0]}, which is not supported. Choose another model."
+            )
         self._words = WordTable(weights) if "inputs_embeds" in self._inputs else None
 
         positions = config.get("max_position_embeddings", 512)
@@ -117,7 +128,7 @@ class Encoder:
         self.english_only: bool = one_token_a_word and config.get("vocab_size", 0) < _SMALLEST_MULTILINGUAL_VOCABULARY
 
     def run(self, first: list[int], second: list[int] | None = None) -> NDArray[np.float32]:
-        """The graph's first output for one text or a pair, once special tokens are added."""
+        """The graph's output for one text or a pair, once special tokens are added."""
         ids, types = self.tokenizer.framed(first, second)
         values = {
             "input_ids": ids,
@@ -129,4 +140,4 @@ class Encoder:
             feed: dict[str, Any] = {name: np.array([values[name]], np.int64) for name in self._inputs & values.keys()}
             if self._words:
                 feed["inputs_embeds"] = self._words.rows(ids)[None]
-            return np.asarray(self._session.run([self._output], feed)[0][0], np.float32)
+            return np.asarray(self._session.run([self.output], feed)[0][0], np.float32)

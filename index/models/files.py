@@ -15,6 +15,9 @@ EMBEDDER_PRESETS = {
     "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# The defaults are fetched at the revisions that were measured, and run from their safetensors. Their repositories'
+# own graphs are slower or larger, and give other scores than the ones that the bars for declining were fitted to.
+PINNED = {EMBEDDER: "d6cffd338414d6a1c1f5decfad5fec62eebc90d5", RERANKER: "233902d25c440f23af6f7d6e94d2946bac0bee0a"}
 # Of a text or a pair. Longer ones would crowd a prompt and be slow to recompute, whatever the model can read.
 MOST_TOKENS = 512
 
@@ -60,14 +63,31 @@ def model_files(listing: Iterable[str]) -> list[str]:
     return [name for name in names if name in external_data or any(fnmatchcase(name, p) for p in _SETTINGS)]
 
 
-def find_weights(folder: Path) -> Path:
-    """A float graph would hold a large vocabulary in memory, which one built here does not."""
+def find_weights(folder: Path, built: bool = False) -> Path:
+    """A float graph would hold a large vocabulary in memory, which one built here does not. `built` prefers that."""
+    if built and (folder / SAFETENSORS).is_file():
+        return folder / SAFETENSORS
     config = read_settings(folder / "config.json")
     is_large = config.get("model_type") in FAMILIES and config.get("vocab_size", 0) > MOST_WORDS_HELD
     for name in sorted(WEIGHTS, key=lambda name: is_large and name in _FLOAT_GRAPHS):
         if (folder / name).is_file():
             return folder / name
     raise IndexFault(f"{folder} has no onnx/model.onnx or model.safetensors. Name a sentence-transformers model.")
+
+
+def is_whole(folder: Path) -> bool:
+    """Other programs fetch only the files that they need, which may not be the ones that are needed here."""
+    try:
+        family, modules = (
+            read_settings(folder / "config.json").get("model_type"),
+            read_settings(folder / "modules.json"),
+        )
+        stages = [module["path"] for module in modules if module["type"].endswith(("Pooling", "Dense"))]
+        needed = ["tokenizer.json", *(f"{stage}/config.json" for stage in stages)]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        family, needed = FAMILIES[0], ["tokenizer.json"]  # loading it will name the damage
+    usable = (name for name in WEIGHTS if name != SAFETENSORS or family in FAMILIES)
+    return all((folder / name).is_file() for name in needed) and any((folder / name).is_file() for name in usable)
 
 
 def read_settings(path: Path) -> Any:

@@ -222,6 +222,7 @@ def test_a_models_own_pooling_prefixes_window_and_dense_layer(tmp_path, tokenize
         ({"config.json": {"model_type": "mpnet"}}, "mpnet"),
         ({"config.json": {"model_type": "bert", "hidden_act": "relu"}}, "relu"),
         ({"modules.json": modules("Transformer", "LSTM")}, "LSTM"),
+        ({"modules.json": modules("Transformer", "Dense")}, "1_Dense has no model.safetensors"),
         ({"model.safetensors": "cut short"}, "Cannot use"),
         ({"onnx/model.onnx": "cut short"}, "Cannot use"),
         ({"tokenizer.json": {}}, "Cannot use"),
@@ -233,6 +234,52 @@ def test_what_cannot_run_is_refused_by_name(tmp_path, tokenizer_file, files, mes
     write_settings(tmp_path, files)
     with pytest.raises(IndexFault, match=message):
         load_embedder(tmp_path, "small", tmp_path / "cache")
+
+
+def exported(folder, tokenizer_file, outputs, inputs=("input_ids",)):
+    """A graph in the form of EmbeddingGemma's, with no modules.json. Gives its table of tokens and its Dense layer."""
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    table, dense = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((30522, 8), (8, 4)))
+    nodes = [
+        helper.make_node("Gather", ["table", "input_ids"], ["last_hidden_state"]),
+        helper.make_node("ReduceMean", ["last_hidden_state"], ["mean"], axes=[1], keepdims=0),
+        helper.make_node("MatMul", ["mean", "dense"], ["sentence_embedding"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "small",
+        [helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in inputs],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+        [numpy_helper.from_array(table, "table"), numpy_helper.from_array(dense, "dense")],
+    )
+    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), folder / "model.onnx")
+    write_settings(folder, {"config.json": {"model_type": "gemma3_text"}})
+    shutil.copy(tokenizer_file, folder)
+    return table, dense
+
+
+@pytest.mark.parametrize(
+    ("name", "query", "passage"),
+    [
+        ("onnx-community/embeddinggemma-300m-ONNX", "task: search result | query: ", "title: none | text: "),
+        ("nomic-ai/nomic-embed-text-v1.5", "search_query: ", "search_document: "),
+    ],
+)
+def test_an_export_goes_through_its_dense_layers_with_its_prefixes(tmp_path, tokenizer_file, name, query, passage):
+    table, dense = exported(tmp_path, tokenizer_file, ["last_hidden_state", "sentence_embedding"])
+    embedder = load_embedder(tmp_path, name, tmp_path / "cache")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=tokenizer_file)
+    for prefix, embed in (query, embedder.embed_query), (passage, embedder.embed_passage):
+        expected = table[tokenizer(prefix + TEXTS[0]).input_ids].mean(0) @ dense
+        np.testing.assert_allclose(embed(TEXTS[0]), expected / np.linalg.norm(expected), atol=1e-5)
+
+
+def test_an_export_that_would_be_run_wrongly_is_refused_by_name(tmp_path, tokenizer_file):
+    for inputs, message in (["input_ids"], "Dense layers"), (["input_ids", "past_key_values.0.key"], "past_key_values"):
+        exported(tmp_path, tokenizer_file, ["last_hidden_state"], inputs)
+        with pytest.raises(IndexFault, match=message):
+            load_embedder(tmp_path, "small", tmp_path / "cache")
 
 
 def test_an_embedder_is_not_a_reranker(tmp_path, tokenizer_file):

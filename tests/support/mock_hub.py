@@ -20,6 +20,7 @@ class MockHub(ThreadingHTTPServer):
         self.xet_hashes = {}  # contents -> hash, for files that Xet's store has too
         self.xet_store = None
         self.lists_hashes = True  # as the hub does, and mirrors do not
+        self.has_revisions = True
         self.etags = {}  # contents -> a header that is not their hash
         self.faults = []  # what goes wrong with the next requests for contents: see `_send_contents`
         self.listing_faults = []  # (status, Retry-After) for the next listings
@@ -67,6 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, b"{}")
         elif repository in hub.refusals or files is None or (download and download[2] not in files):
             self._send(hub.refusals.get(repository, 404), b"{}")
+        elif listing and "/revision/" in path and not hub.has_revisions:
+            self._send(404, b"{}")
         elif listing and hub.listing_faults:
             status, wait = hub.listing_faults.pop(0)
             self._send(status, b"{}", {"Retry-After": wait} if wait else {})
