@@ -13,7 +13,8 @@ _MONTH = re.compile(r"\d{4}-\d\d")
 _CURRENCY = r"(?:[$€£¥₹]|[A-Z]{3})"
 _AMOUNT = re.compile(rf"[-−]?{_CURRENCY}? ?[-−]?{FIGURE.pattern} ?{_CURRENCY}?")
 _SIGN_BEFORE = re.compile(r"(?:(?<![\w-])[-−])?[$€£¥₹]?\Z")
-_SIGN_AFTER = re.compile(r"[ \xa0]?[$€£¥₹](?! ?\d)")
+_UNIT_AFTER = re.compile(r"[ \xa0]?(?:[$€£¥₹%](?! ?\d)|(?:working )?(?:minute|hour|day|week|month|year)s?\b)")
+_NUMBERING = re.compile(r"^[#( ]*\d{1,3}[.)] ", re.MULTILINE)
 
 
 def as_stated(said: str, text: str) -> Span | None:
@@ -47,8 +48,10 @@ def _find(value: str, text: str) -> Span | None:
         return as_words(value, text) or dates.span_of(str(day or value), text)
     if not _AMOUNT.fullmatch(value):
         return as_words(value, text)
+    # A model writes "four months" as 4, which is not the 4 that numbers a clause.
+    text = _NUMBERING.sub(lambda number: " " * len(number[0]), text)
     if not (span := as_words(value, text) or as_figure(value, text)):
         return None
-    # An amount has the sign and the currency that the document gives it.
-    before, after = _SIGN_BEFORE.search(text, max(span[0] - 2, 0), span[0]), _SIGN_AFTER.match(text, span[1])
+    # An amount has the sign and the unit that the document gives it.
+    before, after = _SIGN_BEFORE.search(text, max(span[0] - 2, 0), span[0]), _UNIT_AFTER.match(text, span[1])
     return before.start() if before else span[0], after.end() if after else span[1]

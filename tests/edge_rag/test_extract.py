@@ -16,7 +16,7 @@ from tests.support.documents import pdf, placed
 from tests.support.ingesting import write
 
 TEXT = "Heron: Phase 2, by Müller & Co. on 4 March 2024, ref. A-17.\nAmount payable: £1,800.00; Rabatt -12,50 € at 9:30"
-TEXT += ". For November 2023, since 01/02/2022. Annulled: null."
+TEXT += ". For November 2023, since 01/02/2022. Annulled: null.\n8. Notice\nEight weeks, or 45 days' rent."
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,8 @@ TEXT += ". For November 2023, since 01/02/2022. Annulled: null."
         ("1,800.00", "£1,800.00"),
         ("12.50 EUR", "-12,50 €"),
         ("17", "17"),
+        ("45", "45 days"),
+        ("8", None),
         ("Date: 2024-03-04", "4 March 2024"),
         ("9:30", "9:30"),
         *(
