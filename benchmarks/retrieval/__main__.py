@@ -18,10 +18,10 @@ from typing import Any, get_args
 
 from benchmarks.harness import FOLDER, ResultsLog, command_line
 from benchmarks.retrieval import scale, speed
-from benchmarks.retrieval.data import RememberingReranker
+from benchmarks.retrieval.data import MINILM, RememberingReranker
 from benchmarks.retrieval.quality import DataSet
 from edge_rag.index import Mode
-from edge_rag.models.search_models import load_reranker
+from edge_rag.models.search_models import embedder_name, load_reranker
 
 Measures = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
 
@@ -55,7 +55,8 @@ def _measures(options: argparse.Namespace, work: Path) -> Measures:
             for name, run in (("scan", scale.query), ("building", scale.build_graph), ("graph", scale.query)):
                 yield f"synthetic {count:,}: {name}", partial(scale.in_new_process, run, path)
     for folder in options.folders:
-        data = DataSet(folder.resolve(), work, *((50, 200) if options.quick else (1000, None)))
+        queries, records = (50, 200) if options.quick else (1000, None)
+        data = DataSet(folder.resolve(), work, queries, records, options.embedder)
         measures = (_quality if options.part == "quality" else _speed)(data, options)
         yield from ((f"{folder.resolve().name}: {name}", run) for name, run in measures)
 
@@ -67,11 +68,15 @@ def main() -> None:
     parser.add_argument("--leann-python", metavar="PYTHON", help="a Python that has leann; for speed, this one")
     parser.add_argument("--only", default="", metavar="TEXT", help="the measures whose names hold this")
     parser.add_argument("--stop-after", type=float, metavar="SECONDS", help="start no measure after this long")
+    parser.add_argument("--embedder", help="by default ours, or MiniLM where leann is measured too")
     options = parser.parse_args()
+    if options.leann_python or options.part == "speed":
+        options.embedder = MINILM
     if (options.part == "scale") == bool(options.folders):
         parser.error("quality and speed take folders, and scale takes none")
 
     name = "retrieval-quick" if options.quick else "retrieval"
+    name += f"-{Path(embedder_name(options.embedder)).name}"
     log, work = ResultsLog(name, options.fresh), FOLDER / name
     if options.fresh:
         shutil.rmtree(work, ignore_errors=True)

@@ -21,6 +21,9 @@ from edge_rag.models import search_models
 
 Floats = NDArray[np.float32]
 
+# What leann is given, in its int8 form.
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
 
 @dataclass(frozen=True)
 class Query:
@@ -60,8 +63,8 @@ def read_queries(folder: Path) -> list[Query]:
 
 
 @cache
-def default_embedder() -> Embedder:
-    return search_models.load_embedder(search_models.embedder_name(None), offline=False, progress=None)
+def named_embedder(name: str | None = None) -> Embedder:
+    return search_models.load_embedder(search_models.embedder_name(name), offline=False, progress=None)
 
 
 class _Memory:

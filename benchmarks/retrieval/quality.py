@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.leann_index import leann_worker
-from benchmarks.retrieval.data import Floats, Query, RememberingEmbedder, default_embedder, read_corpus, read_queries
+from benchmarks.retrieval.data import Floats, Query, RememberingEmbedder, named_embedder, read_corpus, read_queries
 from edge_rag.index import Document, Hit, IndexKind, Mode, Reranker, Store
 from edge_rag.index.chunking import cut
 from edge_rag.index.space import Space
@@ -32,7 +32,10 @@ def ndcg(hits: Sequence[Hit], query: Query) -> float:
 class DataSet:
     """The weights of search were tuned on the queries at even places. Only those at odd places are measured."""
 
-    def __init__(self, folder: Path, work: Path, most_queries: int, most_records: int | None) -> None:
+    def __init__(
+        self, folder: Path, work: Path, most_queries: int, most_records: int | None, embedder: str | None
+    ) -> None:
+        self.embedder_name = embedder
         self._folder, self._most_records = folder, most_records
         self.work = work / folder.name
         self.work.mkdir(parents=True, exist_ok=True)
@@ -40,7 +43,7 @@ class DataSet:
 
     @cached_property
     def embedder(self) -> RememberingEmbedder:
-        return RememberingEmbedder(default_embedder())
+        return RememberingEmbedder(named_embedder(self.embedder_name))
 
     @cached_property
     def corpus(self) -> Document:
@@ -71,7 +74,9 @@ class DataSet:
         )
 
     def store(self, index: IndexKind = "scan", remember: bool = True) -> Store:
-        store = Store(self.work / "library.db", lambda name: self.embedder if remember else default_embedder())
+        store = Store(
+            self.work / "library.db", lambda name: self.embedder if remember else named_embedder(self.embedder_name)
+        )
         if not store.status().documents:
             store.add(self.corpus)
         store.choose_index(index)

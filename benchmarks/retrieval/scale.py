@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.retrieval.data import Floats, default_embedder
+from benchmarks.retrieval.data import MINILM, Floats, named_embedder
 from edge_rag.index import Store
 from edge_rag.index.code_pages import write_codes
 from edge_rag.index.database import Database, set_setting
@@ -47,7 +47,7 @@ def fill(path: Path, count: int) -> dict[str, Any]:
     """Writes the codes, and beside the library the exact best of each query."""
     for old in path.parent.glob(f"{path.name}*"):
         old.unlink()
-    space = Space.of(default_embedder())
+    space = Space.of(named_embedder(MINILM))
     queries = synthetic(0, _QUERIES)
     ids, cosines = np.empty((_QUERIES, 0), np.int64), np.empty((_QUERIES, 0), np.float32)
     database = Database(path, create=True)
@@ -90,7 +90,7 @@ def build_graph(path: Path) -> dict[str, Any]:
 
 def query(path: Path) -> dict[str, Any]:
     """Memory includes Python and the default embedder, loaded and run as in a real search."""
-    embedder = default_embedder()
+    embedder = named_embedder(MINILM)
     embedder.embed_passage("word " * embedder.window)
     vectors, database = Vectors(), Database(path, create=False)
     start = time.perf_counter()

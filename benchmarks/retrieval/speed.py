@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.peers.leann_index import leann_worker
-from benchmarks.retrieval.data import default_embedder
+from benchmarks.retrieval.data import named_embedder
 from benchmarks.retrieval.quality import DataSet
 from edge_rag.index import Mode, Reranker, Store
 
@@ -29,7 +29,7 @@ def ingestion(data: DataSet, python: str, records: int) -> dict[str, Any]:
     def ours() -> float:
         shutil.rmtree(folder, ignore_errors=True)
         start = time.perf_counter()
-        with Store(folder / "library.db", lambda name: default_embedder()) as store:
+        with Store(folder / "library.db", lambda name: named_embedder(data.embedder_name)) as store:
             assert store.add(document).chunks == len(texts)
             store.tidy()
         return time.perf_counter() - start
