@@ -124,6 +124,8 @@ class Chat:
             plan, shown = self._checked_plan(request, tuple(history))
         read = self._library.versions(*self._paths_in(plan)) if not plan.declined else {}
         notices, search_s = (*self._finder.take_notices(), *plan.notices), time.perf_counter() - started
+        if not self._pinned and (unfinished := self._library.embedding_notice()):
+            notices = (*notices, unfinished)
 
         def pieces() -> Generator[str, None, Answer]:
             reply = yield from plan.reply

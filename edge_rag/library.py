@@ -105,6 +105,7 @@ class Library:
         index: IndexKind | None = None,
         fetch_online: bool = False,
         dry_run: bool = False,
+        embed_all: bool = True,
         progress: ProgressCallback | None = None,
     ) -> IngestReport:
         """Add new files, update changed ones and remove deleted ones. A file that cannot be read fails alone.
@@ -112,6 +113,7 @@ class Library:
         With no paths, it does so for every folder and file that has been ingested, as each last was.
         `include` and `exclude` are patterns as in .gitignore. `passwords` are tried on PDFs, and are not stored.
         `fetch_online` reads the files that a cloud drive keeps online only, which downloads them.
+        Without `embed_all` it returns once a large folder can be searched, and leaves the rest to `finish_embedding`.
         An exception from `progress` stops the work; what was finished is kept.
         """
         from edge_rag.ingest import folders
@@ -156,7 +158,7 @@ class Library:
                     folders.follow(store, roots, several(include), several(exclude))
                 for path in (plan := plan_for(store)).named_secrets():
                     notify(progress, f"{path} looks secret, but was named. `edge-rag remove` forgets it.")
-                report = Run(store, plan, passwords, progress).perform()
+                report = Run(store, plan, passwords, progress, embed_all=embed_all).perform()
                 if report.embedded and (notice := store.language_notice()):
                     notify(progress, notice)
                 return report
@@ -167,6 +169,21 @@ class Library:
 
         with self._guarded():
             return Followed(self._existing_store(), ()).places
+
+    def finish_embedding(self, *, progress: ProgressCallback | None = None) -> int:
+        """Embed the passages that so far have only their text and keywords. Returns how many needed the embedder."""
+        from edge_rag.ingest.run import complete
+
+        if not self.embedding_notice():
+            return 0
+        with self._changing(progress := progress or self._progress) as store:
+            return complete(store, progress)
+
+    def embedding_notice(self) -> str | None:
+        """How far the embedding is, in words for the user. None if every passage is embedded."""
+        with self._guarded():
+            opened = self._open(create=False)
+            return opened.embedding_notice() if isinstance(opened, indexes.Store) else None
 
     def search(
         self,
@@ -305,7 +322,8 @@ class Library:
         with self._guarded():
             opened = self._open(create=False)
             if isinstance(opened, indexes.Store):
-                return public_status(self.path, opened.status(), opened.problems(), opened.language_notice())
+                notice = " ".join(filter(None, (opened.embedding_notice(), opened.language_notice())))
+                return public_status(self.path, opened.status(), opened.problems(), notice or None)
             return public_status(self.path, opened.status(), {}, None) if opened else LibraryStatus(str(self.path))
 
     def check(self) -> list[str]:

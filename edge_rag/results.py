@@ -94,7 +94,7 @@ class LibraryStatus:
     index: str = "scan"
     failed: tuple[FileNote, ...] = ()
     incomplete: tuple[FileNote, ...] = ()
-    notice: str | None = None  # set if the documents are not in the embedder's language
+    notice: str | None = None  # set if the embedding is unfinished, or the documents are not in its language
 
 
 def public_hit(hit: records.Passage) -> Hit:

@@ -1,5 +1,6 @@
 """Gives each chunk of a stream of documents its code, embedding only what the library has never seen."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -50,8 +51,17 @@ class _Step:
     new_hash: int | None
 
 
+def code_of(space: Space, embedder: Embedder, reading: str) -> bytes:
+    return space.quantizer.encode(embedder.embed_passage(reading)[None]).tobytes()
+
+
 class Coder:
-    def __init__(self, database: Database, space: Space, embedder: Embedder, workers: Executor) -> None:
+    """Once it has embedded `most` chunks, any other new one gets a code of zeros, which stands for none."""
+
+    def __init__(
+        self, database: Database, space: Space, embedder: Embedder, workers: Executor, most: float = math.inf
+    ) -> None:
+        self._allowance = most
         self._database, self._space, self._embedder, self._workers = database, space, embedder, workers
         self._unsaved: dict[int, Future[bytes]] = {}
         self._finished: list[int] = []  # the hashes among them that belong to the document being finished
@@ -112,11 +122,11 @@ class Coder:
         with self._database.reading() as db:
             if code := known_code(db, self._space, hash):
                 return _Step(chunk, code, None)
-        self._unsaved[hash] = self._workers.submit(self._embed, reading)
+        if self._allowance <= 0:
+            return _Step(chunk, bytes(self._space.code_bytes), None)
+        self._allowance -= 1
+        self._unsaved[hash] = self._workers.submit(code_of, self._space, self._embedder, reading)
         return _Step(chunk, self._unsaved[hash], hash)
-
-    def _embed(self, reading: str) -> bytes:
-        return self._space.quantizer.encode(self._embedder.embed_passage(reading)[None]).tobytes()
 
     def _save(self) -> None:
         if self._finished:

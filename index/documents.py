@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edge_rag.index import dates, keywords, terms, wiping
+from edge_rag.index import dates, keywords, terms, uncoded, wiping
 from edge_rag.index.blocks import Block, block_of, id_limit, read_blocks, write_blocks
 from edge_rag.index.chunking import Chunk
 from edge_rag.index.code_pages import Codes, read_codes, write_codes
@@ -170,7 +170,10 @@ def known_code(db: Connection, space: Space, hash: int) -> bytes | None:
 
 
 def write(db: Connection, space: Space, document: Document, chunks: Iterable[Chunk], codes: Codes) -> None:
-    """Replaces whatever was at the document's path. The chunks are gone through twice."""
+    """Replaces whatever was at the document's path. The chunks are gone through twice.
+
+    A chunk whose code is all zeros is left to be embedded later.
+    """
     path = document.stamp.path
     keep_keywords_current(db)
     if old := entry_at(db, path):
@@ -180,7 +183,10 @@ def write(db: Connection, space: Space, document: Document, chunks: Iterable[Chu
     for id, chunk in enumerate(chunks, entry.first_chunk):
         text = document.text[chunk.start : chunk.end]
         foreign += is_foreign(text)
-        db.execute("INSERT INTO hashes VALUES (?, ?)", (space.hash(chunk.reading(entry.title, text)), id))
+        if codes[id - entry.first_chunk, -1]:
+            db.execute("INSERT INTO hashes VALUES (?, ?)", (space.hash(chunk.reading(entry.title, text)), id))
+        else:
+            uncoded.add(db, id)
         keywords.add(db, id, entry.terms(id, chunk, text))
     write_blocks(db, entry.first_chunk, document, chunks)
     write_codes(db, entry.first_chunk, codes)
@@ -201,6 +207,7 @@ def erase(db: Connection, space: Space, entry: Entry) -> None:
             db.execute("INSERT OR IGNORE INTO spare_codes VALUES (?, ?, NULL)", (hash, codes[id - ids.start].tobytes()))
         keywords.delete(db, id, entry.terms(id, chunk, text))
     write_codes(db, ids.start, np.zeros_like(codes))
+    uncoded.discard(db, ids)
     for table in ("blocks", "documents"):
         db.execute(f"DELETE FROM {table} WHERE first_chunk >= ? AND first_chunk < ?", (ids.start, ids.stop))
     if db.execute("SELECT 1 FROM edges").fetchone():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from sqlite3 import Connection
 from zlib import crc32
 
-from edge_rag.index import keywords
+from edge_rag.index import keywords, uncoded
 from edge_rag.index.code_pages import read_codes
 from edge_rag.index.database import MOST_CHUNKS
 from edge_rag.index.documents import Entry, check_ids, entries
@@ -37,8 +37,8 @@ def problems(db: Connection) -> Iterator[str]:
     vectors.refresh(db, space)
     chunks = sum(entry.chunk_count for entry in documents)
     counts = {
-        "codes": len(vectors.native),
-        "hashes": db.execute("SELECT count(*) FROM hashes").fetchone()[0],
+        "codes": len(vectors.native) + (waiting := uncoded.count(db)),
+        "hashes": db.execute("SELECT count(*) FROM hashes").fetchone()[0] + waiting,
         "keyword rows": len(with_keywords),
     }
     yield from (f"There are {count} {what} for {chunks} chunks." for what, count in counts.items() if count != chunks)
@@ -53,13 +53,16 @@ def problems(db: Connection) -> Iterator[str]:
 
 def _document_problems(db: Connection, space: Space, entry: Entry, with_keywords: set[int]) -> Iterator[str]:
     query = "SELECT 1 FROM hashes WHERE hash = ? AND chunk = ?"
+    waiting = set(uncoded.among(db, entry.ids))
     unindexed = sum(
-        id not in with_keywords or not db.execute(query, (space.hash(chunk.reading(entry.title, text)), id)).fetchone()
+        id not in with_keywords
+        or not (id in waiting or db.execute(query, (space.hash(chunk.reading(entry.title, text)), id)).fetchone())
         for id, chunk, text in entry.chunks(db)
     )
     for block in entry.blocks(db):
         block.rows()  # raises if they are damaged
-    if unindexed or not read_codes(db, entry.first_chunk, entry.chunk_count, space.code_bytes)[:, -1].all():
+    last_bytes = read_codes(db, entry.first_chunk, entry.chunk_count, space.code_bytes)[:, -1]
+    if unindexed or waiting != {id for id, byte in enumerate(last_bytes, entry.first_chunk) if not byte}:
         yield f"{entry.path} has chunks that are not indexed."
 
 

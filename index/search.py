@@ -9,6 +9,7 @@ from sqlite3 import Connection
 
 import numpy as np
 
+from edge_rag.index import uncoded
 from edge_rag.index.blocks import block_of
 from edge_rag.index.database import Database, from_column
 from edge_rag.index.definitions import defining
@@ -43,6 +44,8 @@ _OPENING_GAIN = 0.07
 # By how much, in cosine, the one definition of a name leads its uses.
 _DEFINITION_GAIN = 0.3
 _MOST_TRANSLATED = 5
+# Of the chunks that have no code yet, so many are embedded for a search.
+_EMBEDDED_ON_DEMAND = 24
 
 
 def decide(
@@ -106,19 +109,26 @@ class Searcher:
         vector = self._embedder_for(space).embed_query(query)
         probe = space.quantizer.probe(vector)
         self._vectors.refresh(db, space)
+
+        def cosines(ids: list[int]) -> list[float]:
+            readings = [fetch(db, id)[1] for id in ids]
+            return [float(other @ vector) for other in self._workers.map(partial(self.recompute, space), readings)]
+
+        count, on_demand = max(k, CANDIDATES), max(k, _EMBEDDED_ON_DEMAND)
+        spare = uncoded.first(db, on_demand, allowed)
+        keywords = keyword_scores(db, query, count, allowed) if spare or mode == "hybrid" else {}
+        # Those with the query's words come first. Any others make up the number, so that a search finds `k`.
+        waiting = dict.fromkeys((*uncoded.among(db, keywords), *spare))
+        exact = dict(zip(chosen := list(waiting)[:on_demand], cosines(chosen), strict=True))
         if mode == "vector":
-
-            def cosines(ids: list[int]) -> list[float]:
-                readings = [fetch(db, id)[1] for id in ids]
-                return [float(other @ vector) for other in self._workers.map(partial(self.recompute, space), readings)]
-
-            return decide(self._vectors, probe, k, cosines, allowed)
-        count = max(k, CANDIDATES)
-        estimates = dict(self._vectors.nearest(probe, count, allowed))
-        keywords = keyword_scores(db, query, count, allowed)
-        estimates |= zip(keywords, self._vectors.estimates(probe, list(keywords)), strict=True)
+            embedded = {id: Ranked(id, cosine, cosine) for id, cosine in exact.items()}
+            return _merged(embedded, decide(self._vectors, probe, k, cosines, allowed))[:k]
+        estimates = dict(self._vectors.nearest(probe, count, allowed)) | exact
+        coded = [id for id in keywords if id not in waiting]
+        estimates |= zip(coded, self._vectors.estimates(probe, coded), strict=True)
         weight = _FOREIGN_QUERY_WEIGHT if space.english_only and is_foreign(query) else 1
-        ranked = fuse(query, len(self._vectors.native), estimates, weight / probe.spread, keywords, count)
+        chunks = len(self._vectors.native) + uncoded.count(db)
+        ranked = fuse(query, chunks, estimates, weight / probe.spread, keywords, count)
         return ranked if space.english_only else _across_languages(db, query, ranked)
 
     def _with_named(

@@ -2,7 +2,7 @@
 
 from sqlite3 import Connection
 
-from edge_rag.index import keywords
+from edge_rag.index import keywords, uncoded
 from edge_rag.index.database import MOST_CHUNKS
 from edge_rag.index.errors import Damage
 from edge_rag.index.records import Status
@@ -45,4 +45,14 @@ def language_notice(db: Connection) -> str | None:
     return (
         f"About {share:.0%} of this library is not in English, the only language of its embedder, so that part is "
         "found by its words and not by its meaning. `edge-rag reindex --embedder default` changes that."
+    )
+
+
+def embedding_notice(db: Connection) -> str | None:
+    if not (waiting := uncoded.count(db)):
+        return None
+    chunks = counts(db)[1]
+    return (
+        f"So far {chunks - waiting:,} of the library's {chunks:,} passages are embedded. The rest are found by their "
+        "words, and may be missed if put differently, until an ingestion finishes."
     )

@@ -1,5 +1,6 @@
 """A library: documents in, ranked chunks out."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -8,7 +9,8 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Self
 
-from edge_rag.index import cells, documents, integrity, keywords, status, wiping, workers
+from edge_rag.index import cells, documents, integrity, keywords, status, uncoded, wiping, workers
+from edge_rag.index.backlog import embed_backlog
 from edge_rag.index.coding import Coder
 from edge_rag.index.database import Database, from_column, set_setting, setting, to_column
 from edge_rag.index.errors import Damage, IndexFault, decoding, expect
@@ -104,11 +106,14 @@ class Store:
         (added,) = self.add_all([document], progress)
         return added
 
-    def add_all(self, stream: Iterable[Document], progress: Progress | None = None) -> Generator[Added, None, None]:
+    def add_all(
+        self, stream: Iterable[Document], progress: Progress | None = None, most_embedded: float = math.inf
+    ) -> Generator[Added, None, None]:
         """Commits each document whole, in order, in place of whatever was at its path, and yields it.
 
         It takes a few documents ahead, to keep every core embedding. `progress` counts the chunks of the oldest one
         not yet yielded, against an estimate that ends exact. Raising from it cancels; the embedding done is kept.
+        New chunks beyond `most_embedded` are stored without a code, and left for `embed_rest`.
         """
         stream = iter(stream)
         if (first := next(stream, None)) is None:
@@ -116,7 +121,7 @@ class Store:
         space, embedder = self._space_for_writing()
         held = [first]
         del first  # a large text must not outlive its turn
-        coder = Coder(self._database, space, embedder, self._ingestion_workers)
+        coder = Coder(self._database, space, embedder, self._ingestion_workers, most_embedded)
         with closing(coder.code(_chained(held, stream), progress)) as results:
             for coded in results:
                 stamp = coded.document.stamp
@@ -130,6 +135,17 @@ class Store:
                     documents.write(db, space, coded.document, coded.chunks, coded.codes(space))
                     _forget_attempts(db, stamp.path)
                 yield Added(stamp, len(coded.chunks), coded.embedded)
+
+    def unembedded(self) -> int:
+        """How many chunks have no code yet."""
+        with self._database.reading() as db:
+            return uncoded.count(db)
+
+    def embed_rest(self, progress: Progress | None = None) -> int:
+        """Gives those chunks their codes, and returns how many texts it embedded. `tidy` then updates the graph."""
+        if not self.unembedded():
+            return 0
+        return embed_backlog(self._database, *self._space_for_writing(), self._ingestion_workers, progress)
 
     def touch(self, stamps: Iterable[Stamp]) -> None:
         """Gives stored documents new stamps, when their files have changed and their content has not."""
@@ -304,6 +320,11 @@ class Store:
         """Advice for the user, if much of the library is not in its embedder's language."""
         with self._database.reading() as db:
             return status.language_notice(db)
+
+    def embedding_notice(self) -> str | None:
+        """How far the embedding is, if it is unfinished."""
+        with self._database.reading() as db:
+            return status.embedding_notice(db)
 
     def status(self) -> Status:
         with self._database.reading() as db:

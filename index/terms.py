@@ -101,6 +101,8 @@ def _whole_numbers(text: str) -> Iterator[str]:
 def _identifier_forms(text: str) -> Iterator[str]:
     """An identifier whole and in its pieces, so that "XR-200" finds "xr200", and "user name" finds "getUserName"."""
     for compound in _COMPOUND.findall(text):
+        if compound.isalpha() and compound[1:].islower():
+            continue  # Most words are plain, and this is the quickest way to see it.
         if _IDENTIFIER_SIGN.search(compound) and not _DECIMAL.fullmatch(compound):
             words = _ASCII_WORD.findall(compound.lower())
             if len(words) > 1:

@@ -4,6 +4,7 @@ from sqlite3 import Connection
 
 import numpy as np
 
+from edge_rag.index import uncoded
 from edge_rag.index.code_pages import verified, write_page
 from edge_rag.index.database import Database, id_ranges, increase, set_setting, setting
 from edge_rag.index.documents import check_ids
@@ -107,7 +108,7 @@ def update_graph(database: Database, progress: Progress | None) -> None:
                 if exists:
                     drop_graph(db)
                 return
-            if graph_is_current(db):
+            if graph_is_current(db) or uncoded.count(db):
                 return
             check_ids(db, end)
             if setting(db, "generation") != generation:

@@ -248,7 +248,9 @@ class Session:
     def _await_documents(self, job: Job, filters: Sequence[str]) -> list[str]:
         """Give an ingest time to end. Returns a notice for the answer if it has not."""
         deadline = time.monotonic() + INGEST_PATIENCE_S
-        while self.library_lane.jobs:
+        while jobs := list(self.library_lane.jobs):
+            if len(jobs) == 1 and jobs[0].progress.stage == "embed":
+                break  # All the text is in, and the answer will say how far the rest is.
             if time.monotonic() > deadline and self._list_files() and self._library.files(filters):
                 return ["Documents were still being added, so this answer may have missed some."]
             self.model_lane.report(Progress("wait", "Waiting for the documents"))

@@ -103,7 +103,7 @@ def ask(
     offline, skipped = options["offline"], False
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         if docs:
-            report = library.ingest(*docs)
+            report = library.ingest(*docs, embed_all=as_json)  # A program waits for the exit anyway.
             progress.clear()
             if data is None:
                 print_report(report, warn)
@@ -134,6 +134,9 @@ def ask(
     else:
         print_sources(answer)
     _print_notices(answer)
+    if docs and data is None:
+        with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline) as library:
+            library.finish_embedding(progress=progress)
     if skipped:
         sys.exit(SOME_FILES_SKIPPED)
 

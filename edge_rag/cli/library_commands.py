@@ -15,7 +15,7 @@ from edge_rag.cli.output import SOME_FILES_SKIPPED, say, say_json, warn
 from edge_rag.cli.progress_display import ProgressDisplay
 from edge_rag.cli.summary import count, faults, print_report, short
 from edge_rag.paths import conversations_file
-from edge_rag.runtime import format_size
+from edge_rag.runtime import format_size, notify
 
 _DATES = ["%Y-%m-%d", "%Y-%m-%dT%H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m", "%Y"]
 _EMBEDDERS = "default, a Hugging Face repository or a folder"
@@ -150,6 +150,8 @@ def search(
     """Find the passages that best match a query."""
     with ProgressDisplay() as progress, edge_rag.Library(library_file, offline=offline, progress=progress) as library:
         hits = library.search(query, k, mode=mode, rerank=rerank, paths=path, types=types, after=after, before=before)
+        if mode != "keyword" and (notice := library.embedding_notice()):
+            notify(progress, notice)
     if as_json:
         say_json(hits)
     elif not hits:

@@ -1,5 +1,6 @@
 """Carrying out a plan. Every step commits alone, and a run that stops after any of them is finished by the next."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 # Notes and new times are written this many at a time: losing them only means that their files are read again.
 _NOTES_PER_COMMIT = 50
+# So many new chunks are embedded as they are read. Beyond them, all the text goes in first, and the codes follow.
+_EMBEDDED_AT_ONCE = 256
+# A run that may leave the embedding for later still does it if no more than this is left.
+_WORTH_WAITING_FOR = 1024
 
 
 def rehearse(plan: Plan) -> IngestReport:
@@ -34,6 +39,13 @@ def rehearse(plan: Plan) -> IngestReport:
     return report
 
 
+def complete(store: "Store", progress: ProgressCallback | None) -> int:
+    """Embeds what has no code yet, and tidies. Returns how many chunks needed the embedder."""
+    embedded = store.embed_rest(counter(progress, "embed", "Embedding (searches work already)", "chunks"))
+    store.tidy(counter(progress, "index", "Updating the index", "chunks"))
+    return embedded
+
+
 class Run:
     def __init__(
         self,
@@ -42,9 +54,10 @@ class Run:
         passwords: Sequence[str],
         progress: ProgressCallback | None,
         in_a_hurry: bool = False,
+        embed_all: bool = True,
     ) -> None:
         self._store, self._plan, self._passwords, self._progress = store, plan, passwords, progress
-        self._report, self._in_a_hurry = plan.report, in_a_hurry
+        self._report, self._in_a_hurry, self._embed_all = plan.report, in_a_hurry, embed_all
         self._stamps = dict(plan.stamps)  # as they are now
         # Handed to the store and not yet committed, each with what could not be read of it.
         self._in_flight: deque[tuple[File, str]] = deque()
@@ -55,8 +68,9 @@ class Run:
         plan, report = self._plan, self._report
         if plan.to_read:
             self._show()
+            most_embedded = math.inf if self._in_a_hurry else _EMBEDDED_AT_ONCE
             with closing(self._documents()) as documents:
-                for added in self._store.add_all(documents, self._show):
+                for added in self._store.add_all(documents, self._show, most_embedded):
                     file, unread = self._in_flight.popleft()
                     report.embedded += added.embedded
                     report.updated += added.stamp.path in plan.stamps
@@ -75,7 +89,11 @@ class Run:
         if gone := {*plan.to_remove, *abandoned, *plan.absences.moved(plan.elsewhere, self._stamps)}:
             report.removed += self._store.remove(sorted(gone))
         self._write_notes()
-        self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"), self._in_a_hurry)
+        waiting = self._store.unembedded()
+        if waiting or self._in_a_hurry:  # What has gone is wiped before the long work.
+            self._store.tidy(counter(self._progress, "index", "Updating the index", "chunks"), in_a_hurry=True)
+        if not self._in_a_hurry and (self._embed_all or waiting <= _WORTH_WAITING_FOR):
+            report.embedded += complete(self._store, self._progress)
         return report
 
     def _documents(self) -> Generator[Document, None, None]:

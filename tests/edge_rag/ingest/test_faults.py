@@ -118,8 +118,8 @@ def test_a_full_disk_loses_nothing(pending, folder, room):
 def test_a_very_large_file_resumes_after_a_kill(library, folder, home):
     write(folder, {"large.txt": prose(1, 3000)})
     statements = int(start(home / "whole.db", folder).communicate()[0])
-    start(library.path, folder, statements // 3).communicate()
-    assert library.status().documents == 0
+    start(library.path, folder, statements * 19 // 20).communicate()  # The codes come last.
+    assert library.embedding_notice() and library.check() == []
     assert 0 < library.ingest(folder).embedded < 0.7 * library.status().chunks
     assert held(library.path) == held(home / "whole.db")
 
