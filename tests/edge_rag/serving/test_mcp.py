@@ -160,6 +160,7 @@ async def test_a_question_reports_progress_and_can_be_cancelled(folder, random_m
     assert sorted(ends.read_text().splitlines()) == ["Which boiler? True", "Which tomatoes? False"]
 
 
+@pytest.mark.slow
 def test_it_ends_when_it_is_told_to_though_its_input_is_open():
     with subprocess.Popen(
         [sys.executable, "-m", "edge_rag", "mcp"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
