@@ -22,11 +22,18 @@ def files_called(name: str, held: Collection[str]) -> list[str]:
 
 def mentioned(question: str, held: Collection[str]) -> list[str]:
     """A word that is no file's name, such as `@property`, is only a word."""
-    files = []
-    for quoted, bare in _MENTION.findall(question):
-        names = [quoted] if quoted else [bare, bare.rstrip(_PUNCTUATION), bare.removesuffix("'s")]
-        files += next(filter(None, (files_called(name, held) for name in names if name)), [])
-    return list(dict.fromkeys(files))
+    return list(dict.fromkeys(path for mention in _MENTION.finditer(question) for path in _meant(mention, held)))
+
+
+def unmarked(question: str, held: Collection[str]) -> str:
+    """With its files' names as anyone would write them, for the search and the model."""
+    return _MENTION.sub(lambda mention: mention[1] or mention[2] if _meant(mention, held) else mention[0], question)
+
+
+def _meant(mention: re.Match[str], held: Collection[str]) -> list[str]:
+    quoted, bare = mention.groups()
+    names = [quoted] if quoted else [bare, bare.rstrip(_PUNCTUATION), bare.removesuffix("'s")]
+    return next(filter(None, (files_called(name, held) for name in names if name)), [])
 
 
 def is_begun(text: str) -> bool:

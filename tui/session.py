@@ -132,7 +132,7 @@ class Session:
             if not (files := self._list_files()):
                 raise LibraryError(_EMPTY)
             paths = mentions.mentioned(query, files) or pinned or conversation.filters
-            return self._library.search(query, count, paths=paths)
+            return self._library.search(mentions.unmarked(query, files), count, paths=paths)
 
         return await asyncio.to_thread(search)
 
@@ -208,7 +208,9 @@ class Session:
             chat, shown = self._chat_for(conversation), self._current_turns(conversation)
             chat.paths = tuple(mentions.mentioned(question, self.files or ()) or conversation.filters)
             job.advance(Progress("start", "Searching"))
-            stream = chat.stream(question, cancel=job.cancel, progress=report, **options)
+            stream = chat.stream(
+                mentions.unmarked(question, self.files or ()), cancel=job.cancel, progress=report, **options
+            )
             for piece in stream:
                 job.advance(Progress("write", "Writing"))
                 show(turn := replace(turn, answer=turn.answer + piece))
@@ -289,7 +291,8 @@ class Session:
     def _chat_with_history(self, conversation: Conversation) -> edge_rag.Chat:
         """A new one costs little: the model's KV cache outlives it."""
         model = self._loaded_model()
-        history = [(turn.question, turn.answer) for turn in self._current_turns(conversation)]
+        turns = self._current_turns(conversation)
+        history = [(mentions.unmarked(turn.question, self.files or ()), turn.answer) for turn in turns]
         if self._chat is None or list(self._chat.history) != history:
             self._chat = edge_rag.Chat(self._library, model, history=history)
         return self._chat

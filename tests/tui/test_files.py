@@ -42,6 +42,9 @@ async def test_a_file_is_named_with_an_at_sign_and_pinned_by_its_name(notes_libr
         await user.do("/insist Who serviced the boiler?")
         assert user.app.turns[-1].turn.sources[0].name == "boiler.txt"
 
+        await user.do('Summarize @"my list.txt"')
+        assert (user.app.turns[-1].turn.outcome, user.app.turns[-1].turn.sources[0].name) == ("answered", "my list.txt")
+
         await user.do("/pin garden.txt")
         assert user.sees("2 files are called garden.txt")
         await user.do("/pin My List.txt")
