@@ -1,12 +1,13 @@
 """The CPU engine's speed beside native llama.cpp: the same GGUF file and threads, interleaved.
 
-    python -m benchmarks.engine [--quick] [--avx2] [--fresh] [--rounds N] [CASE ...]
+    python -m benchmarks.engine [--quick] [--avx2] [--cpu-time] [--fresh] [--rounds N] [CASE ...]
 
 llama.cpp is built and the files are made on first use. Each round is saved as it ends, and a later run resumes.
 """
 
 import os
 import statistics
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -56,16 +57,23 @@ def main() -> None:
     parser = command_line(__doc__, quick="one round of Q4_0")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--avx2", action="store_true", help="limit both engines to AVX2")
+    parser.add_argument("--cpu-time", action="store_true", help="time one thread's work, on a machine that is not idle")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=default_threads())
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
+    if options.cpu_time:
+        options.threads = 1
+        if not options.cases or {"busy", "start"} & set(options.cases):
+            parser.error("--cpu-time needs cases, other than busy and start")
     build = "avx2" if options.avx2 else "native"
     if options.avx2:
         os.environ["EDGE_RAG_KERNELS"] = "avx2"
     import_llama_cpp(build)
-    log = ResultsLog(f"engine-{build}-{selected_kernels()}-{options.threads}", options.fresh)
+    log = ResultsLog(
+        f"engine-{build}-{selected_kernels()}-{options.threads}{'-cpu-time' * options.cpu_time}", options.fresh
+    )
 
     print(f"Kernels {selected_kernels()}, {options.threads} threads. Tokens a second: median (least–most).\n")
     print("|Case|Measure|edge-rag|llama.cpp|Ratio|Share of the int8 peak or of bandwidth|llama.cpp's best setting|")
@@ -73,7 +81,9 @@ def main() -> None:
     for case in options.cases or (["Q4_0"] if options.quick else CASES):
         name, quantization, prompt = CASES[case]
         path = shape_file(name) if name in SHAPES else model_file(quantization, name)
-        if prompt:
+        if options.cpu_time:
+            one_round = partial(speed_round, path, prompt, 1, time.process_time)
+        elif prompt:
             one_round = partial(busy_round if case == "busy" else speed_round, path, prompt, options.threads)
         else:
             one_round = partial(start_round, path, options.threads, build)

@@ -40,7 +40,7 @@ def _in_layers(layers: list[Shapes]) -> Shapes:
 
 def _gemma_4_e4b() -> Model:
     """12 layers of 42, of which 5 share KV where 18 do."""
-    width, inner, extra, windowed, own = 2560, 10240, 256, [index % 6 < 5 for index in range(12)], 7
+    width, inner, extra, windowed, own = 2560, 10240, 256, [index not in (6, 11) for index in range(12)], 7
     settings = _common(width, 12, 8, 2, 512, 1e6) | {
         "feed_forward_length": inner,
         "rope.freq_base_swa": 1e4,

@@ -24,13 +24,14 @@ START_PROMPT = (
 )
 
 Rates = dict[str, list[float]]
+Clock = Callable[[], float]
 
 
-def _seconds(action: Callable[[], object]) -> float:
+def _seconds(action: Callable[[], object], clock: Clock = time.perf_counter) -> float:
     time.sleep(0.03)  # lets the last engine's threads stop spinning
-    start = time.perf_counter()
+    start = clock()
     action()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 class Ceilings:
@@ -60,22 +61,24 @@ def _decode(engine: Runner, tokens: Sequence[int]) -> None:
         engine.extend([token])
 
 
-def _decode_rates(engines: dict[str, Runner], ceilings: Ceilings | None, tokens: Sequence[int], depth: int) -> Rates:
+def _decode_rates(
+    engines: dict[str, Runner], ceilings: Ceilings | None, tokens: Sequence[int], depth: int, clock: Clock
+) -> Rates:
     rates: Rates = {name: [] for name in engines}
     for start in range(0, DECODE_TURNS * TOKENS_IN_TURN, TOKENS_IN_TURN):
         for name, engine in engines.items():
             turn = partial(_decode, engine, tokens[start : start + TOKENS_IN_TURN])
-            rates[name].append(TOKENS_IN_TURN / _seconds(turn))
+            rates[name].append(TOKENS_IN_TURN / _seconds(turn, clock))
         if ceilings:
             rates.setdefault(CEILING, []).append(ceilings.decode(depth + start))
     return rates
 
 
-def speed_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
+def speed_round(path: Path, prompt: int, threads: int, clock: Clock = time.perf_counter) -> dict[str, Rates]:
     """Prefill, and decode: from an empty cache for a prompt of one batch, and otherwise after the prompt."""
     tokens = np.random.default_rng(0).integers(100, 30_000, prompt).tolist()
     context = prompt + 256
-    ceilings = Ceilings(path, threads) if open_checkpoint(path).graph.is_plain else None
+    ceilings = Ceilings(path, threads) if open_checkpoint(path).graph.is_plain and clock is time.perf_counter else None
     with peer_engines(path, context, threads, list(PEER_SETTINGS)) as engines:
         engines = {OURS: our_engine(path, context, threads), **engines}
         for engine in engines.values():
@@ -86,7 +89,7 @@ def speed_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
         for start in range(0, prompt, PEER_BATCH):
             for name, engine in engines.items():
                 peaks += [ceilings.prefill()] if ceilings else []
-                seconds[name] += _seconds(partial(engine.extend, tokens[start : start + PEER_BATCH]))
+                seconds[name] += _seconds(partial(engine.extend, tokens[start : start + PEER_BATCH]), clock)
         prefill = {name: [prompt / spent] for name, spent in seconds.items()} | (
             {CEILING: [max(peaks)]} if peaks else {}
         )
@@ -94,7 +97,7 @@ def speed_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
         depth = prompt if prompt > PEER_BATCH else 0
         for engine in engines.values() if depth < prompt else ():
             engine.truncate(depth)
-        return {"prefill": prefill, "decode": _decode_rates(engines, ceilings, tokens, depth)}
+        return {"prefill": prefill, "decode": _decode_rates(engines, ceilings, tokens, depth, clock)}
 
 
 def busy_round(path: Path, prompt: int, threads: int) -> dict[str, Rates]:
