@@ -7,6 +7,7 @@ several times as long as loading these and encoding a prompt, and that time woul
 import heapq
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -109,7 +110,10 @@ class CharacterPairVocabulary(_ByWords):
 
     def __init__(self, tokens: list[bytes], ids: dict[bytes, int], merges: list[bytes], unknown: int) -> None:
         super().__init__(tokens, ids)
-        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        # It has half a million merges. Their sorted hashes take a tenth of a dictionary's memory.
+        hashes = np.fromiter(map(hash, merges), np.int64, len(merges))
+        order = np.argsort(hashes, kind="stable")
+        self._hashes, self._ranks = hashes[order].data, order.astype(np.int32).data
         self._byte_tokens = [ids.get(b"<0x%02X>" % byte, unknown) for byte in range(256)]
 
     def encode(self, text: str, first: bool) -> list[int]:
@@ -125,7 +129,8 @@ class CharacterPairVocabulary(_ByWords):
         return tokens
 
     def _rank(self, left: bytes, right: bytes) -> int | None:
-        return self._ranks.get(left + b" " + right)
+        at = bisect_left(self._hashes, wanted := hash(left + b" " + right))
+        return self._ranks[at] if at < len(self._hashes) and self._hashes[at] == wanted else None
 
     def piece(self, token: int) -> bytes:
         return spelling.sentencepiece_bytes(self._tokens[token].decode(errors="replace"))
