@@ -15,11 +15,11 @@ _ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_
 # By kind of cache: transformers' model type and settings.
 RANDOM_MODELS = {
     "sliding": (
-        "gemma3_text",
+        "gemma2",
         _SHAPE
         | _ATTENTION
         | {"num_hidden_layers": 6, "intermediate_size": 96, "head_dim": 32, "query_pre_attn_scalar": 32}
-        | {"sliding_window": 24},
+        | {"sliding_window": 24, "attn_logit_softcapping": 1e4},
     ),
     "recurrent": ("mamba", _SHAPE | {"state_size": 16}),
     "hybrid": (
