@@ -1,19 +1,22 @@
 """Answers across a series of documents: the model takes a figure from each, and Python computes with them."""
 
 import calendar
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import fsum
 
-from edge_rag.answering import amounts, changes, intent, series, values
+from edge_rag.answering import amounts, changes, intent, judge, periods, series, values
+from edge_rag.answering.amounts import CURRENCIES
 from edge_rag.answering.finder import Finder, Found
 from edge_rag.answering.request import Request
 from edge_rag.answering.results import Computed, Line
 from edge_rag.answering.series import Member
-from edge_rag.answering.words import FIGURE, months, sentences, stems, value_of, wording
+from edge_rag.answering.words import FIGURE, figures, is_year, months, sentences, stems, wording
+from edge_rag.index import dates
 from edge_rag.results import Hit
 from edge_rag.runtime import counter
 
+_CREDITS = ("credit note", "credit memo", "refund", "gutschrift")
 _PASSAGES = 2  # of each document
 _ASK = (
     'I am making a table with one figure from each file, to answer "{}"\n'
@@ -21,34 +24,79 @@ _ASK = (
 )
 
 
+# What any question about amounts may say, though the documents do not.
+_GENERAL = stems(
+    "spend spent pay paid cost charge charged earn earned owe use used get got receive received amount money bill "
+    "expensive month year quarter period time file document since until excluding except far"
+)
+
+
 @dataclass(frozen=True)
 class Job:
-    operation: intent.Operation
+    operation: intent.Operation | None  # None where something is asked of them all that cannot be computed
     members: list[Member]
-    is_cut: bool  # whether there may be more of them
+    doubts: Sequence[str] = ()
+    strange: str = ""  # the question's words that none of them has
 
 
 def job_for(finder: Finder, found: Found, question: str) -> Job | None:
     """None unless the question asks for something of several documents that are alike, or named together."""
-    asked = intent.operations(question)
+    found = series.anchored(found)
+    asked, best, period = intent.operations(question), found.hits[0], periods.named_in(found.query)
     widens = not asked.keys().isdisjoint(("compare", "list", "calculate"))
-    if not (series.has_series(found) or (found.hits[0].is_named and (widens or "count" in asked))):
+    if not (series.has_series(found) or (best.is_named and (widens or "count" in asked))):
         return None
-    if not (asked or intent.asks_for_an_amount(question)):
+    if not (asked or intent.asks_for_an_amount(question)) or (best.row is not None and not widens):
         return None
-    every, is_cut = series.members(finder, found, widens or "count" in asked, with_versions="compare" in asked)
-    period = series.in_period(found.query, every)
-    members = series.with_its_names(found.query, every if period is None else period)
+    every, is_cut = series.members(finder, found, widens or "count" in asked, with_renamed="list" not in asked)
+    members = series.with_its_names(found.query, series.within(period, every) if period else every)
     if "compare" in asked and not members[1:]:
-        members = period or every
+        members = (period and series.within(period, every)) or every
     if "compare" in asked and members[1:] and series.are_versions(members) and changes.are_asked(question, members):
-        return Job("compare", members[-2:], is_cut=False)
+        return Job("compare", members[-2:])
+    doubts = [f"Only the best {series.MOST_PASSAGES} passages were looked at. Choose fewer sources."] * is_cut
+    if period:
+        doubts += ["The period was taken in whole months, or not understood. Check the list."] * (not period.is_exact)
+        undated = (member for member in series.with_its_names(found.query, every) if not member[0].is_date_stated)
+        doubts += _left_out(undated, "states no date")
     if "count" in asked and _are_counted(question, asked["count"], members):
-        return Job("count", members, is_cut)
-    alike = [member for member in members if series.is_alike(found.hits[0], member[0])]
-    if (operation := _operation(question, alike, period is not None)) and alike[1:]:
-        return Job(operation, alike, is_cut)
-    return Job("list", members, is_cut) if widens and members[1:] else None
+        return _conditioned(found.query, "count", members, doubts)
+    alike = [member for member in members if series.is_alike(best, member[0])]
+    if (operation := _operation(question, alike, period)) and alike[1:]:
+        doubts += _left_out((member for member in members if member not in alike), "is worded otherwise")
+        return _conditioned(found.query, operation, alike, doubts)
+    return Job("list", members) if widens and members[1:] else None
+
+
+def _left_out(members: Iterable[Member], reason: str) -> list[str]:
+    names = [member[0].name for member in members]
+    return (
+        [f"{names[0]} {reason}, and was left out{f', like {len(names) - 1:,} more' * bool(names[1:])}."]
+        if names
+        else []
+    )
+
+
+def _conditioned(question: str, operation: intent.Operation, members: list[Member], doubts: list[str]) -> Job:
+    """Only names, words and periods can choose documents. A bound or a rank cannot, so then nothing is computed."""
+    undated = " ".join(
+        word for word in question.split() if not (months(f"in {word}") or (word[:1] in "Qq" and word[1:2].isdigit()))
+    )
+    has_bound = any(not is_year(figure) for figure in figures(undated)) and not periods.named_in(question)
+    if has_bound or not CURRENCIES.isdisjoint(question) or {"second", "third"} & set(question.lower().split()):
+        return Job(None, members)
+    subject = {stem for stem in intent.topic(undated) - _GENERAL if not stem.isdecimal()}
+    held = [subject & stems(" ".join((one[0].name, one[0].title, *(hit.text for hit in one)))) for one in members]
+    lacking = [member for member, own in zip(members, held, strict=True) if any(own < other for other in held)]
+    kept = [member for member in members if member not in lacking]
+    doubts = [*doubts, *_left_out(lacking, "lacks a word of the question")]
+    named = [dates.named(member[0].name) for member in kept]
+    if operation in ("sum", "average") and all(named) and len(set(named)) < len(named):
+        doubts.append("Two of the files are named for the same date. One may replace the other.")
+    strange = subject.difference(*held)
+    return Job(
+        operation, kept, doubts, " ".join(word for word in undated.strip("?. ").split() if stems(word) & strange)
+    )
 
 
 def _are_counted(question: str, cue: str, members: Sequence[Member]) -> bool:
@@ -63,7 +111,7 @@ def _are_counted(question: str, cue: str, members: Sequence[Member]) -> bool:
     return any(f"{stem}s" in question.lower() or f"{stem}es" in question.lower() for stem in shared)
 
 
-def _operation(question: str, alike: Sequence[Member], has_period: bool) -> intent.Operation | None:
+def _operation(question: str, alike: Sequence[Member], period: periods.Period | None) -> intent.Operation | None:
     """ "The total on the invoice" is one figure, so that word alone adds nothing up. "In total" does."""
     asked = intent.operations(question)
     if "compare" in asked or "newest" in asked or series.are_versions(alike):
@@ -73,21 +121,21 @@ def _operation(question: str, alike: Sequence[Member], has_period: bool) -> inte
     if extreme := next((operation for operation in asked if operation in ("highest", "lowest")), None):
         return extreme
     spans_months = len({series.date_of(member[0])[:7] for member in alike}) > 1
-    is_of_a_period = has_period and spans_months and (len(months(question)) != 1)
-    return (
-        "sum"
-        if "sum" in asked or (is_of_a_period and ("total" in asked or intent.asks_for_an_amount(question)))
-        else None
-    )
+    is_of_a_period = period and spans_months and not period.is_one_month and (period.is_exact or months(question))
+    is_amount = "total" in asked or intent.asks_for_an_amount(question)
+    return "sum" if "sum" in asked or (is_of_a_period and is_amount) else None
 
 
 def compute(request: Request, job: Job, question: str) -> Computed | None:
     """None if fewer than two of the documents state the figure."""
     hits = tuple(member[0] for member in job.members)
-    notices = [f"Only the best {series.MOST_PASSAGES} passages were looked at. Choose fewer sources."] * job.is_cut
+    notices = [*job.doubts, *[f'None of these documents says "{job.strange}".'] * bool(job.strange)]
+    if not job.operation or (job.strange and not judge.is_about(request, hits[0], job.strange)):
+        return None
     if job.operation == "count":
-        listed = (Line(f"- {hit.name}", hit, sentences(hit.text)[0]) for hit in hits)
-        return Computed((Line(f"{len(hits)}, counting these documents:"), *listed), hits, tuple(notices))
+        listed = [Line(f"- {hit.name}", hit, sentences(hit.text)[0]) for hit in hits]
+        result = replace(listed[0], text=f"{len(hits)}, counting these documents:")
+        return Computed((result, *listed), hits, tuple(notices), not notices)
     taken: list[values.Value] = []
     report = counter(request.watch, "values", "Reading each document", "documents")
     ask = _ASK.format(question)
@@ -101,6 +149,9 @@ def compute(request: Request, job: Job, question: str) -> Computed | None:
     report(len(hits), len(hits))
     if not taken[1:]:
         return None
+    taken = [values.Value(one.hit, *amounts.in_full(one.hit.text, one.start, one.end)) for one in taken]
+    credits = [one.hit.name for one in taken if any(word in one.hit.text[:100].lower() for word in _CREDITS)]
+    notices += [f"{name} may be a credit, but its figure was taken as it is written." for name in credits]
     mixed = len(amounts.units_of(value.text for value in taken)) > 1
     notices += ["The figures have different units, and were not converted."] * mixed
     first, *lines = (Line(f"- {value.hit.name}: {value.text}", value.hit, _line_of(value)) for value in taken)
@@ -125,7 +176,7 @@ def _in_the_usual_place(passages: Sequence[Hit], taken: Sequence[values.Value]) 
 
 
 def _result(operation: intent.Operation, taken: Sequence[values.Value]) -> str:
-    numbers, texts = [*map(_number, taken)], [value.text for value in taken]
+    numbers, texts = [amounts.value(value.text) for value in taken], [value.text for value in taken]
     if operation in ("sum", "average"):
         figure = amounts.written(fsum(numbers) / (len(taken) if operation == "average" else 1), texts)
         return f"{figure}, the {operation} of these {len(taken)}:"
@@ -134,10 +185,6 @@ def _result(operation: intent.Operation, taken: Sequence[values.Value]) -> str:
     word = operation if taken[2:] else operation.replace("est", "er")
     places = " and ".join(_called(value.hit, [other.hit for other in taken]) for value in winners)
     return f"It was {word} in {places}, at {winners[0].text}:"
-
-
-def _number(value: values.Value) -> float:
-    return value_of(FIGURE.findall(value.text)[0]) * (-1 if value.text[0] in "-−" else 1)
 
 
 def _called(hit: Hit, all_hits: Sequence[Hit]) -> str:

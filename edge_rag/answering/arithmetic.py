@@ -3,12 +3,12 @@
 import ast
 import json
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from edge_rag.answering import amounts, intent, prompt
 from edge_rag.answering.request import Request
 from edge_rag.answering.results import Computed, Line
-from edge_rag.answering.words import FIGURE, Span, sentences, value_of
+from edge_rag.answering.words import FIGURE, Span, is_year, sentences, value_of, wording
 from edge_rag.results import Hit
 
 _ASK = "Write only the calculation, as one expression with the figures from the files."
@@ -28,6 +28,7 @@ TERM: SIGNED | "(" SUM ")" | "(" SIGNED " - " SIGNED ")" | MEAN | "(" MEAN ")"
 DIFFERENCE: TERM " - " TERM
 SHARE: TERM " / " TERM
 """
+_SCALES = {"thousand", "million", "billion"}
 _SHARES = ("percent", "%", "ratio", "proportion", "share", " per ", " rate of", "times")
 
 
@@ -65,7 +66,24 @@ def compute(request: Request, read: prompt.Fitted) -> Computed | None:
     used = [_plain(value_of(figure)) for figure in FIGURE.findall(expression.removesuffix(" * 100"))]
     hit, span = places[used[0]]
     lines = Line(amounts.written(value) + "%" * is_share, hit, span), Line(f"Computed as {expression}")
-    return Computed(lines, tuple(sources))
+    doubts = tuple(_doubts(request.question, expression, {one: places[one] for one in used if one in places}))
+    return Computed(lines, tuple(sources), doubts, not doubts)
+
+
+def _doubts(question: str, expression: str, used: Mapping[str, tuple[Hit, Span]]) -> Iterator[str]:
+    scales = set()
+    for plain, (hit, (start, end)) in used.items():
+        for figure in FIGURE.finditer(hit.text, start, end):
+            if _plain(value_of(figure[0])) == plain:
+                scales |= {"".join(wording(hit.text[figure.end() : figure.end() + 12])[:1])} & _SCALES
+                written = hit.text[slice(*amounts.in_full(hit.text, *figure.span()))]
+                if written[0] in "(-−" and f"-{plain}" not in expression:
+                    yield f"{written} may be negative, but was taken as positive."
+                break
+    if len(scales) > 1:
+        yield "The figures have different scales, and were not converted."
+    if all(is_year(float(plain)) for plain in used) and "year" not in question:
+        yield "The figures look like years."
 
 
 def _plain(value: float) -> str:

@@ -12,8 +12,20 @@ from itertools import pairwise, product
 from typing import Literal, TypeVar
 
 from edge_rag.answering import intent
+from edge_rag.answering.amounts import CURRENCIES
 from edge_rag.answering.results import Citation
-from edge_rag.answering.words import FIGURE, Span, figures, is_year, names, sentences, stems, value_of, wording
+from edge_rag.answering.words import (
+    DURATIONS,
+    FIGURE,
+    Span,
+    figures,
+    is_year,
+    names,
+    sentences,
+    stems,
+    value_of,
+    wording,
+)
 from edge_rag.results import Hit
 
 Check = Callable[[str, bool], bool]  # whether the passages say what a sentence does, given whether it is in their words
@@ -139,14 +151,14 @@ def _cite(claim: _Claim, place: Span, sources: list[_Source], check: Check | Non
 
 def _compare(claim: _Claim, source: _Source, quoted: str) -> Verdict:
     held = stems(quoted)
-    if _swaps_a_word(claim, source, quoted):
+    if _swaps_a_word(claim, source, quoted) or _changes_a_unit(claim, source) or _takes_another_row(claim, source):
         return "other"
     if (verdict := _against_rivals(claim, source)) != "same":
         return verdict
     is_shared = _share(claim.own, source.stems) >= _ENOUGH and _share(claim.own, held) >= _ENOUGH / 2
     if not (is_shared and claim.names <= source.stems and _share(claim.words, source.stems) >= _ENOUGH / 2):
         return "doubt"
-    if _differs_in_negation(claim.text, quoted):
+    if _differs_in_negation(claim.text, max(_clauses(quoted, " but "), key=lambda one: len(claim.words & stems(one)))):
         return "other" if claim.words <= held else "doubt"  # "prohibited" is "not allowed"
     return "same"
 
@@ -178,16 +190,48 @@ def _facts(text: str) -> Iterator[tuple[set[str], set[object], float]]:
                 (row | stems(label), {start, label}, one) for label, _, value in cells for one in figures(value)
             )
             continue
-        words = _words(text[start:end])
-        for figure in FIGURE.finditer(text, start, end):
-            sign = text[max(figure.start() - 1, start) : figure.start()].strip()
-            unit = sign or "".join(wording(text[figure.end() : end])[:1])
-            yield words, {unit}, value_of(figure[0])
+        for clause in _clauses(text[start:end], " but ", " and "):
+            yield from ((_words(clause), {unit}, figure) for figure, unit in _amounts(clause))
+
+
+def _clauses(text: str, *joints: str) -> list[str]:
+    for joint in joints:
+        text = text.replace(joint, "; ")
+    return text.split("; ")
+
+
+def _amounts(text: str) -> Iterator[tuple[float, str]]:
+    """Each figure with its unit: the sign before it, or else the word after."""
+    for figure in FIGURE.finditer(text):
+        sign = text[max(figure.start() - 1, 0) : figure.start()].strip()
+        yield value_of(figure[0]), sign or "".join(wording(text[figure.end() : figure.end() + 30])[:1])
+
+
+def _changes_a_unit(claim: _Claim, source: _Source) -> bool:
+    """Whether a figure has one currency or span of time in the claim, and only others in the passage."""
+    written = [*_amounts(source.hit.text)]
+    for figure, unit in _amounts(claim.text):
+        kind = CURRENCIES if unit in CURRENCIES else DURATIONS if unit in DURATIONS else ()
+        units = {other for value, other in written if value == figure}
+        if units and unit not in units and all(other in kind for other in units):
+            return True
+    return False
+
+
+def _takes_another_row(claim: _Claim, source: _Source) -> bool:
+    """Whether the question picks out one row, and all that the claim adds is from the others."""
+    lines = (line.split(" | ") for line in source.hit.text.split("\n") if " | " in line)
+    rows = [_words(" ".join(cell.rpartition(": ")[2] for cell in cells)) for cells in lines]
+    meant = [row for row in rows if row & claim.asked & claim.words]
+    added = claim.own & set().union(*rows)
+    return len(meant) == 1 and bool(added) and not (added & meant[0] or claim.own_figures)
 
 
 def _swaps_a_word(claim: _Claim, source: _Source, quoted: str) -> bool:
     """Whether a word stands where the quotation has its opposite, or another word that the passage uses too."""
     said, written = wording(claim.text), wording(quoted)
+    if said != written and sorted(said) == sorted(written) and sum(map(str.__ne__, said, written)) == 2:
+        return True  # two words have changed places
     missing = [triple for triple in _triples(said) if triple[1] not in written]
     unused = [triple for triple in _triples(written) if triple[1] not in said]
     for (before, word, after), (left, other, right) in product(missing, unused):

@@ -13,7 +13,7 @@ from edge_rag.library import Library
 from edge_rag.results import Hit
 
 _MOST_SHOWN = 40
-_MOST_SENTENCES = 20_000  # comparing can take time in the square of their number
+_MOST_SENTENCES = 5_000  # comparing can take time in the square of their number
 
 
 def are_asked(question: str, versions: Sequence[Member]) -> bool:
@@ -37,8 +37,8 @@ def between(library: Library, older: Hit, newer: Hit) -> Computed | None:
     shown, names = changed[:_MOST_SHOWN], f"from {older.name} to {newer.name}"
     heading = Line(f"What changed {names}:" if changed else f"Nothing changed {names}.")
     notices = (f"Only the first {_MOST_SHOWN} of {len(changed):,} changes are shown.",) * (len(changed) > len(shown))
-    sources = tuple(dict.fromkeys(line.source for line in shown if line.source))
-    return Computed((heading, *shown), sources or (newer, older), notices)
+    sources = tuple(dict.fromkeys((*(line.source for line in shown if line.source), newer, older)))
+    return Computed((heading, *shown), sources, notices)
 
 
 def _sentences(library: Library, path: str) -> list[Line]:

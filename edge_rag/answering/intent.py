@@ -49,7 +49,8 @@ _CUES: dict[Operation, str] = {
     "total": r"total",
     "count": r"how many|number of|how often|count|wie viele|combien de|cuánt[oa]s|多少个",
     "list": r"list(?! of)|(?:all|each|every one) (?:of|the|my|our)|alle|tous les|toutes les|tod[oa]s l[oa]s|所有",
-    "newest": r"latest|last|newest|recent|current(?:ly)?|(?:letzt|neuest|aktuell)\w+|derni[eè]re?|últim[oa]|最新",
+    "newest": r"latest|last(?! year| month| week| quarter| \w+ months)"
+    r"|newest|recent|current(?:ly)?|(?:letzt|neuest|aktuell)\w+|derni[eè]re?|últim[oa]|最新",
     "order": r"first|next|previous|prior to|preced\w+|following|before|after|above|below|top|earliest"
     r"|only|same|besides|other than",
 }
@@ -58,10 +59,7 @@ _YES_OR_NO = re.compile(
     r"(?:^|[:.] )(?:am|is|are|was|were|do|does|did|has|have|had|will|may|must|should|can)\b(?! you\b)(?!.* or )", re.I
 )
 _AMOUNT = ("how much", "how many", "wie viel", "combien", "cuánt", "多少")
-_RANGE = {"to", "through", "until", "till", "between", "bis", "zwischen", "à", "entre", "hasta", "-", "–"}
-_VERSION = re.compile(
-    r"(?<![a-z])(?:v\d+|version|rev(?:ised)?|draft|final|old|new|copy|updated|backup)(?![a-z])|\(\d\)"
-)
+_VERSION = re.compile(r"(?<![a-z])(?:v\d+|version|rev(?:ised)?|draft|final|old|new|copy|updated|backup)(?![a-z])")
 
 
 def is_pleasantry(message: str) -> bool:
@@ -139,11 +137,6 @@ def _content(text: str) -> list[str]:
 
 def asks_for_an_amount(question: str) -> bool:
     return any(words in question.lower() for words in _AMOUNT)
-
-
-def has_range(question: str) -> bool:
-    """As "January to June" has, and "January or June" has not."""
-    return not _RANGE.isdisjoint(question.lower().replace("–", " – ").replace("-", " - ").split())
 
 
 def marks_a_version(name: str) -> bool:

@@ -7,9 +7,10 @@ cases right.
 from dataclasses import dataclass
 
 from edge_rag.answering import intent, kept, prompt
-from edge_rag.answering.excerpts import Excerpt
+from edge_rag.answering.excerpts import Excerpt, document_text, whole
 from edge_rag.answering.request import Request
 from edge_rag.results import Hit
+from edge_rag.runtime import Message
 
 # The least odds for answering, and for showing the answer as supported, set with `benchmarks.real --part tuning`.
 # A model hesitates over a paraphrase, and over a question whose answer is No. But where a passage matches the
@@ -60,3 +61,9 @@ def says(request: Request, read: prompt.Fitted, sentence: str, is_first: bool) -
     """
     ask = f"Answer: {sentence}\nDo the files confirm this answer? Yes or No."
     return (request.assent(read.asking(request.question, ask)) or 0.0) > _BARS[1] * is_first
+
+
+def is_about(request: Request, hit: Hit, words: str) -> bool:
+    """For words that the passage lacks: "power" may be its electricity, but "gas" is not."""
+    asked = f'{document_text([whole(hit)])}\n\nIs this file about "{words}"? Yes or No.'
+    return (request.assent([*prompt.opening(()), Message("user", asked)]) or 0.0) > 0

@@ -72,7 +72,13 @@ def _from_found(request: Request, finder: Finder, found: Found, reader: Reading)
     try:
         survey = table_query.Survey(finder.library, [one.hit for one in chosen], found.query)
         if is_able and survey.needs_query and (computed := survey.compute(request)):
-            return reader.computed(computed)
+            kin = [hit.name for hit in hits if hit.path != hits[0].path and hit.row and series.is_alike(hits[0], hit)]
+            apart = tuple(
+                f"{name} has a table like it, which was not included." for name in kin[:1] if not hits[0].is_named
+            )
+            return reader.computed(
+                replace(computed, notices=(*computed.notices, *apart), is_sure=computed.is_sure and not apart)
+            )
         notices += survey.notices()
     except TooLarge:
         notices.append(f"Only part of {hits[0].name} was read: its table has over {MOST_CELLS:,} cells.")

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
-from edge_rag.answering import intent
+from edge_rag.answering import intent, periods
 from edge_rag.answering.finder import Finder, Found
-from edge_rag.answering.words import figures, is_year, months, names, sentences, stems, wording
+from edge_rag.answering.periods import Period
+from edge_rag.answering.words import FIGURE, figures, names, sentences, stems, value_of, wording
 from edge_rag.index import dates
 from edge_rag.results import Hit
 
@@ -14,33 +16,57 @@ MOST_PASSAGES = 300
 # Shares of their words that two passages have in common, figures apart.
 _ALIKE, _SAME = 0.5, 0.75
 
+Key = tuple[str, str | None, str | None]
 Member = list[Hit]  # the passages that were found in one document, best first
 
 
 def members(
-    finder: Finder, found: Found, with_named: bool = False, with_versions: bool = False
+    finder: Finder, found: Found, with_named: bool = False, with_renamed: bool = False
 ) -> tuple[list[Member], bool]:
     """The documents with a passage like the best one, oldest first; and whether the search may have missed some.
 
-    `with_named` adds those that the question names with it, and `with_versions` then those of like file names.
+    `with_named` adds those that the question names with it, and `with_renamed` those of like file names.
     """
     best, wide = found.hits[0], finder.search(found.query, MOST_PASSAGES, rerank=False)
-    documents: dict[tuple[str, str | None], dict[int, Hit]] = {}
+    documents: dict[Key, dict[int, Hit]] = {}
     for hit in (*found.hits, *wide):
         documents.setdefault(_document(hit), {}).setdefault(hit.start, hit)
+    for path in {path for hit in (best, *wide) if hit.copies and is_alike(best, hit) for path in _redated(hit)}:
+        for hit in finder.library.search(found.query, 1, paths=[path]):
+            documents.setdefault(_document(hit), {}).setdefault(hit.start, hit)
     series = []
     for passages in documents.values():
         ranked = sorted(passages.values(), key=lambda hit: not is_alike(best, hit))
-        is_kin = (best.is_named and ranked[0].is_named) or (with_versions and _is_renamed(best, ranked[0]))
-        if is_alike(best, ranked[0]) or (with_named and is_kin):
+        is_named = with_named and best.is_named and ranked[0].is_named
+        if is_alike(best, ranked[0]) or is_named or (with_renamed and _is_renamed(best, ranked[0])):
             series.append(ranked)
     is_cut = len(wide) == MOST_PASSAGES and is_alike(best, wide[-1])
-    return sorted(series, key=lambda member: date_of(member[0])), is_cut
+    return sorted(series, key=lambda member: _age(member[0])), is_cut
+
+
+def anchored(found: Found) -> Found:
+    """If the best passage is the odd one among files named alike, one of the others leads in its place."""
+    for hit in found.hits:
+        if _is_renamed(found.hits[0], hit) and has_series(led := replace(found, hits=[hit, *found.hits])):
+            return led
+    return found
 
 
 def has_series(found: Found) -> bool:
     best = found.hits[0]
-    return any(_document(hit) != _document(best) and is_alike(best, hit) for hit in found.hits)
+    return bool(_redated(best)) or any(_document(hit) != _document(best) and is_alike(best, hit) for hit in found.hits)
+
+
+def _redated(hit: Hit) -> list[str]:
+    """The copies of a passage in files named for other dates, as two months' bills for the same sum are."""
+    return [path for path in hit.copies if dates.named(path) not in (None, dates.named(hit.path))]
+
+
+def _age(hit: Hit) -> tuple[object, ...]:
+    """Without stated dates: by marks such as "old", then by the numbers in its name, then by the file's time."""
+    name = os.path.basename(hit.path).lower()
+    mark = any(word in name for word in ("final", "new", "updated")) - any(word in name for word in ("old", "draft"))
+    return date_of(hit) * hit.is_date_stated, mark, [*map(value_of, FIGURE.findall(name))], date_of(hit)
 
 
 def is_alike(one: Hit, other: Hit) -> bool:
@@ -53,26 +79,12 @@ def date_of(hit: Hit) -> str:
     return named if named and not str(hit.date).startswith(named) and "-" in named else hit.date or ""
 
 
-def in_period(question: str, series: Sequence[Member]) -> list[Member] | None:
-    """Those of the months and years that the question names, or None if it names none. "18 April" is no period."""
-    words = question.split()
-    is_day = [word.strip(",.?").rstrip("stndrh").isdecimal() and word[2:3] not in set("0123456789") for word in words]
-    near = [any(is_day[max(at - 1, 0) : at + 2]) for at in range(len(words))]
-    named = months(" ".join(word for word, is_dated in zip(words, near, strict=True) if not is_dated))
-    years = sorted(int(figure) for figure in figures(question) if is_year(figure))
-    if len(named) == 2 and intent.has_range(question):
-        first, last = named
-        if len(years) == 2:
-            return [one for one in series if f"{years[0]}-{first:02}" <= date_of(one[0])[:7] <= f"{years[1]}-{last:02}"]
-        named = [(first + step - 1) % 12 + 1 for step in range((last - first) % 12 + 1)]
-    elif len(years) == 2 and intent.has_range(question):
-        years = [*range(years[0], years[1] + 1)]
-
-    def is_within(hit: Hit) -> bool:
+def within(period: Period, series: Sequence[Member]) -> list[Member]:
+    def holds(hit: Hit) -> bool:
         year, month, *_ = (*map(int, filter(None, date_of(hit).split("-"))), 0, 0)
-        return hit.is_date_stated and year in (years or [year]) and month in (named or [month])
+        return hit.is_date_stated and period.holds(year, month)
 
-    return [member for member in series if is_within(member[0])] if named or years else None
+    return [member for member in series if holds(member[0])]
 
 
 def with_its_names(question: str, series: Sequence[Member]) -> list[Member]:
@@ -86,9 +98,8 @@ def with_its_names(question: str, series: Sequence[Member]) -> list[Member]:
 
 def are_versions(series: Sequence[Member]) -> bool:
     """Whether their names mark them as states of one document, whose figures must not be added up."""
-    return all(_is_renamed(one[0], other[0]) for one, other in pairwise(series)) and any(
-        intent.marks_a_version(member[0].name) for member in series
-    )
+    marked = sum(intent.marks_a_version(member[0].name) for member in series)
+    return 2 * marked >= len(series) and all(_is_renamed(one[0], other[0]) for one, other in pairwise(series))
 
 
 def narrowed(finder: Finder, found: Found) -> tuple[list[Hit], list[Hit]]:
@@ -97,7 +108,8 @@ def narrowed(finder: Finder, found: Found) -> tuple[list[Hit], list[Hit]]:
     if not (has_series(found) or (wants_newest and found.hits[0].is_named)):
         return found.hits, []
     series, _ = members(finder, found, with_named=wants_newest)
-    meant = with_its_names(found.query, in_period(found.query, series) or series)
+    period = periods.named_in(found.query)
+    meant = with_its_names(found.query, (period and within(period, series)) or series)
     dated, older = [member for member in meant if member[0].is_date_stated], []
     if wants_newest and dated:
         meant = [member for member in dated if date_of(member[0]) == date_of(dated[-1][0])]
@@ -145,10 +157,10 @@ def _likeness(one: str, other: str) -> float:
     return len(first & second) / max(len(first | second), 1) if first or second else float(one == other)
 
 
-def _document(hit: Hit) -> tuple[str, str | None]:
-    """A message in a mailbox, or a file in an archive, is a document too."""
-    return hit.path, hit.part
+def _document(hit: Hit) -> Key:
+    """A message in a mailbox, a record or a file in an archive is a document too."""
+    return hit.path, hit.part, hit.id
 
 
-def _documents(series: Iterable[Member]) -> set[tuple[str, str | None]]:
+def _documents(series: Iterable[Member]) -> set[Key]:
     return {_document(member[0]) for member in series}

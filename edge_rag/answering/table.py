@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import islice
 
+from edge_rag.answering import amounts
 from edge_rag.answering.words import FIGURE, value_of
 from edge_rag.index.terms import terms
 from edge_rag.results import Row
@@ -18,7 +19,7 @@ MOST_CELLS = 5_000_000
 _MOST_COLUMNS = 500  # SQLite allows 2,000, and each is held twice
 _PATIENCE_S = 10.0
 _STRING = "'(?:[^']|'')*'"
-_TEST = re.compile(rf"(\w+) (=|!=|LIKE|NOT LIKE|IN) ({_STRING}|\({_STRING}(?:, {_STRING})*\))|{_STRING}")
+_TEST = re.compile(rf"(\w+) ([<>!]?=|<|>|LIKE|NOT LIKE|IN) ({_STRING}|\({_STRING}(?:, {_STRING})*\))|{_STRING}")
 
 Cell = float | str | None
 
@@ -51,10 +52,14 @@ class Table:
                 raise TooLarge
             self.has_totals |= row.is_total
             if not row.is_total:
-                self._labels = row.columns
+                self._labels = max(row.columns, self._labels, key=len)
                 self.texts.append(row.texts)
                 self.starts.append(row.hit.start)
                 self._values.append([None if at in row.repeated else _cell(each) for at, each in enumerate(row.values)])
+
+        for at, texts in enumerate(self.texts):  # a later row may be longer than the header
+            if short := len(self._labels) - len(texts):
+                self.texts[at], self._values[at] = texts + ("",) * short, self._values[at] + [None] * short
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -67,8 +72,13 @@ class Table:
                 name += f"_{at + 1}"
             filled = [(texts[at], values[at]) for texts, values in zip(self.texts, self._values, strict=True)]
             kinds = [isinstance(_value(*cell), float) for cell in filled if any(map(str.isalnum, cell[0]))]
-            columns[name] = Column(name, label or name, 2 * sum(kinds) > len(kinds))
+            columns[name] = Column(name, label or name, 2 * sum(kinds) >= max(len(kinds), 1))
         return list(columns.values())
+
+    def is_ordered(self, column: int) -> bool:
+        """Whether its cells sort as they mean: figures or dates, or words; and not dates of unknown order, or times."""
+        cells = zip((texts[column] for texts in self.texts), (values[column] for values in self._values), strict=True)
+        return self.columns[column].is_numeric or all(value or not text[:1].isdigit() for text, value in cells)
 
     def is_exact(self, row: int, column: int) -> bool:
         """Whether the cell is blank or a plain figure, unlike "none" or "3 (est.)"."""
@@ -108,17 +118,30 @@ class Table:
         them will do: people write "Nixon" for "Richard Nixon". A date matches as it is written, or as 2025-03-05.
         """
         name, relation, quoted = test.groups()
-        if name not in (column.name for column in self.columns):
+        if not (column := next((one for one in self.columns if one.name == name), None)):
             return test[0]
-        matches: list[str] = []
-        for text in re.findall(_STRING, quoted):
-            words = _plain(text)
-            is_whole = "%" not in text and self._db.execute(f"SELECT 1 FROM t WHERE _{name} = ?", [words]).fetchone()
-            loose = f"_{name} = '{words}'" if is_whole or not words else f"' ' || _{name} LIKE '% {words}%'"
-            if words[-1:].isdigit() and not is_whole:
-                loose = f"' ' || _{name} || ' ' LIKE '% {words} %'"  # 1 is no part of 19
-            matches += loose, f"coalesce({name} LIKE {text}, 0)"
+        texts = re.findall(_STRING, quoted)
+        if column.is_numeric and "LIKE" not in relation and all(_is_amount(text[1:-1]) for text in texts):
+            return f"{name} {relation} ({', '.join(str(amounts.value(text[1:-1])) for text in texts)})"
+        if relation[0] in "<>":
+            return test[0]
+        matches = [self._closest(name, text) for text in texts]
         return f"{'NOT ' * (relation in ('!=', 'NOT LIKE'))}({' OR '.join(matches)})"
+
+    def _closest(self, name: str, quoted: str) -> str:
+        """The strictest test that any row passes."""
+        words, exact = _plain(quoted), f"coalesce({name} LIKE {quoted}, 0)"
+        tests = [exact, f"_{name} = '{words}'", f"' ' || _{name} || ' ' LIKE '% {words} %'"]
+        if "%" in quoted:
+            return f"{exact} OR {tests[-1]}" if words else exact
+        if not words[-1:].isdigit():  # 1 is no part of 19
+            tests.append(f"' ' || _{name} LIKE '% {words}%'")
+        tests = tests if words else tests[:2]
+        return next((test for test in tests if self._db.execute(f"SELECT 1 FROM t WHERE {test}").fetchone()), exact)
+
+
+def _is_amount(text: str) -> bool:
+    return FIGURE.fullmatch(text.strip("-−$€£¥₹% ")) is not None
 
 
 def _cell(value: object) -> Cell:
@@ -131,9 +154,12 @@ def _cell(value: object) -> Cell:
 
 def _value(text: str, value: Cell) -> Cell:
     """A percentage counts as people say it, and "6th" or "1903-04" by the figure that it opens with."""
+    if isinstance(value, float) and "€" in text and _is_amount(text) and text.strip("-−€ ")[-4:-3] == ".":
+        return amounts.value(text)
     if isinstance(value, float):
         return round(value * 100, 10) if "%" in text else value
-    opening = None if value else FIGURE.match(text)
+    is_date = any(text.count(mark) == 2 for mark in "/.-")  # of which the reader could not tell the order
+    opening = None if value or is_date else FIGURE.match(text)
     return value_of(opening[0]) if opening and text[opening.end() :].strip() and ":" not in text else value
 
 

@@ -13,7 +13,7 @@ from edge_rag.answering import amounts, intent
 from edge_rag.answering.request import Request
 from edge_rag.answering.results import Computed, Line
 from edge_rag.answering.table import Cell, Table
-from edge_rag.answering.words import stems
+from edge_rag.answering.words import names, stems
 from edge_rag.library import Library
 from edge_rag.results import Hit, Row
 from edge_rag.runtime import Message
@@ -108,16 +108,14 @@ class Survey:
         used = {table.starts[row - 1]: table.texts[row - 1] for row in result.rows}
         starts = set(islice(used, _MOST_LISTED))
         rows = (row.hit for row in self._library.rows(hit.path) if row.hit.start in starts)
-        sources = tuple(islice(rows, len(starts)))
+        sources = tuple(islice(rows, len(starts))) or (hit,)
         how = f"Computed from {len(used):,} of the {len(table.texts):,} rows in {hit.name}: {query}"
-        quoted = [
-            Line(f"- {_short(', '.join(filter(None, used[row.start])), 2)}", row) for row in sources[:_MOST_QUOTED]
-        ]
+        shown = sources[: min(len(used), _MOST_QUOTED)]
+        quoted = [Line(f"- {_short(', '.join(filter(None, used[row.start])), 2)}", row) for row in shown]
         more = [Line(f"- and {len(used) - len(quoted):,} more")] * (len(used) > len(quoted))
         lines = Line(result.text, sources[0]), Line(how), *(quoted + more if sources[1:] else ())
-        return Computed(
-            lines, sources, tuple(_doubts(table, result)), _uses_all_words(table, hit, self._question, query)
-        )
+        doubts = tuple(_doubts(table, result, query))
+        return Computed(lines, sources, doubts, not doubts and _uses_all_words(table, hit, self._question, query))
 
     def _best_rows(self) -> set[int]:
         """Those with most of the question's words."""
@@ -138,9 +136,9 @@ def _rows_at(library: Library, hit: Hit) -> Iterator[Row]:
 
 
 def _grammar(table: Table) -> str:
-    names = ["id", *(column.name for column in table.columns)]
+    every = ["id", *(column.name for column in table.columns)]
     numeric = [column.name for column in table.columns if column.is_numeric] or ["id"]
-    choices = (" | ".join(json.dumps(name, ensure_ascii=False) for name in some) for some in (names, numeric))
+    choices = (" | ".join(json.dumps(name, ensure_ascii=False) for name in some) for some in (every, numeric))
     return "{}COLUMN: {}\nNUMERIC: {}\n".format(_GRAMMAR, *choices)
 
 
@@ -184,30 +182,44 @@ def _selected(table: Table, query: str) -> _Result | None:
     function, _, argument = head.partition("(")
     is_plain = function in ("MAX", "MIN") and " - " not in head  # SQLite then gives the very row's id
     ids = "group_concat(id)" if " GROUP BY " in tail or (argument and not is_plain) else "id"
-    if (ordered := tail.rpartition(" ORDER BY "))[1] and not {"'", ")"} & set(ordered[2]):
+    rank = "0"
+    if (
+        (ordered := tail.rpartition(" ORDER BY "))[1]
+        and "'" not in ordered[2]
+        and ordered[2].count(")") == ordered[2].count("(")
+    ):
         key = ordered[2].partition(" LIMIT")[0].removesuffix(" ASC").removesuffix(" DESC")
-        tail = f"{ordered[0]} ORDER BY {key} IS NULL, {ordered[2]}"
-    found = table.run(f"SELECT {head.removeprefix('DISTINCT ')}, {ids}{_FROM}{tail}")
-    groups = [(cells, [*map(int, str(ids).split(","))]) for *cells, ids in found if ids and cells[0] is not None]
+        tail = f"{ordered[0]} ORDER BY {key} IS NULL, {ordered[2].removesuffix(' LIMIT 1')}"
+        rank = key if ordered[2].endswith(" LIMIT 1") else rank  # all that tie for first place are kept
+    found = table.run(f"SELECT {head.removeprefix('DISTINCT ')}, {rank}, {ids}{_FROM}{tail}")
+    found = [row for row in found if row[-2] == found[0][-2]]
+    groups = [(cells, [*map(int, str(ids).split(","))]) for *cells, _, ids in found if ids and cells[0] is not None]
     if not groups:
-        return None
+        is_none = function == "COUNT" and "'" not in tail  # words that match nothing may only be misspelt
+        return _Result(0, "0", []) if is_none else None
+    grouped = places.get("".join(tail.partition(" GROUP BY ")[2].split()[:1]))
     names = [argument.partition(")")[0]] if argument else head.removeprefix("DISTINCT ").split(", ")
     column = None if function == "COUNT" else places.get(names[0])
 
     def worded(cells: Sequence[Cell], rows: Sequence[int]) -> str:
         if argument and not is_plain and isinstance(cells[0], int | float):
-            return amounts.written(cells[0], [table.texts[row - 1][column] for row in rows if column is not None])
+            figure = amounts.written(cells[0], [table.texts[row - 1][column] for row in rows if column is not None])
+            return figure if grouped is None else f"{table.texts[rows[0] - 1][grouped]}: {figure}"
         texts = (table.texts[rows[0] - 1][places[name]] if name in places else str(rows[0]) for name in names)
         return ", ".join(" ".join(text.split()) for text in texts if text)
 
     texts = list(dict.fromkeys(worded(*group) for group in groups))
     more = f", and {len(texts) - _MOST_LISTED:,} more" * (len(texts) > _MOST_LISTED)
-    figure = value if isinstance(value := groups[0][0][0], int | float) and not groups[1:] else None
+    figure = value if isinstance(value := groups[0][0][0], int | float) and not texts[1:] else None
     rows = [row for _, some in groups for row in some]
     return _Result(figure, "; ".join(texts[:_MOST_LISTED]) + more, rows, column if argument or figure else None)
 
 
-def _doubts(table: Table, result: _Result) -> Iterator[str]:
+def _doubts(table: Table, result: _Result, query: str) -> Iterator[str]:
+    for at, each in enumerate(table.columns):
+        orders = f"BY {each.name} ", f"MAX({each.name})", f"MIN({each.name})", f" {each.name} <", f" {each.name} >"
+        if any(words in f"{query} ".replace("GROUP BY", "") for words in orders) and not table.is_ordered(at):
+            yield f"The cells under {each.label} were compared as text, which may not be their order."
     if (column := result.column) is None or not result.rows[1:]:
         return
     label = table.columns[column].label
@@ -221,6 +233,8 @@ def _uses_all_words(table: Table, hit: Hit, question: str, query: str) -> bool:
     """A word of the question that the table holds in some rows, but that the query lacks, is a condition left out."""
     known = stems(" ".join((hit.name, query.replace("_", " "), *(column.label for column in table.columns))))
     unused = intent.topic(question) - known
+    if unused & stems(" ".join(names(question))) and " WHERE " not in query:  # a name or a month that no row has
+        return False
     rows = (" ".join(texts).lower() for texts in table.texts)
     held = [unused & stems(row) if any(stem in row for stem in unused) else set() for row in rows]
     return set().union(*held) == set.intersection(*held)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from edge_rag.answering import excerpts, kept, prompt
 from edge_rag.answering.request import Request
-from edge_rag.answering.words import FIGURE, Span, is_year, value_of
+from edge_rag.answering.words import FIGURE, Span, is_year, months, value_of
 from edge_rag.results import Hit
 from edge_rag.runtime import Message
 
@@ -47,8 +47,14 @@ def as_words(said: str, text: str) -> Span | None:
 
 
 def as_figure(said: str, text: str) -> Span | None:
-    """The last figure that it said, with any currency sign before it. A year counts only if there is no other."""
-    wanted = sorted(map(value_of, FIGURE.findall(said)), key=lambda value: not is_year(value))[-1:]
+    """The first figure that it said, with any currency sign. A date or a percentage counts only if it is alone."""
+
+    def is_aside(figure: re.Match[str]) -> bool:
+        beside = "".join(said[: figure.start()].split()[-1:]), "".join(said[figure.end() :].split()[:1])
+        is_day = figure[0].isdecimal() and len(figure[0]) <= 2 and months(f"on {beside[0]} {beside[1]}")
+        return bool(is_day) or is_year(value_of(figure[0])) or beside[1].startswith("%")
+
+    wanted = [value_of(figure[0]) for figure in sorted(FIGURE.finditer(said), key=is_aside)[:1]]
     return next((with_signs(text, at) for at in [*FIGURE.finditer(text)][::-1] if [value_of(at[0])] == wanted), None)
 
 

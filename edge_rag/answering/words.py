@@ -12,7 +12,7 @@ Span = tuple[int, int]
 
 _CAPITAL = "[A-ZÀ-ÞĀ-ŽА-ЯΑ-Ω]"
 _BREAK = re.compile(
-    r"""[.!?]+(?:[ \xa0\u202f]»)?[)"'”’“»«*]*(?:\[[\w ]{1,20}\])*(?=\s)|[。！？｡।॥؟۔։።။។]+[」』”’）]*|\n"""
+    r"""(?<![.!?])[.!?]+(?:[ \xa0\u202f]»)?[)"'”’“»«*]*(?:\[[\w ]{1,20}\])*(?=\s)|[。！？｡।॥؟۔։።။។]+[」』”’）]*|\n"""
 )
 _ABBREVIATION = re.compile(
     rf"(?:\b(?:{_CAPITAL}|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Rev|Inc|Ltd|Co|Fig|Art|vs?|e\.g|i\.e|ca?|pp?|approx)"
@@ -30,10 +30,14 @@ _NEW_BLOCK = re.compile(r"[ \t\r]*(?:\n|[-*•|#>]|\d{1,2}[.)]\s)")
 _SHORT_LINE = 60  # characters; a longer one with no full stop was probably wrapped
 _LONGEST_SENTENCE = 600
 _ENDING = re.compile(r"(?<=...)(?:ie[sd]|ing|e[sd]|(?<!s)s|(?<!e)e|y)$")
-_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
-_DIGITS = {word: str(value) for value, word in enumerate(_NUMBERS.split())}
+_NUMBERS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety"
+)
+_DIGITS = dict(zip(_NUMBERS.split(), map(str, (*range(20), *range(20, 100, 10))), strict=True))
+DURATIONS = {"minut", "hour", "day", "week", "month", "year"}  # as stems
 FIGURE = re.compile(
-    r"(?<!\d)(?<!\d[.,])(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[.'’\xa0\u202f]\d{3})+)(?!\d)|\d+)(?:[.,]\d+)?"
+    r"(?<!\d)(?<!\d[.,])(?:[1-9]\d{0,2}(?:(?:,\d{3}){1,9}|(?:[.'’\xa0\u202f]\d{3}){1,9})(?!\d)|\d{1,30}(?!\d))(?:[.,]\d+)?"
 )
 _CAPITALIZED = rf"{_CAPITAL}[\w'’&-]*"
 _NAME = re.compile(
@@ -102,7 +106,13 @@ def _stem(term: str) -> str:
 
 def figures(text: str) -> set[float]:
     """The numbers in it, without their signs. "1,325.00" and "1.325,00" are the same, and so are "two" and "2"."""
-    spelt = {float(_DIGITS[term]) for term in terms(text) if term in _DIGITS and term != "one"}
+    words = [*terms(text.lower().replace("-", " ")), ""]
+    spelt: set[float] = set()
+    for before, word, after in zip(["", *words], words, words[1:], strict=False):
+        if word in _DIGITS and (word != "one" or _stem(after) in DURATIONS or before in _DIGITS):
+            tens = int(_DIGITS.get(before, 0))
+            is_joined = tens >= 20 and int(_DIGITS[word]) < 10
+            spelt = (spelt - {tens} if is_joined else spelt) | {float(_DIGITS[word]) + tens * is_joined}
     return spelt | {value_of(match[0]) for match in FIGURE.finditer(text)}
 
 

@@ -133,3 +133,31 @@ def test_a_late_passage_of_a_whole_file_is_as_good_as_an_early_one():
     texts = ["The rent is 950 pounds a week.", *["Tea is served."] * 6, "The big flat's rent is 950 pounds."]
     sources = [Hit("a", None, None, text, 0.0) for text in texts]
     assert attribute("The rent is 950 pounds.", "What is the flat's monthly rent in pounds?", sources)[0].source == 7
+
+
+@pytest.mark.parametrize(
+    ("passage", "question", "right", "wrong"),
+    [
+        (
+            "The rent is £900 and the deposit is £1,200.",
+            "What is the rent?",
+            "The rent is £900.",
+            "The rent is £1,200.",
+        ),
+        (
+            "Name: Ann | Role: Cook\nName: Bo | Role: Driver",
+            "What is Ann's role?",
+            "Ann's role is Cook.",
+            "Ann's role is Driver.",
+        ),
+        ("Notice is thirty days.", "What is the notice?", "Notice is 30 days.", "Notice is sixty days."),
+        ("Notice is three months.", "What is the notice?", "Notice is three months.", "Notice is one month."),
+        ("Notice is 30 days, after 12 months.", "What is the notice?", "Notice is 30 days.", "Notice is 30 months."),
+        ("The fee is €500.", "What is the fee?", "The fee is €500.", "The fee is $500."),
+        ("Acme shall pay Birch.", "Who pays?", "Acme shall pay Birch.", "Birch shall pay Acme."),
+        ("Pets are allowed but smoking is not.", "Are pets allowed?", "Pets are allowed.", "Pets are not allowed."),
+    ],
+)
+def test_the_passages_own_words_can_be_made_to_say_another_thing(passage, question, right, wrong):
+    sources = [Hit("a.txt", None, None, passage, 0.0)]
+    assert [attribute(answer, question, sources)[0].supported for answer in (right, wrong)] == [True, False]

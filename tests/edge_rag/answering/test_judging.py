@@ -9,6 +9,7 @@ from edge_rag.answering.request import Request
 NOTES = {
     "power.txt": "The electricity bill for the quarter was £162.16.",
     "sales.md": "# Sales\n\nSales were 1,200 in 2023 and 1,500 in 2024.",
+    "profit.txt": "The first profit was (120), and the second profit was 80.",
     "lease.txt": "The tenant may not keep animals in the flat. The deposit is £1,325.",
     "trips.csv": "Driver,Town,Miles\n" + "".join(f"{['Ann', 'Bo', 'Cy'][n % 3]},Town {n},{n}\n" for n in range(60)),
 }
@@ -44,6 +45,12 @@ def test_arithmetic_is_done_outside_the_model_and_shown(library, script):
     answer = Chat(library, script.model).ask("What was the percentage change in sales?")
     assert answer.text == "25%\nComputed as (1500 - 1200) / 1200 * 100"
     assert answer.sources[answer.citations[0].source].name == "sales.md"
+
+
+def test_a_calculation_that_drops_a_sign_is_in_doubt(library, script):
+    script.reply = lambda message: "80 - 120"
+    answer = Chat(library, script.model).ask("What was the difference between the two profits?")
+    assert "(120) may be negative" in answer.notices[0] and not answer.citations[0].supported
 
 
 def test_a_model_of_random_weights_is_not_asked_to_judge(random_model):

@@ -144,3 +144,47 @@ def test_the_work_shows_progress_and_can_be_cancelled(chat, script):
 def test_a_model_that_cannot_compute_says_so(chat, monkeypatch):
     monkeypatch.setattr(judge, "is_able", lambda request: False)
     assert "nothing was computed" in chat.ask("How much did we pay for water in total?").notices[0]
+
+
+def ask_of(tmp_path, script, texts, question):
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    script.reply = lambda message: (re.findall(r"£[\d,.]+", message) or ["None."])[-1]
+    with Library(tmp_path / "library.db") as library:
+        library.ingest(*(tmp_path / name for name in texts))
+        return Chat(library, script.model).ask(question)
+
+
+TWO = {"water_2024-01.txt": bill("40.00"), "water_2024-03.txt": bill("50.00")}
+
+
+@pytest.mark.parametrize(
+    ("more", "result", "is_sure"),
+    [
+        ({"water_2024-02.txt": bill("40.00")}, "£130.00", True),
+        ({"copy of water_2024-01.txt": bill("40.00")}, "£90.00", True),
+        ({"water_2024-02.txt": bill("30.00 CR")}, "£60.00", True),
+        ({"water_2024-02_final.txt": bill("5.00")}, "£95.00", True),
+        ({"water_2024-03_corrected.txt": bill("5.00")}, "£95.00", False),
+        ({"water_2024-02.txt": "Our new look! Your water came to £500."}, "£90.00", False),
+        ({"scan.txt": bill("5.00")}, "£90.00", False),
+    ],
+)
+def test_a_sum_counts_each_bill_once_or_says_what_it_doubts(tmp_path, script, more, result, is_sure):
+    answer = ask_of(tmp_path, script, TWO | more, "How much did we pay for water in 2024?")
+    assert (answer.text.split(",")[0], answer.citations[0].supported, not answer.notices) == (result, is_sure, is_sure)
+
+
+@pytest.mark.parametrize(
+    "question",
+    ["How much did we pay for gas in total?", "How many bills were over £45?", "Which bill was the second highest?"],
+)
+def test_a_condition_that_cannot_be_met_is_not_ignored(tmp_path, script, question):
+    script.odds = lambda message: -9.0
+    assert ask_of(tmp_path, script, TWO, question).declined
+
+
+def test_undated_versions_are_ordered_by_their_names_and_both_are_sources(tmp_path, script):
+    texts = {f"rules_v{n}.txt": f"Mileage is repaid at {n}0 pence a mile." for n in (2, 1)}
+    answer = ask_of(tmp_path, script, texts, "What changed in the rules?")
+    assert "20 pence a mile. (Was:" in answer.text and set(files(answer)) == set(texts)

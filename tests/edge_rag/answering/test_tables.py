@@ -111,3 +111,30 @@ def test_whatever_a_model_writes_under_the_grammar_is_a_query_of_the_real_column
                 held.run(query)
                 ran += 1
     assert ran >= 5
+
+
+MARKS = "Who,Grade,Cost,Day\nSmith,A+,9,05/01/2024\nSmithson,A,100,01/12/2025\nLee,A-,100,02/03/2024\nLee,B,-5,,late\n"
+
+
+@pytest.mark.parametrize(
+    ("query", "result", "is_sure"),
+    [
+        ("SELECT COUNT(*) FROM t WHERE grade = 'A+';", "1", True),
+        ("SELECT SUM(cost) FROM t WHERE who = 'smith';", "9", True),
+        ("SELECT COUNT(*) FROM t WHERE cost < '£20';", "2", True),
+        ("SELECT COUNT(*) FROM t WHERE cost > 100;", "0", True),
+        ("SELECT who FROM t ORDER BY cost DESC LIMIT 1;", "Smithson; Lee", True),
+        ("SELECT SUM(cost) FROM t GROUP BY who;", "Lee: 95; Smith: 9; Smithson: 100", True),
+        ("SELECT who FROM t ORDER BY day DESC LIMIT 1;", "Smith", False),
+    ],
+)
+def test_a_ragged_table_with_ties_and_like_names(tmp_path, script, query, result, is_sure):
+    (tmp_path / "marks.csv").write_text(MARKS)
+    with Library(tmp_path / "library.db") as library:
+        library.ingest(tmp_path / "marks.csv")
+        answer = ask(library, script, query)
+    assert (answer.text.split("\n")[0], answer.citations[0].supported) == (result, is_sure)
+
+
+def test_a_name_that_no_row_has_is_not_ignored(library, script):
+    assert not ask(library, script, "SELECT SUM(COST) FROM t;", "What did Zed spend in total?").citations[0].supported
