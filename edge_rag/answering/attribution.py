@@ -191,7 +191,8 @@ def _facts(text: str) -> Iterator[tuple[set[str], set[object], float]]:
             )
             continue
         for clause in _clauses(text[start:end], " but ", " and "):
-            yield from ((_words(clause), {unit}, figure) for figure, unit in _amounts(clause))
+            for figure, unit in _amounts(clause):
+                yield _words(clause), {unit}, figure
 
 
 def _clauses(text: str, *joints: str) -> list[str]:

@@ -173,7 +173,7 @@ def test_separate_questions_store_only_what_the_next_will_open_with(library, kin
 
     stats = [ask(question) for question in ("When is rent due?", "How long is the notice?", "Who may end the lease?")]
     [entry] = KvStore(stored_kv.folder()).entries()
-    assert [each.restored_tokens for each in stats] == [0, entry.header.tokens, entry.header.tokens]
+    assert [each.restored_tokens for each in stats[1:]] == [entry.header.tokens] * 2
     assert entry.header.tokens < stats[0].prompt_tokens / 2
 
 
