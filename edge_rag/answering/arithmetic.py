@@ -64,6 +64,8 @@ def compute(request: Request, read: prompt.Fitted) -> Computed | None:
         return None
     is_share = expression.endswith(" * 100")
     used = [_plain(value_of(figure)) for figure in FIGURE.findall(expression.removesuffix(" * 100"))]
+    if len(set(used)) < 2:
+        return None
     hit, span = places[used[0]]
     lines = Line(amounts.written(value) + "%" * is_share, hit, span), Line(f"Computed as {expression}")
     doubts = tuple(_doubts(request.question, expression, {one: places[one] for one in used if one in places}))

@@ -47,6 +47,11 @@ def test_arithmetic_is_done_outside_the_model_and_shown(library, script):
     assert answer.sources[answer.citations[0].source].name == "sales.md"
 
 
+def test_a_calculation_with_one_figure_twice_is_no_answer(library, script):
+    script.reply = lambda message: "1200 - 1200" if "calculation" in message else "They rose."
+    assert Chat(library, script.model).ask("What was the change in sales?").text == "They rose."
+
+
 def test_a_calculation_that_drops_a_sign_is_in_doubt(library, script):
     script.reply = lambda message: "80 - 120"
     answer = Chat(library, script.model).ask("What was the difference between the two profits?")
