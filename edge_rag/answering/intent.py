@@ -125,7 +125,9 @@ def needs_arithmetic(question: str, passages: str) -> bool:
     spoken, written = _content(question), set(pairwise(_content(passages)))
     stated = {word for pair in pairwise(spoken) if pair in written for word in pair}
     cues = {match.lastgroup for match in _CUE.finditer(question.lower()) if not stems(match[0]) & stated}
-    wants_words = {"which", "who", "why", "when", "where", "reason", "reasons", "caused", "led"} & set(terms(question))
+    words = set(terms(question))
+    asks_how = "how" in words and not asks_for_an_amount(question)
+    wants_words = asks_how or words & {"which", "who", "why", "when", "where", "reason", "reasons", "caused", "led"}
     return bool(cues & {"calculate", "average", "sum" * ("count" not in cues)}) and not (
         wants_words or is_yes_or_no(question)
     )

@@ -51,6 +51,7 @@ def answers(request: Request, read: prompt.Fitted, calculates: bool, is_matching
     odds = request.assent(read.asking(request.question, prompt.JUDGE_FIGURES if calculates else prompt.JUDGE)) or 0.0
     is_yes_or_no = intent.is_yes_or_no(request.question)
     least, sure = _BARS_IF_MATCHING if is_matching and not (calculates or is_yes_or_no) else _BARS
+    least = max(least, 0.0) if read.turns else least  # earlier answers lift the odds by about 2
     return Judgement(read, odds >= least, odds >= (least if is_yes_or_no else sure))
 
 

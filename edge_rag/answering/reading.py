@@ -46,12 +46,8 @@ class Reading:
             best = again if (again := self._judged(rest, calculates)).is_sure else best
         if not (best.answers or request.insist):
             return self.declined(hits)
-        if calculates and (computed := arithmetic.compute(request, best.read)):
-            return self.computed(
-                replace(
-                    computed, notices=(*computed.notices, *best.read.notices), is_sure=computed.is_sure and best.is_sure
-                )
-            )
+        if calculates and best.is_sure and (computed := arithmetic.compute(request, best.read)):
+            return self.computed(replace(computed, notices=(*computed.notices, *best.read.notices)))
         return self._answer(best.read, older, partial(self._says, best.read) if best.is_sure else lambda *_: False)
 
     def _judged(self, chosen: Sequence[Excerpt], calculates: bool, key: str = "") -> judge.Judgement:

@@ -117,6 +117,7 @@ def test_a_path_that_is_spelt_out_is_not_taken_for_another_folders_file(tmp_path
         ("What is the average of the three fees?", True),
         ("What was the weighted-average rate?", False),
         ("Why did sales increase?", False),
+        ("How can I increase sales?", False),
         ("Did sales increase?", False),
         ("What were the sales in 2024?", False),
     ],

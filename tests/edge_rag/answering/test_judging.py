@@ -34,6 +34,15 @@ def test_a_model_that_judges_against_the_passages_writes_nothing_until_the_user_
     assert insisted.text == NOTES["power.txt"] and not insisted.citations[0].supported
 
 
+def test_earlier_answers_raise_the_bar(library, script):
+    script.odds, script.reply = lambda message: -1.0, lambda message: "No."
+    histories = (), [("What were the sales in 2023?", "1,200.")]
+    assert [Chat(library, script.model, history=one).ask("Is Rex welcome?").declined for one in histories] == [
+        False,
+        True,
+    ]
+
+
 def test_what_the_reranker_rates_low_is_left_to_the_model(library, script):
     script.reply = lambda message: "The tenant may not keep animals."
     answer = Chat(library, script.model).ask("Is Rex welcome?")
