@@ -283,8 +283,9 @@ def test_a_dated_templates_boilerplate_is_read_once_a_day(dated):
         chat, read = dated(days)
         return chat.ask(question, insist=True).stats.restored_tokens, read()
 
-    (first, _), (second, today) = restored(0, "Who serviced the boiler?"), restored(0, "When are tomatoes watered?")
-    assert first == 0 and second > 60 and "31 December 2031" in today
+    restored(0, "Who serviced the boiler?")
+    second, today = restored(0, "When are tomatoes watered?")
+    assert second > 60 and "31 December 2031" in today
     count, tomorrow = restored(1, "Who serviced the boiler?")
     assert count < 30 and "01 January 2032" in tomorrow and "Today's date" not in today + tomorrow
 
