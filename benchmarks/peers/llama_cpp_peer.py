@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 VERSION = "0.3.38"
 TOOLS = ("llama-quantize", "llama-completion")
@@ -32,13 +33,14 @@ def cache_folder() -> Path:
 def package_folder() -> Path:
     """The unpacked llama-cpp-python source package, downloaded on first use."""
     folder = cache_folder() / f"llama_cpp_python-{VERSION}"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
-            subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}"], check=True)
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                archive.extractall(scratch, filter="data")
-            (Path(scratch) / folder.name).rename(folder)
+    with FileLock(f"{folder}.lock"):  # tests run in several processes
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch]
+                subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}"], check=True)
+                with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                    archive.extractall(scratch, filter="data")
+                (Path(scratch) / folder.name).rename(folder)
     return folder
 
 

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from benchmarks.peers import llama_cpp_peer
 
@@ -22,16 +23,17 @@ def checkpoint_folder(name: str = MODEL) -> Path:
 def model_file(quantization: str, name: str = MODEL) -> Path:
     """A SmolLM2 model, any repository, or random layers of Qwen3-4B's shape, as "F16" or a quantized type."""
     path = llama_cpp_peer.cache_folder() / f"{name.rpartition('/')[2]}-{quantization}.gguf"
-    if not path.exists():
-        partial = path.with_suffix(".partial")
-        if quantization != "F16":
-            command = [llama_cpp_peer.tools_folder() / "llama-quantize", model_file("F16", name), partial]
-            subprocess.run([*command, quantization], check=True, capture_output=True)
-        elif name == QWEN_SHAPE:
-            _write_qwen_shape(partial)
-        else:
-            llama_cpp_peer.convert(checkpoint_folder(name), partial)
-        partial.rename(path)
+    with FileLock(f"{path}.lock"):  # tests run in several processes
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            if quantization != "F16":
+                command = [llama_cpp_peer.tools_folder() / "llama-quantize", model_file("F16", name), partial]
+                subprocess.run([*command, quantization], check=True, capture_output=True)
+            elif name == QWEN_SHAPE:
+                _write_qwen_shape(partial)
+            else:
+                llama_cpp_peer.convert(checkpoint_folder(name), partial)
+            partial.rename(path)
     return path
 
 

@@ -16,6 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from benchmarks.peers import llama_cpp_peer
 from tests.support.small_gguf import TRAINING_TEXT
@@ -105,20 +106,22 @@ def made_once(name, make):
     sources = "".join(Path(file).read_text() for file in (__file__, make.__code__.co_filename))
     recipe = sources + TRAINING_TEXT + version("transformers") + llama_cpp_peer.VERSION
     folder = llama_cpp_peer.cache_folder() / f"references-{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
-    if not folder.exists():
-        source = llama_cpp_peer.source_folder()
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            made = Path(scratch) / "made"
-            made.mkdir()
-            # Our `tests` is imported first, since llama.cpp's tree has a package of that name too.
-            program = (
-                "import sys, pathlib, tests.support; sys.path[:0] = sys.argv[2:]; "
-                f"from {make.__module__} import {make.__name__} as make; make(pathlib.Path(sys.argv[1]))"
-            )
-            command = [sys.executable, "-c", program, made, source / "gguf-py", source]
-            done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
-            assert done.returncode == 0, done.stderr[-4000:]
-            if not folder.exists():
+    with FileLock(f"{folder}.lock"):  # tests run in several processes
+        if not folder.exists():
+            source = llama_cpp_peer.source_folder()
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                made = Path(scratch) / "made"
+                made.mkdir()
+                # Our `tests` is imported first, since llama.cpp's tree has a package of that name too.
+                program = (
+                    "import sys, pathlib, tests.support; sys.path[:0] = sys.argv[2:]; "
+                    f"from {make.__module__} import {make.__name__} as make; make(pathlib.Path(sys.argv[1]))"
+                )
+                command = [sys.executable, "-c", program, made, source / "gguf-py", source]
+                done = subprocess.run(
+                    command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False
+                )
+                assert done.returncode == 0, done.stderr[-4000:]
                 made.rename(folder)
     return folder
 
