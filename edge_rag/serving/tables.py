@@ -95,6 +95,9 @@ class Tables:
             columns[free] = cells
             return free
 
+        for values, texts, *_ in rows:  # a later row may be longer than the earlier ones
+            values += [None] * (len(headers) - len(values))
+            texts += [""] * (len(headers) - len(texts))
         body = [row for row in rows if not row[3]] or rows
         for at, header in enumerate(headers):
             header = " ".join(header.replace("\0", "").split()) or f"column {at + 1}"
