@@ -78,3 +78,13 @@ async def in_thread(work: Callable[[], Value], cancelled: Event, worker: "Execut
         cancelled.set()
         await asyncio.gather(running, return_exceptions=True)
         raise
+
+
+def finished(pieces: Generator[str, None, Result]) -> Result:
+    """What a run returns, once all of its pieces have been read."""
+    while True:
+        try:
+            next(pieces)
+        except StopIteration as end:
+            whole: Result = end.value
+            return whole

@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks.peers import llama_cpp_peer
 from edge_rag.runtime import Generation, Prompt, Session
 from edge_rag.runtime.engine import common_prefix
+from edge_rag.streams import finished
 
 
 class Replies:
@@ -30,12 +31,8 @@ class Replies:
 
     def run(self, prompt: Prompt, **options: Any) -> Generator[str, None, Generation]:
         def reply() -> tuple[str, str]:
-            pieces = self._run(prompt, **options)
-            while True:
-                try:
-                    next(pieces)
-                except StopIteration as end:
-                    return end.value.text, end.value.stop_reason
+            whole = finished(self._run(prompt, **options))
+            return whole.text, whole.stop_reason
 
         settings = [repr(options.get(name)) for name in ("max_tokens", "stop", "grammar")]
         text, stop_reason = self._recall(prompt, settings, reply)

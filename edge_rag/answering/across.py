@@ -41,17 +41,21 @@ class Job:
 
 def job_for(finder: Finder, found: Found, question: str) -> Job | None:
     """None unless the question asks for something of several documents that are alike, or named together."""
+    asked = intent.operations(question)
+    if not (asked or intent.asks_for_an_amount(question)):
+        return None
     found = series.anchored(found)
-    asked, best, period = intent.operations(question), found.hits[0], periods.named_in(found.query)
-    widens = not asked.keys().isdisjoint(("compare", "list", "calculate"))
+    best, widens = found.hits[0], not asked.keys().isdisjoint(("compare", "list", "calculate"))
     if not (series.has_series(found) or (best.is_named and (widens or "count" in asked))):
         return None
-    if not (asked or intent.asks_for_an_amount(question)) or (best.row is not None and not widens):
+    if best.row is not None and not widens:
         return None
     every, is_cut = series.members(finder, found, widens or "count" in asked, with_renamed="list" not in asked)
-    members = series.with_its_names(found.query, series.within(period, every) if period else every)
+    period = periods.named_in(found.query)
+    in_period = series.within(period, every) if period else every
+    members = series.with_its_names(found.query, in_period)
     if "compare" in asked and not members[1:]:
-        members = (period and series.within(period, every)) or every
+        members = in_period or every
     if "compare" in asked and members[1:] and series.are_versions(members) and changes.are_asked(question, members):
         return Job("compare", members[-2:])
     doubts = [f"Only the best {series.MOST_PASSAGES} passages were looked at. Choose fewer sources."] * is_cut

@@ -171,9 +171,8 @@ def _against_rivals(claim: _Claim, source: _Source) -> Verdict:
     said = stems(claim.text.lower())
     facts = [(said & words, kinds, figure) for words, kinds, figure in _facts(source.hit.text)]
     verdicts: set[Verdict] = set()
-    for own, kinds, _ in (
-        fact for fact in facts if {fact[2]} == {one for one in claim.own_figures if not is_year(one)}
-    ):
+    claimed = {one for one in claim.own_figures if not is_year(one)}
+    for own, kinds, _ in (fact for fact in facts if {fact[2]} == claimed):
         rivals = [words for words, others, figure in facts if kinds & others and figure not in claim.figures]
         rivals = [words for words in rivals if own < words or own & claim.asked < words & claim.asked]
         verdicts.add("other" if any(claim.words <= own | words for words in rivals) else "doubt" if rivals else "same")

@@ -160,6 +160,8 @@ def _name_if_asked(hit: Hit) -> str:
 
 def _restated(fragment: str, history: Sequence[Turn]) -> str | None:
     """ "And in April?" asks an earlier question again, with this month, year or name in place of its own."""
+    if not intent.continues(fragment):
+        return None
     earlier = next((asked for asked, _ in reversed(history) if not intent.continues(asked)), "")
 
     def slots(text: str) -> list[list[str]]:
@@ -171,7 +173,7 @@ def _restated(fragment: str, history: Sequence[Turn]) -> str | None:
     changes = [(old, new) for old, new in zip(slots(earlier), slots(fragment), strict=True) if new]
     given = stems(" ".join(new[0] for _, new in changes))
     is_clear = changes and all(len(old) == len(new) == 1 for old, new in changes) and intent.topic(fragment) <= given
-    if not (is_clear and intent.continues(fragment)):
+    if not is_clear:
         return None
     for (old,), (new,) in changes:
         earlier = earlier.replace(old, new)

@@ -31,7 +31,8 @@ def named_in(question: str, today: datetime.date | None = None) -> Period | None
     """One day, such as "18 April", is no period."""
     cased = [word.strip(",.?!") for word in question.replace("–", " – ").replace("-", " - ").split()]
     words = [word.lower() for word in cased]
-    points = [*_points(cased, today or datetime.date.today())]
+    today = today or datetime.date.today()
+    points = [*_points(cased, today)]
     has_days = any(_is_day(word) for point in points for word in words[max(point.word - 1, 0) : point.word + 2])
     is_vague = not _VAGUE.isdisjoint(words) or ("last" in words and "months" in words)
     if not points or (has_days and not points[1:]):
@@ -50,17 +51,11 @@ def named_in(question: str, today: datetime.date | None = None) -> Period | None
     if leading & {"excluding", "except", "without", "besides"}:
         return Period(lambda year, month: not is_among(year, month), is_exact=is_exact)
     if relation := leading & {"before", "until", "since", "after"}:
-        edge = (
-            first.year or (today or datetime.date.today()).year,
-            first.last if relation & {"until", "after"} else first.first,
-        )
+        edge = first.year or today.year, first.last if relation & {"until", "after"} else first.first
+        is_exact = is_exact and bool(first.year)
         if relation & {"before", "until"}:
-            return Period(
-                lambda *at: at < edge or ("until" in relation and at == edge), False, is_exact and bool(first.year)
-            )
-        return Period(
-            lambda *at: at > edge or ("since" in relation and at == edge), False, is_exact and bool(first.year)
-        )
+            return Period(lambda *at: at < edge or ("until" in relation and at == edge), is_exact=is_exact)
+        return Period(lambda *at: at > edge or ("since" in relation and at == edge), is_exact=is_exact)
     return Period(is_among, len(points) == 1 and first.first == first.last, is_exact)
 
 

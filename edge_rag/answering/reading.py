@@ -21,7 +21,7 @@ _MOST_CHECKS = 5  # the model is asked about no later sentence of an answer
 class Reading:
     def __init__(self, request: Request) -> None:
         self._request, self._session = request, request.session
-        self._sentences, self._room = 0, excerpts.budget(request.session)
+        self._sentences = 0
         if (bare := self._count(prompt.messages(request.question, [_NOTHING], ()))) >= self._session.context:
             raise self._session.too_long("question", bare)
         # Room is kept for the answer, though never more than a quarter of what the question leaves.
@@ -40,10 +40,11 @@ class Reading:
         request = self._request
         calculates = intent.needs_arithmetic(request.question, " ".join(one.text for one in chosen))
         best = self._judged(chosen, calculates, key)
-        spent = request.count(excerpts.document_text(chosen) + request.question + prompt.JUDGE)
-        if not best.answers and (rest := excerpts.from_the_rest(hits, chosen, request.count, self._room - spent)):
-            request.verify(one.hit.path for one in rest)
-            best = again if (again := self._judged(rest, calculates)).is_sure else best
+        if not best.answers:
+            spent = request.count(excerpts.document_text(chosen) + request.question + prompt.JUDGE)
+            if rest := excerpts.from_the_rest(hits, chosen, request.count, excerpts.budget(self._session) - spent):
+                request.verify(one.hit.path for one in rest)
+                best = again if (again := self._judged(rest, calculates)).is_sure else best
         if not (best.answers or request.insist):
             return self.declined(hits)
         if calculates and best.is_sure and (computed := arithmetic.compute(request, best.read)):

@@ -17,6 +17,7 @@ from edge_rag.runtime import (
     Prompt,
     Session,
 )
+from edge_rag.streams import finished
 
 Reply = Generator[str, None, Generation]
 
@@ -107,12 +108,3 @@ class Request:
     def step(self, messages: Sequence[Message]) -> Prompt:
         """What comes before the last message is stored, as for a reply."""
         return Prompt(messages, think=False, store="history", sources=self.origins if messages[2:] else ())
-
-
-def finished(reply: Reply) -> Generation:
-    while True:
-        try:
-            next(reply)
-        except StopIteration as end:
-            whole: Generation = end.value
-            return whole

@@ -10,11 +10,10 @@ from itertools import chain, takewhile
 from time import perf_counter
 
 from edge_rag.answering import prompt
+from edge_rag.answering.request import Reply
 from edge_rag.answering.words import sentences, stems
 from edge_rag.errors import ContextError, InputError
 from edge_rag.runtime import Generation, Message
-
-Reply = Generator[str, None, Generation]
 
 _REQUEST = re.compile(
     r"(?:\b(?:summari[sz]e|sum up|(?:summary|overview|synopsis|gist|outline|main points|key points) (?:of|for|in))\b"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from edge_rag.answering import excerpts, kept, prompt
+from edge_rag.answering.amounts import CURRENCIES
 from edge_rag.answering.request import Request
 from edge_rag.answering.words import FIGURE, Span, is_year, months, value_of
 from edge_rag.results import Hit
@@ -60,7 +61,7 @@ def as_figure(said: str, text: str) -> Span | None:
 
 def with_signs(text: str, figure: re.Match[str]) -> Span:
     start = figure.start()
-    start -= text[start - 1 : start] in set("$€£¥₹")
+    start -= text[start - 1 : start] in CURRENCIES
     start -= text[max(start - 2, 0) : start] in (" -", " −")
     return start, figure.end()
 

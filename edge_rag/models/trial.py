@@ -4,14 +4,11 @@ Any sound model of the list answers them from their notes. One with damaged weig
 tokens are run wrongly, does not.
 """
 
-from collections.abc import Generator
 from contextlib import closing
-from typing import cast
 
 from edge_rag import runtime
 from edge_rag.runtime import (
     DeviceFull,
-    Generation,
     Host,
     Message,
     ModelFault,
@@ -24,6 +21,7 @@ from edge_rag.runtime import (
     Unsupported,
     counter,
 )
+from edge_rag.streams import finished
 
 _INSTRUCTION = "Answer the question from the note, in one short sentence."
 # A note, a question, and a word that its answer has.
@@ -68,7 +66,7 @@ def _misses(session: Session) -> list[str]:
     for number, (note, question, word) in enumerate(QUESTIONS):
         report(number, len(QUESTIONS))
         prompt = Prompt([Message("system", _INSTRUCTION), Message("user", f"Note: {note}\n\nQuestion: {question}")])
-        reply = _read(session.run(prompt, progress=lambda event: None))
+        reply = finished(session.run(prompt, progress=lambda event: None))
         # To repeat the prompt, or to go on without end, is not to answer.
         if word not in reply.text.lower() or question in reply.text or reply.stop_reason != "stop":
             misses.append(f"Asked {question!r} about a short note, it wrote {reply.text[:60]!r}.")
@@ -76,11 +74,3 @@ def _misses(session: Session) -> list[str]:
             break
     report(len(QUESTIONS), len(QUESTIONS))
     return misses
-
-
-def _read(pieces: Generator[str, None, Generation]) -> Generation:
-    try:
-        while True:
-            next(pieces)
-    except StopIteration as end:
-        return cast(Generation, end.value)
